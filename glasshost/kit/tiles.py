@@ -82,9 +82,10 @@ def choose_tile(
 def _tiles_that_fit(
     p: GemmProblem, target: Target, dialect: Dialect, atom: Atom | None
 ) -> list[Tile]:
-    tiles = list(_possible_tiles(p, target, dialect, atom))
-    comfortable = [tile for tile in tiles if _copy_load(p, tile) <= 1]
-    return comfortable or sorted(tiles, key=lambda tile: _copy_load(p, tile))[:1]
+    """Those whose copies a thread can keep in flight, or else those that come nearest."""
+    loads = {tile: _copy_load(p, tile) for tile in _possible_tiles(p, target, dialect, atom)}
+    bearable = max(1, min(loads.values(), default=1))
+    return [tile for tile, load in loads.items() if load <= bearable]
 
 
 def _possible_tiles(
