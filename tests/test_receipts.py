@@ -33,10 +33,10 @@ def test_a_damaged_receipt_costs_a_warning_and_vouches_for_nothing(tmp_path, tex
         assert read_passes(file) == set()
 
 
-def test_the_shipped_receipt_is_of_a_real_hopper_card_and_all_passed():
+def test_the_shipped_receipt_is_of_this_source_on_a_real_hopper_card():
     nvidia = [x for x in gh.candidates() if x.name.startswith("nvidia.")]
     file = nvidia[0].receipts.joinpath("sm_90.json")
-    assert {(arch, name) for arch, name, _ in read_passes(file)} == {
-        ("sm_90", x.name) for x in nvidia
-    }
+    assert read_passes(file) == {("sm_90", x.name, x.source_hash()) for x in nvidia}, (
+        "the kit or the plugin has changed: run `glasshost check --receipt` on a Hopper card"
+    )
     assert json.loads(file.read_text())["model"].startswith("NVIDIA H")
