@@ -10,15 +10,12 @@ namespace glass {
 // The widest load or store.
 CONST int kVectorBytes = 16;
 
-// Neighbouring elements that move in one instruction.
-template <typename T, int kSize>
-struct alignas(sizeof(T) * kSize) Pack {
-  using Word = Bits<sizeof(T) * kSize>;
+// Neighbouring elements that move together, by the prelude's load_pack, store_pack and Copy.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount) Pack {
+  CONST int kSize = kCount;
 
   T at[kSize];
-
-  // Store this, not the pack: a compiler may well store a struct member by member.
-  FUNC Word word() const THREAD { return *reinterpret_cast<THREAD const Word*>(at); }
 };
 
 template <typename T>

@@ -26,10 +26,10 @@ struct BlockLoader {
   GLOBAL const T* source;
   int64 line_stride, element_stride;
   int depth_left, side_left, first_line, first_along;
-  Copy<Spec::kRun * sizeof(T)> copies[kCopies];
+  Copy<Pack<T, Spec::kRun>> copies[kCopies];
 
   // `corner` is the first tile's; `side` and `depth` are how far the operand reaches from there.
-  FUNC BlockLoader(int thread, GLOBAL const T* corner, int64 side_stride, int64 depth_stride,
+  FUNC BlockLoader(int member, GLOBAL const T* corner, int64 side_stride, int64 depth_stride,
                    int64 side, int depth) THREAD
       : line_stride(Spec::kColumnMajor ? depth_stride : side_stride),
         element_stride(Spec::kRun > 1       ? 1
@@ -37,8 +37,8 @@ struct BlockLoader {
                                             : depth_stride),
         depth_left(depth),
         side_left(int(smaller<int64>(side, kSide))),
-        first_line(thread / kAcross),
-        first_along(thread % kAcross * Spec::kRun) {
+        first_line(member / kAcross),
+        first_along(member % kAcross * Spec::kRun) {
     source = corner + first_line * line_stride + first_along * element_stride;
   }
 

@@ -100,8 +100,7 @@ struct Output {
         const int64 row = top + mma.row(sum / Mma::kRun);
         const int64 column = left + mma.column(sum / Mma::kRun) + sum % Mma::kRun;
         if ((!kCheckRows || row < product.m) && (!kCheckColumns || column < product.n)) {
-          *reinterpret_cast<GLOBAL typename Pack<Out, kSize>::Word*>(
-              kSize > 1 ? at(row, 0) + column : at(row, column)) = results[i].word();
+          store_pack(kSize > 1 ? at(row, 0) + column : at(row, column), results[i]);
         }
       }
     }

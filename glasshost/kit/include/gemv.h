@@ -68,7 +68,7 @@ struct Gemv {
     UNROLL
     for (int i = 0; i < kCount; i += kVector) {
       const Pack<In, kVector> pack =
-          *reinterpret_cast<GLOBAL const Pack<In, kVector>*>(from + i * (kVector > 1 ? 1 : stride));
+          load_pack<Pack<In, kVector>>(from + i * (kVector > 1 ? 1 : stride));
       UNROLL
       for (int e = 0; e < kVector; ++e) values[i + e] = static_cast<Sum>(pack.at[e]);
     }
@@ -123,15 +123,15 @@ struct Gemv {
   static FUNC void add_team(Worker worker, THREAD Sum (&sums)[kRows], int member, int team,
                             int spacing) {
     SHARED Sum* partial = worker.shared_at<Sum>(0) + worker.index;
-    for (int half = team / 2; half > 0; half /= 2) {
+    for (int kept = team / 2; kept > 0; kept /= 2) {
       UNROLL
       for (int i = 0; i < kRows; ++i) {
-        if (half <= member && member < 2 * half) partial[i * Config::kThreads] = sums[i];
+        if (kept <= member && member < 2 * kept) partial[i * Config::kThreads] = sums[i];
       }
       barrier();
       UNROLL
       for (int i = 0; i < kRows; ++i) {
-        if (member < half) sums[i] += partial[i * Config::kThreads + half * spacing];
+        if (member < kept) sums[i] += partial[i * Config::kThreads + kept * spacing];
       }
     }
   }

@@ -51,9 +51,33 @@ struct BfloatBits {
   static FUNC float widen(unsigned short bits) { return bit_cast<float>(unsigned(bits) << 16); }
 };
 
+// The prelude gives its Type for 2, 4, 8 and 16 bytes: what moves in one instruction.
+template <int kBytes>
+struct WordOf;
+
+template <typename Pack>
+FUNC Pack load_pack(const void* from) {
+  return *static_cast<const Pack*>(from);
+}
+
+// As a word, since a compiler may well store a struct member by member.
+template <typename Pack>
+FUNC void store_pack(void* to, const Pack& pack) {
+  using Word = typename WordOf<sizeof(Pack)>::Type;
+  *static_cast<Word*>(to) = *reinterpret_cast<const Word*>(pack.at);
+}
+
+template <typename Pack>
+FUNC void copy_pack(void* to, const void* from) {
+  using Word = typename WordOf<sizeof(Pack)>::Type;
+  *static_cast<Word*>(to) = *static_cast<const Word*>(from);
+}
+
 // If not `valid`, it reads nothing and writes zeros.
-template <typename Word>
+template <typename Pack>
 struct CopyThroughRegisters {
+  using Word = typename WordOf<sizeof(Pack)>::Type;
+
   Word word;
 
   FUNC void begin(void*, const void* from, bool valid = true) {

@@ -18,11 +18,11 @@ struct LineWalk {
   CONST int kRounds = (kLines + kLinesPerRound - 1) / kLinesPerRound;
   CONST bool kPays = kRunsPerLine <= kThreads && 2 * kLinesPerRound <= kLines;
 
-  int thread;
+  int member;
 
-  FUNC bool sits_out() const THREAD { return thread >= kLinesPerRound * kRunsPerLine; }
-  FUNC int along() const THREAD { return thread % kRunsPerLine * kRun; }
-  FUNC int line(int round) const THREAD { return round * kLinesPerRound + thread / kRunsPerLine; }
+  FUNC bool sits_out() const THREAD { return member >= kLinesPerRound * kRunsPerLine; }
+  FUNC int along() const THREAD { return member % kRunsPerLine * kRun; }
+  FUNC int line(int round) const THREAD { return round * kLinesPerRound + member / kRunsPerLine; }
   FUNC bool has_line(int round) const THREAD { return round < kRounds - 1 || line(round) < kLines; }
 };
 
@@ -80,7 +80,8 @@ struct Stage {
     if (sits_out()) return;
     UNROLL_BY(4)
     for (int round = 0; round < kRounds; round += kGroup) {
-      Copy<kRunBytes, Spec::kShared || !Spec::kPacked || Spec::kSlot != kSize> copies[kGroup];
+      Copy<Pack<T, Spec::kRun>, Spec::kShared || !Spec::kPacked || Spec::kSlot != kSize>
+          copies[kGroup];
       UNROLL
       for (int i = 0; i < kGroup; ++i) {
         const Run run = run_in(round + i);
@@ -113,9 +114,7 @@ struct Stage {
       UNROLL
       for (int round = 0; round < Pairs::kRounds; ++round) {
         const Run run = run_on(walk, matrix, round);
-        if (run.exists)
-          *reinterpret_cast<SHARED typename Pack<T, 1 + kSecond>::Word*>(run.staged) =
-              pairs[round].word();
+        if (run.exists) store_pack(run.staged, pairs[round]);
       }
     }
   }
@@ -131,10 +130,7 @@ struct Stage {
     UNROLL_BY(32)
     for (int round = 0; round < kRounds; ++round) {
       const Run run = run_in(round);
-      if (run.exists) {
-        *reinterpret_cast<GLOBAL Bits<kRunBytes>*>(destination + run.placed) =
-            *reinterpret_cast<SHARED const Bits<kRunBytes>*>(run.staged);
-      }
+      if (run.exists) copy_pack<Pack<T, Spec::kRun>>(destination + run.placed, run.staged);
     }
     const Run rest = leftover();
     if (rest.exists) destination[rest.placed] = *rest.staged;
@@ -143,8 +139,8 @@ struct Stage {
   // Zeroes k from kDepth to kPadded. Matrix units read it, and a stale NaN times 0 is NaN.
   template <int kDepth, int kPadded, bool kAlongLines>
   FUNC void clear_padding() const THREAD {
-    using Vector = Bits<kVectorBytes>;
     constexpr int kVector = kVectorBytes / sizeof(T);
+    const Pack<T, kVector> zeros{};
     constexpr int kAligned = smaller(round_up(kDepth, kVector), kPadded);
     constexpr int kPieces =
         kAlongLines ? Spec::kLines : larger(1, (kPadded - kDepth) * Spec::kPitch / kVector);
@@ -152,15 +148,14 @@ struct Stage {
     for (unsigned i = worker.index; i < unsigned(matrices * kPieces); i += kThreads) {
       SHARED T* start = data() + i / kPieces * Spec::kSlot;
       if (!kAlongLines) {
-        reinterpret_cast<SHARED Vector*>(start + kDepth * Spec::kPitch)[i % kPieces] = Vector{};
+        store_pack(start + kDepth * Spec::kPitch + i % kPieces * kVector, zeros);
         continue;
       }
       SHARED T* line = start + i % kPieces * Spec::kPitch;
       UNROLL
       for (int k = kByPairs ? round_up(kDepth, 2) : kDepth; k < kAligned; ++k) line[k] = T{};
       UNROLL
-      for (int k = kAligned; k < kPadded; k += kVector)
-        *reinterpret_cast<SHARED Vector*>(line + k) = Vector{};
+      for (int k = kAligned; k < kPadded; k += kVector) store_pack(line + k, zeros);
     }
   }
 

@@ -33,13 +33,13 @@ struct Tile {
   template <int kSize>
   FUNC Pack<T, kSize> pack(int row, int column) const THREAD {
     static_assert(kVector % kSize == 0, "the pack would be misaligned");
-    return *reinterpret_cast<SHARED const Pack<T, kSize>*>(at(row, column));
+    return load_pack<Pack<T, kSize>>(at(row, column));
   }
 
   template <int kSize>
   FUNC void store(int row, int column, Pack<T, kSize> values) const THREAD {
     static_assert(kVector % kSize == 0, "the pack would be misaligned");
-    *reinterpret_cast<SHARED typename Pack<T, kSize>::Word*>(at(row, column)) = values.word();
+    store_pack(at(row, column), values);
   }
 
   FUNC Tile<T, kPitch, kVector, !kColumnMajor, kSwizzled> transposed() const THREAD {

@@ -42,13 +42,9 @@ struct WordOf<2> {
   using Type = unsigned short;
 };
 
-// Bytes that move in one instruction.
-template <int kBytes>
-using Bits = typename WordOf<kBytes>::Type;
-
 // A copy from global to shared memory goes through registers: `begin` loads and `end` stores.
-template <int kBytes, bool kCached = false>
-using Copy = CopyThroughRegisters<Bits<kBytes>>;
+template <typename Pack, bool kCached = false>
+using Copy = CopyThroughRegisters<Pack>;
 
 FUNC void copy_commit() {}
 

@@ -39,8 +39,6 @@ FUNC double erfc(double x) { return ::erfc(x); }
 
 FUNC void barrier() { __syncthreads(); }
 
-template <int kBytes>
-struct WordOf;
 template <>
 struct WordOf<2> {
   using Type = ptx::uint16;
@@ -58,21 +56,19 @@ struct WordOf<16> {
   using Type = uint4;
 };
 
-// Bytes that move in one instruction.
-template <int kBytes>
-using Bits = typename WordOf<kBytes>::Type;
-
 // A copy from global to shared memory. It has landed after end, copy_commit and copy_wait.
 // If not `valid`, it reads nothing and writes zeros. kCached says that the bytes are wanted again
 // on this core, or that a sector's halves go to different places; past L1 that costs two reads.
-template <int kBytes, bool kCached = false,
-          bool kAsynchronous = (__CUDA_ARCH__ >= 800 && kBytes >= 4)>
-struct Copy : CopyThroughRegisters<Bits<kBytes>> {};
+template <typename Pack, bool kCached = false,
+          bool kAsynchronous = (__CUDA_ARCH__ >= 800 && sizeof(Pack) >= 4)>
+struct Copy : CopyThroughRegisters<Pack> {};
 
 #if __CUDA_ARCH__ >= 800
 
-template <int kBytes, bool kCached>
-struct Copy<kBytes, kCached, true> {
+template <typename Pack, bool kCached>
+struct Copy<Pack, kCached, true> {
+  CONST int kBytes = sizeof(Pack);
+
   FUNC void begin(void* to, const void* from, bool valid = true) {
     ptx::cp_async<kBytes, kBytes == 16 && !kCached>(to, from, valid ? kBytes : 0);
   }
