@@ -22,7 +22,7 @@ BAD_OPS = [
     (gh.Gemm(ones(3), B), "a: .*at least 2 dimensions"),
     (gh.Gemv(A, ones(2)), r"x: has shape \(2,\); expected \(..., 3\)"),
     (gh.Gemm(A, None), "b: expected an array"),
-    (gh.Gemm([[1.0]], B), "a: expected a NumPy, torch, CuPy or DLPack array; got list"),
+    (gh.Gemm([[1.0]], B), "a: expected a NumPy, torch, CuPy, MLX or DLPack array; got list"),
     (gh.Gemm(gh.spec((2, 3)), B), "a: a spec has no data"),
     (gh.Gemm(np.ma.array(A), B), "a: the mask"),
     (gh.Gemm(ones(2, 2, 3), ones(3, 3, 4)), r"b: its batch dimensions \(3,\) do not broadcast"),

@@ -1,13 +1,14 @@
-"""Reading and making NumPy, torch, CuPy and DLPack arrays."""
+"""Reading and making NumPy, torch, CuPy, MLX and DLPack arrays."""
 
 from glasshost.arrays.device_array import DeviceArray
 from glasshost.arrays.layout import Layout, spec
 from glasshost.arrays.library import Array, View
-from glasshost.arrays.memory import DEFAULT_STREAM, HOST, Buffer, Memory, Place
+from glasshost.arrays.memory import DEFAULT_STREAM, HOST, METAL, Buffer, Memory, Place
 
 __all__ = [
     "DEFAULT_STREAM",
     "HOST",
+    "METAL",
     "Array",
     "Buffer",
     "DeviceArray",

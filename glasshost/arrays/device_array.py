@@ -90,7 +90,7 @@ class DeviceArray:
         raise TypeError("a DeviceArray means nothing in another process; pickle its numpy()")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.DEVICE_TYPES[self.device.place.platform], self.device.place.ordinal
+        return dlpack.exported_device(self.device.place)
 
     def __dlpack__(
         self,
@@ -153,6 +153,9 @@ class DeviceArrays(ArrayLibrary):
 
     def view(self, array: DeviceArray, role: str) -> View:
         return array._view
+
+    def storage(self, array: DeviceArray) -> object:
+        return array._owner
 
     def allocator(self, layout: Layout, memory: Memory) -> Callable[[], Array]:
         return partial(empty, memory, layout)

@@ -7,12 +7,12 @@ from typing import Any
 from glasshost.arrays.dtypes import ITEMSIZE, dtype_name
 from glasshost.arrays.layout import Layout, alignment_of
 from glasshost.arrays.library import Array, View
-from glasshost.arrays.memory import HOST, Place
+from glasshost.arrays.memory import HOST, METAL, Place
 from glasshost.errors import OpError
 
-DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
+_DEVICE_CODES = {"cpu": 1, "cuda": 2, "hip": 10}
 # Pinned host memory is the host's; managed memory is its GPU's.
-_PLATFORMS = {code: name for name, code in DEVICE_TYPES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
+_PLATFORMS = {x: name for name, x in _DEVICE_CODES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _TYPE_KINDS = {code: kind for kind, code in _TYPE_CODES.items()}
 _READ_ONLY, _COPIED = 1, 2
@@ -99,6 +99,11 @@ def borrow(array: Array, role: str) -> tuple[View, object]:
     return View(layout, place, address, writable), capsule
 
 
+def exported_device(place: Place) -> tuple[int, int]:
+    """Our memory on Metal goes out as the host memory that it also is."""
+    return _DEVICE_CODES["cpu" if place == METAL else place.platform], place.ordinal
+
+
 def export(view: View, owner: object, max_version: Any) -> object:
     """A capsule for `view` that keeps `owner` alive.
 
@@ -113,6 +118,6 @@ def export(view: View, owner: object, max_version: Any) -> object:
         capsule = stand_in.__dlpack__()
     tensor, _ = _open(capsule)
     tensor.data = view.address
-    tensor.device_type, tensor.device_id = DEVICE_TYPES[view.place.platform], view.place.ordinal
+    tensor.device_type, tensor.device_id = exported_device(view.place)
     tensor.type_code = _TYPE_CODES[dtype.rstrip("0123456789")]
     return capsule

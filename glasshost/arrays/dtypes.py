@@ -22,11 +22,11 @@ _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16":
 
 
 def dtype_name(dtype: Any, role: str) -> str:
-    """The name of a type given as a string or as a NumPy, torch, CuPy or JAX type."""
+    """The name of a type given as a string or as a NumPy, torch, CuPy, MLX or JAX type."""
     if isinstance(dtype, str):
         name = _SHORT_NAMES.get(dtype, dtype)
-    elif type(dtype).__module__ == "torch":
-        name = str(dtype).removeprefix("torch.")
+    elif type(dtype).__module__ in ("torch", "mlx.core"):
+        name = str(dtype).rpartition(".")[2]
     else:
         try:
             name = str(np.dtype(dtype))  # Not `.name`, which hides a foreign byte order.

@@ -29,6 +29,8 @@ def default_stream() -> int:
 
 
 class ArrayLibrary(ABC):
+    # Its arrays stand for work yet to be done, and we must not force it.
+    is_lazy = False
     # Tells the library that some arrays were written behind its back, if it cares.
     mark_written: Callable[[tuple[Array, ...]], object] | None = None
 

@@ -33,10 +33,18 @@ def library_of(array: Array) -> ArrayLibrary | None:
     if _derives_from(kind, "cupy", "ndarray"):
         return _instance(CuPy)
     if _derives_from(kind, "torch", "Tensor"):
-        from glasshost.arrays.torch_arrays import Torch
+        from glasshost.arrays.torch_arrays import Torch, TorchOnMetal
 
-        return _instance(Torch)
+        return _instance(TorchOnMetal if array.is_mps else Torch)
+    if is_mlx(array) and sys.modules["mlx.core"].metal.is_available():
+        from glasshost.arrays.mlx_arrays import Mlx
+
+        return _instance(Mlx)
     return None
+
+
+def is_mlx(array: Array) -> bool:
+    return _derives_from(type(array), "mlx.core", "array")
 
 
 def matcher_for(arrays: Sequence[Array]) -> Matcher:
@@ -87,9 +95,8 @@ def view_of(array: Array, role: str) -> tuple[View, object]:
     elif hasattr(array, "__dlpack__"):
         view, owner = dlpack.borrow(array, role)
     else:
-        raise OpError(
-            f"{role}: expected a NumPy, torch, CuPy or DLPack array; got {type(array).__name__}"
-        )
+        kind = type(array).__name__
+        raise OpError(f"{role}: expected a NumPy, torch, CuPy, MLX or DLPack array; got {kind}")
     if view.layout.size and view.address % view.layout.itemsize:
         raise OpError(f"{role}: its address is not a multiple of {view.layout.itemsize} bytes")
     return view, owner

@@ -7,16 +7,17 @@ DEFAULT_STREAM = 0
 
 
 class Place(NamedTuple):
-    """A platform ("cpu", "cuda", "hip") and which of its devices."""
+    """A platform ("cpu", "cuda", "hip", "metal") and which of its devices."""
 
     platform: str
     ordinal: int = 0
 
     def __str__(self) -> str:
-        return self.platform if self == HOST else f"{self.platform}:{self.ordinal}"
+        return self.platform if self in (HOST, METAL) else f"{self.platform}:{self.ordinal}"
 
 
 HOST = Place("cpu")
+METAL = Place("metal")
 
 
 class Memory(Protocol):

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from glasshost.arrays.dtypes import dtype_name
 from glasshost.arrays.layout import MAX_ALIGNMENT, Layout, alignment_of
 from glasshost.arrays.library import Array, ArrayLibrary, Matcher, View, default_stream
-from glasshost.arrays.memory import HOST, Memory, Place
+from glasshost.arrays.memory import HOST, METAL, Memory, Place
 from glasshost.errors import OpError
 
 
@@ -88,7 +88,7 @@ class Torch(ArrayLibrary):
         if array.is_neg():
             raise OpError(f"{role}: is lazily negated; call resolve_neg() first")
         try:
-            address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
+            address, shape, strides = self.address(array), tuple(array.shape), array.stride()
         except RuntimeError as error:
             raise OpError(f"{role}: expected a dense, strided tensor ({error})") from None
         if not address and array.numel():
@@ -102,16 +102,29 @@ class Torch(ArrayLibrary):
         return partial(_refuse_gradient, array, role) if array.requires_grad else None
 
     def allocator(self, layout: Layout, memory: Memory) -> Callable[[], Array]:
-        place = memory.place
-        device = torch.device("cpu") if place == HOST else torch.device("cuda", place.ordinal)
+        device = torch_device(memory.place)
         template = torch.empty(0, dtype=getattr(torch, layout.dtype), device=device)
         return partial(template.new_empty, layout.shape)
 
     def stream_getter(self, place: Place) -> Callable[[], int]:
-        if place == HOST:
+        if place in (HOST, METAL):
             return default_stream
         # What Triton and torch.compile call too: the public route costs as much as a launch.
         return partial(torch._C._cuda_getCurrentRawStream, place.ordinal)
+
+
+class TorchOnMetal(Torch):
+    def address(self, array: Array) -> int:
+        """A made-up one, to tell overlap by: `data_ptr` starts from a buffer's handle here."""
+        handle = array.untyped_storage().data_ptr()
+        return int((handle << 48) + array.storage_offset() * array.element_size())
+
+    def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
+        return None
+
+
+def torch_device(place: Place) -> str:
+    return {HOST: "cpu", METAL: "mps"}.get(place, f"cuda:{place.ordinal}")
 
 
 def _compiled_guard(tensors: Sequence[Array]) -> Callable[..., bool] | None:
@@ -133,4 +146,6 @@ def _place(device: torch.device, role: str) -> Place:
         return HOST
     if device.type == "cuda":
         return Place("hip" if torch.version.hip else "cuda", device.index)
-    raise OpError(f"{role}: is on torch device '{device}'; expected 'cpu' or 'cuda'")
+    if device.type == "mps":
+        return METAL
+    raise OpError(f"{role}: is on torch device '{device}'; expected 'cpu', 'cuda' or 'mps'")

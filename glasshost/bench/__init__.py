@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from glasshost.arrays import HOST, METAL
 from glasshost.bench.rows import Benchmark, Row
 from glasshost.errors import DeviceError, OpError
 from glasshost.plugin import Device
@@ -28,7 +29,8 @@ def measure(
         import torch
     except ImportError:
         raise DeviceError("the benchmarks need torch: install glasshost's extra [bench]") from None
-    if device.place.platform != "cpu" and not torch.cuda.is_available():
+    backend = torch.backends.mps if device.place == METAL else torch.cuda
+    if device.place != HOST and not backend.is_available():
         raise DeviceError(f"the benchmarks need a build of torch that can use {device.name}")
     from glasshost.bench.timing import Workbench
 

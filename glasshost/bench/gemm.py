@@ -7,9 +7,10 @@ from itertools import product
 import torch
 from torch.nn import functional
 
+from glasshost.arrays import spec
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import COPY, Workbench
-from glasshost.dispatch import candidates, options, plan
+from glasshost.dispatch import explain, options, plan
 from glasshost.ops import Gemm
 
 MM = "torch.mm"
@@ -57,16 +58,19 @@ def _race_fused(bench: Workbench, dtype: str, bar: Bar) -> list[Row]:
     return bench.race(f"{dtype} 4096x4096x4096, bias, gelu_tanh", op, [bar], peers)
 
 
+def _tiled_candidates(bench: Workbench) -> list[str]:
+    square = spec((4096, 4096), "bfloat16")
+    choice = explain(Gemm(square, square.mT), device=bench.device)
+    return sorted(x for x in (choice.candidate or "", *choice.outranked) if ".tiled" in x)
+
+
 def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
     cube = (4096, 4096, 4096)
     for dtype in ("bfloat16", "float32"):
         yield partial(_race_plain, bench, cube, dtype, [Bar(MM, 0.97, 1.05)])
         yield partial(_race_fused, bench, dtype, Bar(LINEAR_GELU, 1.05, 1.15))
-    for candidate in candidates():
-        if candidate.name.endswith(".tiled") and candidate.platform == bench.device.place.platform:
-            yield partial(
-                _race_plain, bench, cube, "bfloat16", [Bar(MM, 0.55, 0.65)], candidate.name
-            )
+    for name in _tiled_candidates(bench):
+        yield partial(_race_plain, bench, cube, "bfloat16", [Bar(MM, 0.55, 0.65)], name)
     for odd in ((4095, 4097, 4093), (4096, 50257, 768)):
         yield partial(_race_plain, bench, odd, "bfloat16", [Bar(MM, 3.5)])
     for m, n in product((1, 16, 64), (4096, 14336)):

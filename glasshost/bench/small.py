@@ -61,7 +61,8 @@ def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
     def cubes(
         sides: tuple[int, ...], dtype: str, bars: list[Bar], form: str = ""
     ) -> Iterator[Benchmark]:
-        return (partial(_race_gemm, bench, (n, n, n), dtype, form, bars) for n in sides)
+        if dtype != "float64" or bench.device.target.has_float64:
+            yield from (partial(_race_gemm, bench, (n, n, n), dtype, form, bars) for n in sides)
 
     variations, matrix_units = [Bar(COPY, 0.80, 0.95)], [Bar(COPY, 0.60, 0.95), Bar(BMM, 0.95)]
     yield from cubes(_UP_TO_32, "float32", [Bar(COPY, 0.85, 0.98), Bar(BMM)])

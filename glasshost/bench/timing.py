@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from glasshost.arrays import HOST
-from glasshost.arrays.torch_arrays import Torch
+from glasshost.arrays.torch_arrays import Torch, torch_device
 from glasshost.bench.rows import Bar, Row
 from glasshost.dispatch import explain, run, to_device
 from glasshost.ops import Gemm, Gemv
@@ -30,7 +29,7 @@ class Workbench:
 
     def __init__(self, device: Device, scale: float = 1.0) -> None:
         self.device, self.scale = device, scale
-        self.torch_device = "cpu" if device.place == HOST else f"cuda:{device.place.ordinal}"
+        self.torch_device = torch_device(device.place)
         self.stream = Torch().stream_getter(device.place)()
         self.traffic_bytes = int(scale * (2 << 30))
         self._generator = torch.Generator(self.torch_device).manual_seed(0)

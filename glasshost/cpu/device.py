@@ -1,6 +1,5 @@
-"""The host, as a device. Its work is done when a call returns, so streams mean nothing."""
+"""The host, as a device."""
 
-import ctypes
 import os
 import platform
 import time
@@ -13,19 +12,18 @@ from glasshost.arrays import HOST
 from glasshost.plugin import (
     ArgumentBlock,
     Declined,
-    Device,
     DeviceError,
     Launch,
     Launcher,
-    Layout,
     Target,
+    UnifiedDevice,
 )
 
 # JAX copies what it imports unless it is aligned like this.
 _ALIGNMENT = 64
 
 
-class CpuDevice(Device):
+class CpuDevice(UnifiedDevice):
     trusted = True
 
     def __init__(self) -> None:
@@ -49,33 +47,6 @@ class CpuDevice(Device):
 
     def free(self, address: int) -> None:
         del self._blocks[address]
-
-    def borrow(self, nbytes: int, stream: int) -> int:
-        return self.allocate(nbytes)
-
-    def release(self, address: int, stream: int) -> None:
-        self.free(address)
-
-    def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(address, host_address, nbytes)
-
-    def upload_rows(
-        self, address: int, pitch: int, host_address: int, width: int, rows: int
-    ) -> None:
-        source = Layout.contiguous((rows, width), "uint8").view(host_address)
-        Layout((rows, width), (pitch, 1), "uint8").view(address)[...] = source
-
-    def download(self, host_address: int, address: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(host_address, address, nbytes)
-
-    def wait(self, stream: int, other: int) -> None:
-        pass
-
-    def synchronize(self, stream: int) -> None:
-        pass
-
-    def is_capturing(self, stream: int) -> bool:
-        return False
 
     def launcher(self, launch: Launch, arguments: ArgumentBlock) -> Launcher:
         raise Declined("the CPU compiles no kernels")

@@ -1,9 +1,10 @@
 """A dispatched call: what is kept so that the next one like it only has to launch."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
-from glasshost.arrays import HOST, Array
+from glasshost.arrays import HOST, Array, Buffer
 from glasshost.arrays.library import ArrayLibrary
 from glasshost.arrays.lookup import library_of, matcher_for
 from glasshost.dispatch import trust
@@ -22,13 +23,15 @@ class Call:
     """It holds no array, and serves every op with the same traits whose operands `match`."""
 
     def __init__(self, operands: Operands, device: Device, selector: Selector) -> None:
-        self.problem, self.device = operands.problem, device
+        self.problem, self.device = operands.problem_on(device.target), device
+        # Set where addresses are not enough. It takes the arrays too, and returns the result.
+        self.compute: Callable[[Sequence[Array], Values], Array] | None = None
         self.match = matcher_for(operands.op.unpack()[0])
         self.guard = operands.guard
         # The addresses that last passed the guard. Loops mostly reuse their buffers.
         self.guarded: Values = ()
 
-        libraries = {name: _library(array) for name, array in operands.arrays.items()}
+        libraries = {name: known_library(array) for name, array in operands.arrays.items()}
         lead = libraries[operands.op.operands[0]]
         self.new_result = lead.allocator(self.problem.result, device)
         self.address_of = lead.address
@@ -41,11 +44,16 @@ class Call:
         if device.place != HOST and len(self.libraries) > 1:
             self.execute = partial(_execute_joined, self.execute, Joined(device, self.libraries))
 
+    def bind(self, operands: Operands, scratch: Buffer) -> Callable[[int], object]:
+        """The launch on these very operands, `out` among them, as a function of the stream."""
+        execute = registry().executor(self.recipe, self.runner.owning(scratch))
+        return partial(execute, operands.values())
+
     def note_declined(self, declined: Declined) -> None:
         _note_declined(self.problem, self.device, self.recipe.candidate, declined)
 
 
-def _library(array: Array) -> ArrayLibrary:
+def known_library(array: Array) -> ArrayLibrary:
     library = library_of(array)
     assert library, "DLPack operands are borrowed before a Call is made"
     return library

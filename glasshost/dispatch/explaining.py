@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from glasshost.dispatch.discovery import devices, find_target
+from glasshost.dispatch.functional import functional_copies
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import registry
 from glasshost.dispatch.resolve import obstacle, resolve
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.transfer import staged_layouts
 from glasshost.errors import DeviceError, OpError
-from glasshost.ops import Op, Problem
+from glasshost.ops import Op
 from glasshost.plugin import Device, Target
 
 
@@ -69,7 +70,7 @@ def explain(
             raise OpError(f"arch: expected a name like 'sm_90'; got {arch!r}")
         absent: dict[str, str] = {}
         if target := find_target(arch, absent):
-            return _explain(problem, target, None, selector, absent)
+            return _explain(operands, target, None, selector, absent)
         absent[arch] = "no installed plugin knows this architecture"
         return Explanation(str(problem), arch, None, absent=registry().failures | absent)
 
@@ -80,9 +81,8 @@ def explain(
         name = str(device or next(iter(operands.views.values())).place)
         return Explanation(str(problem), None, name, absent={name: str(error)})
     staged = staged_layouts(operands, found)
-    problem = op.problem(operands.layouts | staged, problem.numerics)
     absent = devices().absent if automatic else {}
-    explanation = _explain(problem, found.target, found, selector, absent)
+    explanation = _explain(operands, found.target, found, selector, absent)
     explanation.copies[:0] = [f"{name}: to {found.name}" for name in staged if name != "out"]
     if ("out" if "out" in operands.layouts else op.operands[0]) in staged:
         explanation.copies.append("out: back to the host")
@@ -90,12 +90,13 @@ def explain(
 
 
 def _explain(
-    problem: Problem,
+    operands: Operands,
     target: Target,
     device: Device | None,
     selector: Selector,
     absent: dict[str, str],
 ) -> Explanation:
+    problem = operands.problem_on(target, staged_layouts(operands, device) if device else {})
     decision = resolve(problem, target, device, selector)
     explanation = Explanation(str(problem), target.arch, device.name if device else None)
     explanation.source, explanation.refused = decision.source, decision.refused
@@ -108,4 +109,6 @@ def _explain(
     if recipe := decision.recipe:
         explanation.candidate, explanation.copies = recipe.candidate, list(recipe.copies)
         explanation.details, explanation.knobs = dict(recipe.details), dict(recipe.knobs)
+        if target.is_functional:
+            explanation.copies += functional_copies(operands, recipe)
     return explanation

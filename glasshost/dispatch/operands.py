@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from glasshost.arrays import HOST, DeviceArray, Layout, Place, View
-from glasshost.arrays.lookup import library_of, view_of
+from glasshost.arrays.lookup import is_mlx, library_of, view_of
 from glasshost.arrays.overlap import overlaps_itself, share_elements
 from glasshost.dispatch.discovery import device_at, find_device
 from glasshost.dispatch.settings import current_numerics
-from glasshost.errors import OpError
-from glasshost.ops import Op
-from glasshost.plugin import Device, Values
+from glasshost.errors import OpError, UnsupportedError
+from glasshost.ops import Op, Problem
+from glasshost.plugin import Device, Target, Values
 
 
 class OverlapGuard:
@@ -49,6 +49,7 @@ class Operands:
             raise OpError(f"op: expected an op such as Gemm(a, b); got {type(op).__name__}")
         self.op = op
         self.arrays = op.arrays()
+        self.is_lazy = self._check_laziness()
         self.views: dict[str, View] = {}
         self.owners: dict[str, object] = {}
         self.layouts: dict[str, Layout] = {}
@@ -75,6 +76,15 @@ class Operands:
             raise OpError(f"{name}: is on {place}; expected {device.name}, or the host")
         return device
 
+    def problem_on(self, target: Target, staged: Mapping[str, Layout] = {}) -> Problem:
+        """The problem once some operands are `staged`, and as the target can write it."""
+        changed = dict(staged)
+        if target.is_functional and (out := self.layouts.get("out")):
+            changed["out"] = Layout.contiguous(out.shape, out.dtype)
+        if not changed:
+            return self.problem
+        return self.op.problem(self.layouts | changed, self.problem.numerics)
+
     def on_host(self, device: Device) -> list[str]:
         """The operands that must be copied to `device`."""
         return [name for name, view in self.views.items() if view.place != device.place]
@@ -99,6 +109,17 @@ class Operands:
     def values(self) -> Values:
         addresses = [self.views[x].address if x in self.views else 0 for x in self.op.operands]
         return (*addresses, *self.op.unpack()[2])
+
+    def _check_laziness(self) -> bool:
+        """A lazy result must not depend on memory that can change before it is evaluated."""
+        if "out" in self.arrays and any(map(is_mlx, self.arrays.values())):
+            raise UnsupportedError("out: MLX cannot write in place; use the result of run()")
+        lazy = [name for name, x in self.arrays.items() if (y := library_of(x)) and y.is_lazy]
+        for name, array in self.arrays.items():
+            if lazy and name not in lazy and not isinstance(array, Layout):
+                kind = type(array).__name__
+                raise OpError(f"{name}: expected an MLX array, as {lazy[0]} is; got {kind}")
+        return bool(lazy)
 
     def _guard_out(self) -> OverlapGuard | None:
         if "out" in self.layouts and overlaps_itself(out := self.layouts["out"]):

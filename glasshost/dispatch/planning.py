@@ -1,13 +1,12 @@
 """`plan`: do everything but the launches ahead of time."""
 
 from collections.abc import Callable
-from functools import partial
 
 from glasshost.arrays import DEFAULT_STREAM, Array, Buffer
-from glasshost.dispatch.call import Call
+from glasshost.arrays.lookup import is_mlx
+from glasshost.dispatch.functional import call_for
 from glasshost.dispatch.joining import Joined
 from glasshost.dispatch.operands import Operands
-from glasshost.dispatch.plugins import registry
 from glasshost.dispatch.selector import Selector
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Op
@@ -28,7 +27,7 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
     for number, operands in enumerate(inspected[1:], 2):
         if (other := operands.device()) is not device:
             raise OpError(f"op {number}: is on {other.name}; expected {device.name}, as op 1")
-    calls = [Call(operands, device, selector) for operands in inspected]
+    calls = [call_for(operands, device, selector) for operands in inspected]
 
     # The ops follow each other on one stream, so they can all use the same scratch.
     scratch = Buffer(device, max(call.runner.scratch_bytes for call in calls))
@@ -36,10 +35,8 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
     for call, operands in zip(calls, inspected, strict=True):
         out = operands.arrays["out"] if "out" in operands.arrays else call.new_result()
         whole = Operands(operands.op.replacing({"out": out}))
-        execute = registry().executor(call.recipe, call.runner.owning(scratch))
-        launch = partial(execute, whole.values())
         # `whole` is here to keep the arrays' memory alive.
-        launches.append((launch, call.mark_written, (out,), whole))
+        launches.append((call.bind(whole, scratch), call.mark_written, (out,), whole))
     result = ops[-1].arrays().get("out", out)
     checks = [check for operands in inspected for check in operands.rechecks()]
 
@@ -69,6 +66,8 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
 
 
 def _resident(operands: Operands) -> Operands:
+    if any(map(is_mlx, operands.arrays.values())):
+        raise UnsupportedError("plan: MLX cannot write in place; use run() under mx.compile")
     device = operands.device()
     if borrowed := operands.borrowed(device):
         device.synchronize(DEFAULT_STREAM)  # They are ready there, but we may run elsewhere.

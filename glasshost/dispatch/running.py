@@ -5,8 +5,8 @@ import sys
 from glasshost.arrays import DEFAULT_STREAM, HOST, Array, DeviceArray
 from glasshost.arrays.device_array import empty
 from glasshost.arrays.lookup import library_of, view_of
-from glasshost.dispatch.call import Call
 from glasshost.dispatch.discovery import device_at, find_device
+from glasshost.dispatch.functional import call_for
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import CALLS
 from glasshost.dispatch.selector import Selector
@@ -36,16 +36,18 @@ def run(op: Op, *, device: str | Device | None = None, candidate: str | None = N
     if not addresses or not (device is None or _means(device, call.device)):
         return _run_uncached(op, device, candidate)
 
-    if (out := arrays[-1]) is None:
-        out = call.new_result()
-        addresses = (*addresses[:-1], call.address_of(out))
-    else:
-        if addresses is not call.guarded:
-            call.guard.check(addresses)
-            call.guarded = addresses
-        if call.mark_written:
-            call.mark_written((out,))
     try:
+        if call.compute:
+            return call.compute(arrays, addresses + scalars)
+        if (out := arrays[-1]) is None:
+            out = call.new_result()
+            addresses = (*addresses[:-1], call.address_of(out))
+        else:
+            if addresses is not call.guarded:
+                call.guard.check(addresses)
+                call.guarded = addresses
+            if call.mark_written:
+                call.mark_written((out,))
         call.execute(addresses + scalars, call.current_stream())
     except Declined as declined:
         call.note_declined(declined)
@@ -71,7 +73,7 @@ def _run_uncached(op: Op, wanted: str | Device | None, candidate: str | None) ->
     key = type(op), traits, candidate, options_key()
     calls = CALLS.get(key, ())
     if not any(call.match(arrays) for call in calls):
-        CALLS.remember(key, (Call(operands, device, selector), *calls[: _CALLS_PER_KEY - 1]))
+        CALLS.remember(key, (call_for(operands, device, selector), *calls[: _CALLS_PER_KEY - 1]))
     return run(op, candidate=candidate)
 
 

@@ -11,7 +11,7 @@ from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import library_of, view_of
 from glasshost.dispatch.discovery import device_at, find_device
 from glasshost.dispatch.operands import Operands
-from glasshost.plugin import Device
+from glasshost.plugin import Device, FunctionalDevice
 
 
 def to_device(array: Array, device: str | Device) -> DeviceArray:
@@ -20,8 +20,9 @@ def to_device(array: Array, device: str | Device) -> DeviceArray:
     destination = find_device(device)
     if view.place == HOST:
         values = view.layout.view(view.address, owner)
+    elif isinstance(source := device_at(view.place), FunctionalDevice):
+        values = source.read(source.lend(array, view, owner))
     else:
-        source = device_at(view.place)
         library = library_of(array)
         if library and (stream := library.stream_getter(view.place)()) != DEFAULT_STREAM:
             source.wait(DEFAULT_STREAM, stream)

@@ -11,8 +11,8 @@ from glasshost.kit.library_gemm import (
     library_refusal,
 )
 from glasshost.kit.product import ceil_div, has_vector_lines
-from glasshost.kit.simt import Simt
-from glasshost.kit.source import Atom, Dialect, Type
+from glasshost.kit.simt import Simt, is_small
+from glasshost.kit.source import Atom, Dialect, TileShape, Type
 from glasshost.kit.tiled import Tiled
 
 __all__ = [
@@ -23,12 +23,14 @@ __all__ = [
     "LibraryRules",
     "Matmul",
     "Simt",
+    "TileShape",
     "Tiled",
     "Type",
     "ceil_div",
     "has_vector_lines",
     "is_readable",
     "is_row_vector",
+    "is_small",
     "library_form",
     "library_operands",
     "library_recipe",

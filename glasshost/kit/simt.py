@@ -20,7 +20,7 @@ class Simt(KitCandidate):
     variants = ("tier=thread", "tier=warp", "tier=block")
 
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
-        if _is_small(problem) or problem.has_no_products:
+        if is_small(problem) or problem.has_no_products:
             return SPECIALISED
         if problem.op == "gemv":
             return SPECIALISED if fills_device(problem, target) else GENERIC + 1
@@ -31,10 +31,10 @@ class Simt(KitCandidate):
             step = finish(self.dialect, problem, None)
             details = {"algorithm": "epilogue", "tier": "thread"}
             return Recipe(self.name, problem, (step,), details=details)
-        staged = _is_small(problem) and (problem.op == "gemm" or bool(problem.batch))
+        staged = is_small(problem) and (problem.op == "gemm" or bool(problem.batch))
         build = small_gemm_recipe if staged else gemv_recipe
         return build(self.name, self.dialect, problem, target, settings)
 
 
-def _is_small(problem: GemmProblem) -> bool:
+def is_small(problem: GemmProblem) -> bool:
     return max(problem.m, problem.n, problem.k) <= MAX_SIDE

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from string import Template
+from typing import NamedTuple
 
 from glasshost.plugin import Kernel, Target
 
@@ -45,6 +46,19 @@ class Atom:
     sum_bytes: int = 4
 
 
+class TileShape(NamedTuple):
+    """A tile that the tiled kernels may use."""
+
+    m: int
+    n: int
+    depth_bytes: int
+    # What one warp computes, or on plain units one thread.
+    part_m: int
+    part_n: int
+    # Relative to the others of its table, on a full device.
+    speed: float
+
+
 class Dialect(ABC):
     """What a plugin supplies so that the kit runs on its platform."""
 
@@ -52,6 +66,7 @@ class Dialect(ABC):
     platform: str
     # The package whose `include` folder has prelude.h, atoms.h and entry.h.
     package: str
+    atoms_header = "atoms.h"
     # What `Device.lacks` calls the compiler.
     compiler: str
     # The registers that a thread of a tiled kernel can spare for sums, in bytes.
@@ -63,6 +78,10 @@ class Dialect(ABC):
     def atom(self, target: Target, dtype: str) -> Atom | None:
         """The matrix instruction for inputs of a type, if there is one."""
 
+    def matrix_tiles(self, target: Target, dtype: str) -> tuple[TileShape, ...]:
+        """The tiles to choose from on matrix units, if the kit's own do not suit."""
+        return ()
+
     def stages(self, target: Target) -> int:
         """How many tiles to have in shared memory at once: 2 unless copies are asynchronous."""
         return 2
@@ -70,6 +89,7 @@ class Dialect(ABC):
     def kernel(self, name: str, config: Config) -> Kernel:
         """The kit's kernel `name` (small_gemm.h defines SmallGemm), configured."""
         source = Template(_read("glasshost.kit", "kernel.cpp.in")).substitute(
+            atoms=self.atoms_header,
             name=name,
             kernel=name.title().replace("_", ""),
             config="\n".join(_declare("Config", config)),

@@ -25,7 +25,7 @@ class Tiled(KitCandidate):
 
     short_name = "tiled"
     ops = frozenset({"gemm"})
-    variants = ("units=plain",)
+    variants: tuple[str, ...] = ("units=plain",)
 
     def __init__(
         self, dialect: Dialect, beats_library: Callable[[GemmProblem, Target], bool] | None = None

@@ -2,49 +2,36 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from glasshost.kit.product import ceil_div, round_up, run_of
-from glasshost.kit.source import Atom, Dialect
+from glasshost.kit.source import Atom, Dialect, TileShape
 from glasshost.plugin import Declined, GemmProblem, Target
 
 # What a thread can have in flight: asynchronous copies, or bytes of registers for the others.
 # A narrow copy counts as 8, since its address and its bounds check need registers too.
 _MAX_COPIES, _MAX_STAGED_BYTES = 32, 128
 
-
-class _Shape(NamedTuple):
-    m: int
-    n: int
-    depth_bytes: int
-    # What one warp computes, or on plain units one thread.
-    part_m: int
-    part_n: int
-    # Relative to the others of its table, on a full device.
-    speed: float
-
-
 # The speeds are an H100's. Each table ends with a tile for few rows, which is deep instead.
 _ON_MATRIX_UNITS = (
-    _Shape(128, 128, 128, 64, 64, 1.00),
-    _Shape(128, 128, 64, 64, 64, 0.96),
-    _Shape(128, 64, 128, 64, 32, 0.85),
-    _Shape(64, 64, 128, 32, 32, 0.70),
-    _Shape(64, 64, 64, 32, 32, 0.60),
-    _Shape(32, 32, 128, 16, 16, 0.35),
-    _Shape(32, 32, 64, 16, 16, 0.30),
-    _Shape(16, 32, 512, 16, 16, 0.21),
+    TileShape(128, 128, 128, 64, 64, 1.00),
+    TileShape(128, 128, 64, 64, 64, 0.96),
+    TileShape(128, 64, 128, 64, 32, 0.85),
+    TileShape(64, 64, 128, 32, 32, 0.70),
+    TileShape(64, 64, 64, 32, 32, 0.60),
+    TileShape(32, 32, 128, 16, 16, 0.35),
+    TileShape(32, 32, 64, 16, 16, 0.30),
+    TileShape(16, 32, 512, 16, 16, 0.21),
 )
 _ON_FLOAT64_UNITS = (
-    _Shape(64, 64, 128, 32, 32, 1.00),
-    _Shape(32, 32, 128, 16, 16, 0.80),
-    _Shape(16, 32, 512, 16, 8, 0.50),
+    TileShape(64, 64, 128, 32, 32, 1.00),
+    TileShape(32, 32, 128, 16, 16, 0.80),
+    TileShape(16, 32, 512, 16, 8, 0.50),
 )
 _ON_PLAIN_UNITS = (
-    _Shape(128, 64, 64, 8, 4, 1.00),
-    _Shape(64, 64, 64, 4, 4, 0.83),
-    _Shape(32, 32, 64, 2, 2, 0.45),
-    _Shape(16, 32, 128, 2, 2, 0.40),
+    TileShape(128, 64, 64, 8, 4, 1.00),
+    TileShape(64, 64, 64, 4, 4, 0.83),
+    TileShape(32, 32, 64, 2, 2, 0.45),
+    TileShape(16, 32, 128, 2, 2, 0.40),
 )
 
 
@@ -92,9 +79,10 @@ def _possible_tiles(
     p: GemmProblem, target: Target, dialect: Dialect, atom: Atom | None
 ) -> Iterator[Tile]:
     size, stages = p.a.itemsize, dialect.stages(target)
-    shapes: tuple[_Shape, ...]
+    shapes: tuple[TileShape, ...]
     if atom:
-        shapes = _ON_FLOAT64_UNITS if atom.sum_bytes == 8 else _ON_MATRIX_UNITS
+        usual = _ON_FLOAT64_UNITS if atom.sum_bytes == 8 else _ON_MATRIX_UNITS
+        shapes = dialect.matrix_tiles(target, p.dtype) or usual
         lanes, sum_bytes, depth_unit = target.warp_size, atom.sum_bytes, size
     else:
         # 16-bit operands are widened as they are read, so they take float32's registers.

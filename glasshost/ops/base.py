@@ -34,6 +34,11 @@ class Problem:
         return " ".join([self.op, self.result.dtype, *sorted(self.features)])
 
     @property
+    def dtypes(self) -> dict[str, str]:
+        """The type of each operand that is used, by its name in `operands`."""
+        return {"out": self.result.dtype}
+
+    @property
     def features(self) -> frozenset[str]:
         """What a candidate must declare in order to be offered this problem."""
         return frozenset({"batch_invariant"} if self.numerics.batch_invariant else ())

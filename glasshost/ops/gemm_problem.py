@@ -61,6 +61,10 @@ class GemmProblem(Problem):
         return self.a.dtype
 
     @property
+    def dtypes(self) -> dict[str, str]:
+        return {x.name: x.dtype for x in (self.a, self.b, self.c, self.bias, self.out) if x}
+
+    @property
     def sum_dtype(self) -> str:
         return "float64" if self.dtype == "float64" else "float32"
 

@@ -1,6 +1,6 @@
 """What plugins build on. docs/plugins.md is the guide."""
 
-from glasshost.arrays import Buffer, Layout, Place
+from glasshost.arrays import METAL, Buffer, Layout, Place, View
 from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
 from glasshost.ops import GEMM_FEATURES, GemmProblem, Matrices, Problem
@@ -14,11 +14,13 @@ from glasshost.plugin.kernel import ArgumentBlock, ArgumentBuffer, Constant, Ker
 from glasshost.plugin.recipe import Declined, Frame, Launcher, Recipe, Step, Values
 from glasshost.plugin.runner import Runner
 from glasshost.plugin.target import Target
+from glasshost.plugin.unified import FunctionalDevice, Slot, UnifiedDevice
 
 __all__ = [
     "GEMM_FEATURES",
     "GENERIC",
     "INTERFACE_VERSION",
+    "METAL",
     "SPECIALISED",
     "Absent",
     "ArgumentBlock",
@@ -32,6 +34,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "Frame",
+    "FunctionalDevice",
     "GemmProblem",
     "GpuApi",
     "GpuDevice",
@@ -47,11 +50,14 @@ __all__ = [
     "Recipe",
     "Runner",
     "RuntimeCompiler",
+    "Slot",
     "Step",
     "Target",
+    "UnifiedDevice",
     "Value",
     "Values",
     "VendorPlugin",
+    "View",
     "cached",
     "hookimpl",
     "library_build",

@@ -60,6 +60,7 @@ class ArgumentBlock:
     """A launch's arguments as one C struct: `struct.pack(format, *pick(values + constants))`."""
 
     def __init__(self, arguments: Sequence[Value | Constant], frame: Frame) -> None:
+        self.frame = frame
         self.format = "@"
         self.constants: tuple[bytes, ...] = ()
         places: list[int] = []

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from glasshost.plugin.device import Device
 
 # What differs from call to call: operand addresses (0 if absent), scalars, scratch addresses.
+# On a functional device each operand is a `Slot`.
 Values = tuple[Any, ...]
 
 # A prepared step. It takes a call's values and a stream, and may run on many threads at once.
@@ -26,6 +27,7 @@ class Frame:
     """Tells steps where in a call's values to find each name, and lays out the scratch."""
 
     def __init__(self, problem: Problem, capturing: bool) -> None:
+        self.problem = problem
         # Whether the steps are being prepared in the middle of a graph capture.
         self.capturing = capturing
         self._names = [*problem.operands, *problem.scalars]

@@ -13,3 +13,6 @@ class Target:
     warp_size: int = 32
     # The most shared memory that one block can have, in bytes.
     shared_memory: int = 0
+    has_float64: bool = True
+    # Whether it is a `FunctionalDevice`.
+    is_functional: bool = False

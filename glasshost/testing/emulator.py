@@ -3,7 +3,7 @@
 import ctypes
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -14,7 +14,6 @@ Dim3 = tuple[int, int, int]
 
 _KERNEL_FLAGS = (
     "-Og",  # Most kernels take longer to build than to run.
-    "-w",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
     "-ffp-contract=off",
@@ -63,7 +62,13 @@ def _runtime() -> ctypes.CDLL:
 
 class EmulatedKernel:
     def __init__(
-        self, kernel: Kernel, package: str, macros: Mapping[str, int], warp_size: int
+        self,
+        kernel: Kernel,
+        package: str,
+        macros: Mapping[str, int],
+        warp_size: int,
+        compiler: str | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         """The headers in `package`'s `models` folder replace those of the same name.
 
@@ -88,7 +93,7 @@ class EmulatedKernel:
         rewritten = {
             name: _DYNAMIC_SHARED.sub(_SHARED_POINTER, sources[name]) for name in sorted(sources)
         }
-        self._library = load_library(rewritten, _KERNEL_FLAGS)
+        self._library = load_library(rewritten, [*_KERNEL_FLAGS, *flags], compiler=compiler)
         self._warp_size = warp_size
 
     def launch(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:

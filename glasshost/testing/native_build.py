@@ -12,21 +12,40 @@ from pathlib import Path
 
 from glasshost.plugin import DeviceError, cached
 
+# The first that knows gfx1250's matrix instructions.
+_CLANG_VERSIONS = range(22, 40)
+
+
+def find_clang() -> tuple[str, int]:
+    """Its path and its major version."""
+    for version in _CLANG_VERSIONS:
+        if path := shutil.which(f"clang-{version}"):
+            return path, version
+    raise DeviceError("this mocked device needs clang-22, or a later one, on the PATH")
+
 
 @cache
-def _compiler() -> tuple[str, str]:
-    """Its path and its version."""
+def _usual_compiler() -> str:
     for name in (os.environ.get("CXX"), "g++", "clang++", "c++"):
         if name and (path := shutil.which(name)):
-            return path, subprocess.check_output([path, "--version"], text=True)
+            return path
     raise DeviceError("the emulator needs a C++ compiler: install g++ or clang++, or set CXX")
 
 
+@cache
+def _version(compiler: str) -> str:
+    return subprocess.check_output([compiler, "--version"], text=True)
+
+
 def load_library(
-    files: Mapping[str, str], flags: Sequence[str] = (), mode: int = ctypes.RTLD_LOCAL
+    files: Mapping[str, str],
+    flags: Sequence[str] = (),
+    mode: int = ctypes.RTLD_LOCAL,
+    compiler: str | None = None,
 ) -> ctypes.CDLL:
     """Build `main.cpp`, among `files`, into a shared library, and load it."""
-    compiler, version = _compiler()
+    compiler = compiler or _usual_compiler()
+    version = _version(compiler)
     command = ["-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", *flags, "main.cpp"]
     with tempfile.TemporaryDirectory(prefix="glasshost-") as name:
         library = Path(name, "library.so")

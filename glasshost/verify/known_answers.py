@@ -61,6 +61,8 @@ def _check_miniature(p: GemmProblem, side: int, depth: int, trial: Trial) -> Non
     rows = a.reshape(a.size // max(k, 1), k)
     rows[::2] /= 2 ** (3 + k.bit_length() // 2)
     rows[1::2] = abs(rows[1::2]) * 3 + 1
+    if p.numerics.precision == "exact":
+        a *= 1 + 2**-12  # A bit that TF32 would drop.
     op = kind(
         _laid_out_like(p.a, a, 2),
         _laid_out_like(p.b, b, len(b_sides)),

@@ -76,7 +76,7 @@ def check(
     each of its `variants`. `candidate` narrows it to a plugin, a candidate or a selector.
     """
     found = find_device(device)
-    _require_library(arrays)
+    _require_library(arrays, found)
     chosen = cases() if only is None else only
     tallies = {name: Tally() for name in _selectors(found, candidate, variants)}
     report = Report(found.name, found.model, found.arch, arrays, len(chosen), tallies)
@@ -96,9 +96,11 @@ def check(
     return report
 
 
-def _require_library(arrays: str) -> None:
-    if arrays not in LIBRARIES:
-        raise OpError(f"arrays: expected one of {', '.join(LIBRARIES)}; got {arrays!r}")
+def _require_library(arrays: str, device: Device) -> None:
+    # The others would take a functional device's memory for the host's, and so test the CPU.
+    known = LIBRARIES[:2] if device.target.is_functional else LIBRARIES
+    if arrays not in known:
+        raise OpError(f"arrays: expected one of {', '.join(known)}; got {arrays!r}")
     try:
         importlib.import_module(arrays)
     except ImportError as error:

@@ -14,7 +14,7 @@ from glasshost.arrays.dtypes import dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run, to_device
-from glasshost.errors import OpError
+from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Gemm, Gemv
 from glasshost.plugin import Device
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare, reference
@@ -78,7 +78,12 @@ class Trial:
     def run(self, op: Gemm | Gemv) -> Values:
         """Run an op on arrays from `convert`, with no check."""
         device = self.device if self._library == "numpy" else None
-        result = run(op, device=device, candidate=self._candidate)
+        try:
+            result = run(op, device=device, candidate=self._candidate)
+        except UnsupportedError:
+            if not self.device.target.has_float64 and _uses_float64(op):
+                raise Inexpressible(f"{self.device.name} has no float64") from None
+            raise
         if type(result) is not type(op.a) or not (op.out is None or result is op.out):
             raise Mismatch(f"run returned another {type(result).__name__} than it should")
         return to_device(result, "cpu").numpy()
@@ -123,6 +128,11 @@ class Trial:
                 if mirrors[key].numpy().tobytes() != expected.tobytes():
                     raise Mismatch("memory outside the result was written")
         return result
+
+
+def _uses_float64(op: Gemm | Gemv) -> bool:
+    dtypes = [op.out_dtype or op.a.dtype, *(x.dtype for x in op.arrays().values())]
+    return any(dtype_name(dtype, "dtype") == "float64" for dtype in dtypes)
 
 
 def _guarded(like: Values) -> Values:

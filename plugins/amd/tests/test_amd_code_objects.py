@@ -10,8 +10,8 @@ import pytest
 import glasshost as gh
 from glass_amd.architectures import typical_target
 from glass_amd.compiler import compile_kernel
-from glass_amd.testing.fake_hiprtc import find_clang
 from glasshost.testing.helpers import launches_for, typical_ops
+from glasshost.testing.native_build import find_clang
 
 INSTRUCTIONS = {
     "gfx90a": "v_mfma_f32_16x16x16",

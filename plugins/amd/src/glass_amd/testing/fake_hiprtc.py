@@ -10,10 +10,9 @@ from pathlib import Path
 
 from glasshost.plugin import DeviceError
 from glasshost.testing.fake_library import FakeLibrary, Int, Refusal, Word, put, put_word
+from glasshost.testing.native_build import find_clang
 
 _COMPILATION_FAILED = 6
-# The first clang that knows gfx1250's matrix instructions.
-_CLANG_VERSIONS = range(22, 40)
 _FLAGS = ("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc")
 
 # The real hiprtc links AMD's device library. These let the code object link without it; they
@@ -25,13 +24,6 @@ __attribute__((device)) inline double __ocml_erfc_f64(double x) { return __built
 __attribute__((device)) inline double __ocml_exp_f64(double x) { return __builtin_sqrt(x); }
 }
 """
-
-
-def find_clang() -> tuple[str, int]:
-    for version in _CLANG_VERSIONS:
-        if (path := shutil.which(f"clang-{version}")) and shutil.which(f"ld.lld-{version}"):
-            return path, version
-    raise DeviceError("a mocked AMD device needs clang-22 and lld-22, or later ones, on the PATH")
 
 
 @dataclass
@@ -49,6 +41,8 @@ class FakeHiprtc(FakeLibrary):
 
     def __init__(self, soname: str) -> None:
         self._clang, self._version = find_clang()
+        if not shutil.which(f"ld.lld-{self._version}"):
+            raise DeviceError(f"a mocked AMD device needs lld-{self._version} on the PATH")
         self._programs: dict[int, _Program] = {}
         self._handles = itertools.count(0x1000, 0x10)
         super().__init__(soname)

@@ -1,0 +1,140 @@
+"""The GPU, through MLX. Memory of our own is an MLX array's, which the host can address too."""
+
+import platform
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from glass_apple.architectures import OLDEST_GENERATION, typical_target
+from glass_apple.kernels import MetalKernel
+from glass_apple.runtime import mlx_errors
+from glasshost.kit import ceil_div
+from glasshost.plugin import (
+    METAL,
+    Absent,
+    ArgumentBlock,
+    Buffer,
+    Device,
+    FunctionalDevice,
+    Launch,
+    Launcher,
+    Layout,
+    Slot,
+    Target,
+    View,
+)
+
+# An allocation has rows of this many bytes, since one dimension of an MLX array has 31 bits.
+_ROW_BYTES = 256
+_FIRST_MACOS_WITH_NAX = (26, 2)
+
+
+def open_device() -> Device | Absent:
+    with mlx_errors:
+        if not mx.metal.is_available():
+            return Absent("metal", "this build of MLX has no Metal")
+        info = mx.device_info(mx.gpu)
+    if "architecture" not in info:
+        return Absent("metal", "MLX finds no GPU")
+    arch = str(info["architecture"])
+    if (target := typical_target(arch)) is None:
+        return Absent("metal", f"{arch} is no Apple GPU of generation {OLDEST_GENERATION} or later")
+    return MetalDevice(target, str(info["device_name"]), platform.mac_ver()[0])
+
+
+class MetalDevice(FunctionalDevice):
+    def __init__(self, target: Target, model: str, macos: str) -> None:
+        self.place, self.target, self.model, self._macos = METAL, target, model, macos
+        self.driver = f"macOS {macos}, MLX {mx.__version__}"
+        self._blocks: dict[int, mx.array] = {}
+
+    def lacks(self, library: str) -> str | None:
+        if library == "NAX":
+            version = tuple(int(part) for part in self._macos.split(".") if part.isdigit())
+            return "NAX needs macOS 26.2 or later" if version < _FIRST_MACOS_WITH_NAX else None
+        return None if library == "Metal" else f"the plugin of metal does not provide {library}"
+
+    def allocate(self, nbytes: int) -> int:
+        with mlx_errors:
+            block = mx.empty((ceil_div(nbytes, _ROW_BYTES), _ROW_BYTES), mx.uint8)
+            mx.eval(block)
+            address: int = np.asarray(block).ctypes.data
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int) -> None:
+        del self._blocks[address]
+
+    def lend(self, array: Any, view: View, storage: object) -> Slot:
+        if isinstance(array, mx.array):
+            return Slot(array, is_lazy=True)
+        layout = view.layout
+        with mlx_errors:
+            dtype = getattr(mx, layout.dtype)
+            if layout.size == 0:
+                return Slot(mx.zeros(layout.shape, dtype))
+            if isinstance(storage, Buffer):
+                whole = self._blocks[storage.address].view(dtype)
+                first = (view.address - storage.address) // layout.itemsize
+            else:
+                whole, first = _from_torch(array, layout), array.storage_offset()
+            return Slot(mx.as_strided(whole, layout.shape, _plain_strides(layout), first))
+
+    def read(self, slot: Slot) -> NDArray[Any]:
+        with mlx_errors:
+            # NumPy cannot be handed bfloat16, so every type goes as plain bits.
+            bits = slot.array.view(getattr(mx, f"uint{8 * slot.array.itemsize}"))
+            mx.eval(bits)
+        values = np.asarray(bits)
+        steps = tuple(stride // values.itemsize for stride in values.strides)
+        dtype = str(slot.array.dtype).rpartition(".")[2]
+        return Layout(values.shape, steps, dtype).view(values.ctypes.data, values)
+
+    def write(self, slot: Slot, array: Any, view: View, storage: object) -> None:
+        if isinstance(storage, Buffer):
+            view.layout.view(view.address)[...] = self.read(slot)
+            return
+        torch = sys.modules["torch"]
+        with mlx_errors:
+            result = mx.contiguous(slot.array)
+            mx.eval(result)
+        array.copy_(torch.from_dlpack(result))
+        torch.mps.synchronize()  # MLX will reuse the result's buffer, and knows nothing of torch.
+
+    def launcher(self, launch: Launch, arguments: ArgumentBlock) -> Launcher:
+        return MetalKernel(launch, arguments.frame)
+
+    def synchronize(self, stream: int) -> None:
+        with mlx_errors:
+            mx.synchronize()
+        if (torch := sys.modules.get("torch")) and torch.backends.mps.is_available():
+            torch.mps.synchronize()
+
+    def time(self, work: Callable[[], object], stream: int) -> Callable[[], float]:
+        """By the host's clock, since MLX has no events. MLX arrays that `work` returns count."""
+        self.synchronize(stream)
+        start = time.perf_counter()
+        result = work()
+        with mlx_errors:
+            mx.eval(result if isinstance(result, mx.array | list | tuple) else ())
+        self.synchronize(stream)
+        seconds = time.perf_counter() - start
+        return lambda: seconds
+
+
+def _from_torch(tensor: Any, layout: Layout) -> mx.array:
+    """Its storage up to its last element, flat, so that its strides hold even in a copy."""
+    length = tensor.storage_offset() + layout.span[1] // layout.itemsize
+    sys.modules["torch"].mps.synchronize()  # DLPack does not wait for the work on it.
+    return mx.from_dlpack(tensor.detach().as_strided((length,), (1,), 0))
+
+
+def _plain_strides(layout: Layout) -> list[int]:
+    """MLX takes the stride of a dimension of size 1 at its word."""
+    usual = Layout.contiguous(layout.shape, layout.dtype).strides
+    return [x if n > 1 else y for n, x, y in zip(layout.shape, layout.strides, usual, strict=True)]

@@ -1,0 +1,89 @@
+// What the kit needs of Metal. MLX puts its own utility header in front of this one.
+#pragma once
+
+#include <metal_stdlib>
+
+// The kit spells out each fused multiply-add, so that no two kernels contract differently.
+#pragma METAL fp contract(off)
+
+#define FUNC inline __attribute__((always_inline))
+#define CONST static constant constexpr
+#define GLOBAL device
+#define SHARED threadgroup
+#define THREAD thread
+#define GLASS_PRAGMA(text) _Pragma(#text)
+#define UNROLL GLASS_PRAGMA(clang loop unroll(full))
+#define UNROLL_BY(count) GLASS_PRAGMA(clang loop unroll_count(count))
+
+namespace glass {
+
+using int64 = long;
+
+CONST int kWarp = 32;
+
+namespace math {
+
+FUNC float fma(float x, float y, float z) { return metal::fma(x, y, z); }
+FUNC float exp(float x) { return metal::precise::exp(x); }
+
+// Metal has none. The polynomial is a least-squares fit of erfc(z) exp(z^2) / t for z up to 10,
+// and the result is within 2^-21 of the true one.
+FUNC float erfc(float x) {
+  const float z = metal::abs(x), t = 2.0f / (2.0f + z);
+  const float terms[] = {-0.0601549409f, 0.289665937f, -0.497271866f, 0.289005101f, -0.0337246135f,
+                         0.205492795f,   0.242447361f, 0.282458037f,  0.28208214f};
+  float sum = 0;
+  UNROLL
+  for (int i = 0; i < 9; ++i) sum = fma(sum, t, terms[i]);
+  const float tail = t * sum * exp(-z * z);
+  return x < 0 ? 2 - tail : tail;
+}
+
+}  // namespace math
+
+FUNC void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
+
+// Packs move element by element, for the compiler to join. A lazy array may turn out to start at
+// any element of its buffer, so no wider alignment can be promised.
+template <typename Pack, typename Pointer>
+FUNC Pack load_pack(Pointer from) {
+  Pack pack;
+  UNROLL
+  for (int i = 0; i < Pack::kSize; ++i) pack.at[i] = from[i];
+  return pack;
+}
+
+template <typename Pack, typename Pointer>
+FUNC void store_pack(Pointer to, THREAD const Pack& pack) {
+  UNROLL
+  for (int i = 0; i < Pack::kSize; ++i) to[i] = pack.at[i];
+}
+
+template <typename Pack, typename To, typename From>
+FUNC void copy_pack(To to, From from) {
+  store_pack(to, load_pack<Pack>(from));
+}
+
+// A copy from device to threadgroup memory goes through registers: `begin` loads and `end` stores.
+// If not `valid`, it reads nothing and writes zeros.
+template <typename Pack, bool kCached = false>
+struct Copy {
+  Pack pack;
+
+  template <typename T>
+  FUNC void begin(SHARED T*, GLOBAL const T* from, bool valid = true) THREAD {
+    pack = valid ? load_pack<Pack>(from) : Pack{};
+  }
+
+  template <typename T>
+  FUNC void end(SHARED T* to) const THREAD {
+    store_pack(to, pack);
+  }
+};
+
+FUNC void copy_commit() {}
+
+template <int kPending>
+FUNC void copy_wait() {}
+
+}  // namespace glass

@@ -1,0 +1,26 @@
+"""The check on every use of MLX."""
+
+from types import TracebackType
+
+from glass_apple.discovery import fleet
+from glasshost.plugin import DeviceError
+
+# MLX has no error class of its own. It raises these for a size beyond its 32 bits, too.
+_ERRORS = (RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
+
+
+class _MlxErrors:
+    """A context in which MLX's errors become ours."""
+
+    def __enter__(self) -> None:
+        if fleet.is_forked:
+            raise DeviceError(fleet.fork_message)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, _ERRORS):
+            raise DeviceError(f"MLX failed: {error}") from error
+
+
+mlx_errors = _MlxErrors()

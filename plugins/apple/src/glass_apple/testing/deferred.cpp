@@ -1,0 +1,70 @@
+// An MLX primitive that calls back when it is evaluated. It makes a mocked kernel as lazy as a
+// real one, under mx.compile too, and shows it its inputs as they really lie in memory.
+#include <mlx/allocator.h>
+#include <mlx/primitives.h>
+#include <mlx/stream.h>
+
+#include <stdexcept>
+
+namespace mx = mlx::core;
+
+namespace {
+
+// An array's first element, and how far its others reach from there, in bytes.
+struct Extent {
+  const char* first;
+  int64_t low, high;
+};
+
+// The last extent is the output's. It returns false once it has written a message.
+using Callback = bool (*)(int64_t ticket, const Extent* extents, size_t count, char* message,
+                          size_t message_bytes);
+
+Extent extent_of(const mx::array& array) {
+  const int64_t itemsize = array.itemsize();
+  Extent extent{array.data<char>(), 0, itemsize};
+  for (size_t axis = 0; axis < array.ndim(); ++axis) {
+    const int64_t reach = (array.shape(axis) - 1) * array.strides(axis) * itemsize;
+    (reach < 0 ? extent.low : extent.high) += reach;
+  }
+  return extent;
+}
+
+class Deferred : public mx::UnaryPrimitive {
+ public:
+  Deferred(Callback callback, int64_t ticket)
+      : UnaryPrimitive(mx::default_stream(mx::Device::cpu)), callback_(callback), ticket_(ticket) {}
+
+  void eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) override {
+    output.set_data(mx::allocator::malloc(output.nbytes()));
+    mx::synchronize(stream());  // The inputs are only scheduled so far.
+    std::vector<Extent> extents;
+    for (const mx::array& input : inputs) extents.push_back(extent_of(input));
+    extents.push_back(extent_of(output));
+    char message[1 << 14];
+    if (!callback_(ticket_, extents.data(), extents.size(), message, sizeof(message))) {
+      throw std::runtime_error(message);
+    }
+  }
+
+  void eval_gpu(const std::vector<mx::array>&, mx::array&) override {
+    throw std::logic_error("a mocked kernel runs on the CPU");
+  }
+
+  const char* name() const override { return "MockedKernel"; }
+
+ private:
+  Callback callback_;
+  int64_t ticket_;
+};
+
+}  // namespace
+
+// Turns `result` into an array of the same shape and type that the callback will compute.
+extern "C" void defer(mx::array* result, mx::array** inputs, size_t count, Callback callback,
+                      int64_t ticket) {
+  std::vector<mx::array> operands;
+  for (size_t i = 0; i < count; ++i) operands.push_back(*inputs[i]);
+  *result = mx::array(result->shape(), result->dtype(),
+                      std::make_shared<Deferred>(callback, ticket), std::move(operands));
+}

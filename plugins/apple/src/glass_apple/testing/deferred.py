@@ -1,0 +1,73 @@
+"""MLX arrays that a Python function computes when MLX evaluates them, by way of deferred.cpp."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import mlx.core as mx
+
+from glasshost.testing.native_build import load_library
+
+
+class Extent(ctypes.Structure):
+    """An array's first element, and how far its others reach from there, in bytes."""
+
+    _fields_ = (("first", ctypes.c_size_t), ("low", ctypes.c_int64), ("high", ctypes.c_int64))
+
+
+# It gets the inputs and then the output. What it raises, evaluation raises as a RuntimeError.
+Compute = Callable[[Sequence[Extent]], None]
+
+# By ticket. A compiled function may replay an array's primitive at any time, so they all stay.
+_computes: list[Compute] = []
+_tickets: dict[Compute, int] = {}
+_lock = threading.Lock()
+
+
+def _run(ticket: int, extents: Sequence[Extent], count: int, message: int, room: int) -> bool:
+    try:
+        _computes[ticket](extents[:count])
+    except Exception as error:
+        text = str(error).encode()[: room - 4].decode(errors="ignore").encode() + b"\0"
+        ctypes.memmove(message, text, len(text))
+        return False
+    return True
+
+
+_callback = ctypes.CFUNCTYPE(
+    ctypes.c_bool, ctypes.c_int64, ctypes.POINTER(Extent), *[ctypes.c_size_t] * 3
+)(_run)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    home = Path(mx.__file__).parent
+    source = files(__package__).joinpath("deferred.cpp").read_text(encoding="utf-8")
+    flags = ["-std=c++20", f"-I{home / 'include'}", "-Wl,--no-as-needed", f"{home}/lib/libmlx.so"]
+    return load_library({"main.cpp": f"// MLX {mx.__version__}\n{source}"}, flags)
+
+
+def _native(array: mx.array) -> ctypes.c_void_p:
+    """The C++ object. nanobind keeps its offset just after the Python object's head."""
+    offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
+    if not 0 < offset < mx.array.__basicsize__:
+        raise RuntimeError(f"MLX {mx.__version__} lays its arrays out in an unknown way")
+    return ctypes.c_void_p(id(array) + offset)
+
+
+def deferred(
+    compute: Compute, inputs: Sequence[mx.array], shape: Sequence[int], dtype: mx.Dtype
+) -> mx.array:
+    with _lock:
+        library = _library()
+        if compute not in _tickets:
+            _tickets[compute] = len(_computes)
+            _computes.append(compute)
+    result = mx.zeros(shape, dtype)
+    natives = (ctypes.c_void_p * len(inputs))(*map(_native, inputs))
+    ticket, count = ctypes.c_int64(_tickets[compute]), ctypes.c_size_t(len(inputs))
+    library.defer(_native(result), natives, count, _callback, ticket)
+    return result

@@ -1,0 +1,99 @@
+"""A launch that MLX has emitted, on the emulator."""
+
+import ctypes
+import re
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from glass_apple.testing import lint
+from glass_apple.testing.deferred import Extent
+from glass_apple.testing.signature import Signature
+from glasshost.plugin import DeviceError, Kernel
+from glasshost.testing import EmulatedKernel, GuardedMemory, KernelFault
+from glasshost.testing.emulator import Dim3
+from glasshost.testing.native_build import find_clang
+
+# Larger arrays are used where they are, so that a test can span gigabytes without touching them.
+MAX_GUARDED_BYTES = 64 << 20
+
+# The oldest Metal that MLX runs on is C++14. Only the lint knows Metal's attributes.
+_FLAGS = ("-std=c++14", "-Werror=c++17-extensions", "-Wno-unknown-attributes")
+
+# What no macro can stand in for, and what the models have in its place.
+_REWRITES = (
+    (r"#include <(?:\w+/)?(\w+)(?:\.h)?>", r'#include "\1.h"'),
+    (r"threadgroup (\w+) (\w+)\[\d+\];", r"auto \2 = (threadgroup \1*)emulator::shared_memory();"),
+    (r"\*reinterpret_cast<GLOBAL const (Params)\*>", r"copy_of<\1>"),
+)
+_BUILT_INS = {
+    "threadgroup_position_in_grid": "uint3{emulator::block_index.x, emulator::block_index.y, 0}",
+    "simdgroup_index_in_threadgroup": "emulator::thread_index.x / 32",
+    "thread_index_in_simdgroup": "emulator::lane()",
+}
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """A launch as MLX would hand it to Metal. The grid counts threads."""
+
+    source: str
+    grid: Dim3
+    threadgroup: Dim3
+    metal_version: int
+    on_launch: Callable[["Emitted"], None]
+
+    def __call__(self, extents: Sequence[Extent]) -> None:
+        kernel, signature = _compiled(self.source, self.metal_version)
+        if (threads := self.threadgroup[0]) > signature.max_threads:
+            raise KernelFault(f"Thread group size ({threads}) is greater than the maximum allowed")
+        if self.grid[0] % threads or self.threadgroup[1:] != (1, 1):
+            raise KernelFault("only whole threadgroups of one dimension are modelled")
+
+        self.on_launch(self)
+        memory = GuardedMemory()
+        *inputs, output = extents
+        addresses = [_guarded_copy(memory, extent) for extent in inputs]
+        result = memory.allocate(output.high)
+        kernel.launch(
+            (self.grid[0] // threads, *self.grid[1:]),
+            self.threadgroup,
+            signature.threadgroup_bytes,
+            struct.pack(f"{len(extents)}P", *addresses, result),
+        )
+        memory.check_canaries()
+        ctypes.memmove(output.first, result, output.high)
+
+
+@cache
+def _compiled(source: str, metal_version: int) -> tuple[EmulatedKernel, Signature]:
+    signature = Signature.of(source)
+    if not (complaints := lint.complaints(source)):
+        for pattern, replacement in _REWRITES:
+            source = re.sub(pattern, replacement, source)
+        kernel = Kernel("emulated", source + _host_entry(signature))
+        macros = {"__METAL_VERSION__": metal_version}
+        try:
+            return EmulatedKernel(
+                kernel, __package__, macros, 32, find_clang()[0], _FLAGS
+            ), signature
+        except DeviceError as error:
+            complaints = [str(error)]
+    raise RuntimeError("\n".join(["Unable to build metal library from source", *complaints]))
+
+
+def _host_entry(signature: Signature) -> str:
+    """A function that takes the buffers, and supplies the built-in arguments."""
+    buffers = [f"{x.type} {x.name}" for x in signature.parameters if x.buffer is not None]
+    arguments = [_BUILT_INS.get(x.attribute, x.name) for x in signature.parameters]
+    return f"void emulated({', '.join(buffers)}) {{ {signature.name}({', '.join(arguments)}); }}\n"
+
+
+def _guarded_copy(memory: GuardedMemory, extent: Extent) -> int:
+    first: int = extent.first
+    if (nbytes := extent.high - extent.low) > MAX_GUARDED_BYTES:
+        return first
+    start = memory.allocate(nbytes)
+    ctypes.memmove(start, first + extent.low, nbytes)
+    return int(start - extent.low)
