@@ -2,7 +2,8 @@
 # Installs all that the tests need, and runs them.
 source "$(dirname "$0")/environment.sh"
 
-# g++ builds the emulator; clang and lld make AMD code objects, which llvm's tools read.
+# g++ builds the emulator. clang builds Metal kernels for it, and with lld makes AMD code objects,
+# which llvm's tools read.
 for tool in g++ clang-22 ld.lld-22 llvm-objdump-22; do
   command -v "$tool" >/dev/null || { debian_install g++ clang-22 lld-22 llvm-22 && break; }
 done

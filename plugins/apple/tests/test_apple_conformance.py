@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+
+import glasshost as gh
+from glass_apple.architectures import Metal
+from glass_apple.testing import mock_device
+from glasshost import verify
+from glasshost.dispatch import forget_decisions
+from glasshost.testing.helpers import assert_conforms, check_op
+from glasshost.testing.strategies import products
+
+CASES = verify.cases(huge=False)
+
+
+@pytest.mark.parametrize("arch", ["applegpu_g17g", "applegpu_g13g", "applegpu_g15s"])
+def test_the_whole_suite(arch):
+    with mock_device(arch) as device:
+        report = verify.check(device, only=CASES, variants=False)
+    if arch != "applegpu_g17g":
+        assert report.tallies.pop("apple.tiled_nax").claimed == 0
+    assert_conforms(report)
+    assert set(report.skipped.values()) == {"metal has no float64"}
+    assert all("float64" in case for case in report.skipped)
+
+
+def test_every_variant_on_a_sample(m5):
+    assert_conforms(verify.check(m5, candidate="apple", only=CASES[2::18]))
+
+
+@pytest.mark.parametrize(
+    ("candidate", "dtype", "tiles"),
+    [
+        ("apple.tiled", "float32", "64x64x16 64x32x16 32x32x16 16x32x32"),
+        ("apple.tiled", "bfloat16", "64x64x32 64x32x32 32x32x32 16x32x64"),
+        ("apple.tiled_nax", "float16", "64x128x32 64x64x32 32x64x32 16x64x32"),
+    ],
+)
+def test_every_tile(m5, candidate, dtype, tiles):
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal((n, 88)).astype(dtype) for n in (72, 136))
+    for tile in tiles.split():
+        check_op(gh.Gemm(a, b.T), m5, f"{candidate}:tile={tile}")
+
+
+def test_nax_takes_float32_as_tf32_when_asked(m5):
+    a = np.random.default_rng(0).integers(-4, 5, (70, 70)).astype("float32")
+    with gh.options(precision="fast"):
+        result = gh.run(
+            gh.Gemm(a * np.float32(1 + 2**-14), a), device=m5, candidate="apple.tiled_nax"
+        )
+    np.testing.assert_array_equal(result, a @ a)
+
+
+@settings(max_examples=12)
+@given(products())
+def test_any_shape_strides_and_types(m5, op):
+    assume("float64" not in (op.a.dtype.name, op.out_dtype))
+    check_op(op, m5)
+    check_op(op, m5, "apple.mlx")
+
+
+def test_a_launch_too_long_for_one_row_of_the_grid(m3, monkeypatch):
+    monkeypatch.setattr(Metal, "blocks_per_row", 3)
+    forget_decisions()
+    a = np.random.default_rng(0).standard_normal((1000, 4, 4)).astype("float32")
+    check_op(gh.Gemm(a, a), m3, "apple.simt")
+    assert m3.metal.history[-1].grid[1] > 1
+
+
+def test_our_erfc_over_the_whole_range_of_gelu(m3):
+    x = np.concatenate([np.linspace(-12, 12, 20001), [-1e30, 1e30, np.inf, np.nan]])
+    op = gh.Gemv(x.astype("float32")[:, None], np.ones(1, "float32"), activation="gelu")
+    for candidate in ("apple.simt", "apple.mlx"):
+        check_op(op, m3, candidate)
