@@ -72,6 +72,6 @@ def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
         yield from cubes(_UP_TO_16, "float32", variations, form)
     yield partial(_race_gemm, bench, (14, 7, 14), "float32", "", variations)
     yield from cubes((*_UP_TO_32, 33, 40, 48, 50, 63, 64), "bfloat16", matrix_units)
-    yield from cubes((24, 31, 32, 40, 48, 50, 63, 64), "float64", matrix_units)
+    yield from cubes((24, 31, 32, 40, 48, 50, 52, 63, 64), "float64", matrix_units)
     yield from (partial(_race_gemv, bench, n) for n in (3, 5, 6, 14, 20, 32, 55, 64))
     yield partial(_race_rotations, bench)

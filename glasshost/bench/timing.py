@@ -11,7 +11,7 @@ from glasshost.arrays.torch_arrays import Torch, torch_device
 from glasshost.bench.rows import Bar, Row
 from glasshost.dispatch import explain, run, to_device
 from glasshost.ops import Gemm, Gemv
-from glasshost.plugin import Device
+from glasshost.plugin import Device, UnifiedDevice
 from glasshost.verify import compare, reference
 
 Work = Callable[[], object]
@@ -21,6 +21,9 @@ COPY = "copy"
 
 _CACHE_FLUSH_BYTES = 256 << 20
 _TURNS = 25
+# Copies that go ahead of the turns. If the device caught up with the host, it would wait between
+# an event and its kernel, and the host's time would pass for the device's.
+_HEAD_START = 20
 _CHECKED_ROWS = 48
 
 
@@ -45,10 +48,12 @@ class Workbench:
         """The median time of each, with a cold cache. They take turns, so drift hits all alike."""
         for work in works:
             work()
+        for _ in range(0 if isinstance(self.device, UnifiedDevice) else _HEAD_START):
+            self._copy()
         timers: list[list[Callable[[], float]]] = [[] for _ in works]
         for _ in range(turns):
             for work, own in zip(works, timers, strict=True):
-                self._flush.zero_()  # It also keeps the device busy while the host enqueues.
+                self._flush.zero_()
                 own.append(self.device.time(work, self.stream))
         return [statistics.median(timer() for timer in own) for own in timers]
 

@@ -167,6 +167,8 @@ def _on_matrix_units(p: GemmProblem, atom: Atom, tier: str | None, warp_size: in
     # Narrow copies and wide types need more threads to share the work.
     height = 32 if p.a.itemsize == 2 and not _has_odd_lines(p) else 16
     width = 16 if p.a.itemsize == 8 else columns
+    if columns % width:  # The last warps would be half idle, so let there be only one of them.
+        height = rows
     part = min(rows, round_up(height, atom.m)), min(columns, round_up(width, atom.n))
     return Tiling(tier or ("warp" if part == (rows, columns) else "block"), *part, atom)
 
