@@ -6,9 +6,11 @@ import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import glasshost as gh
 from glasshost import hookspecs, plugin
@@ -76,7 +78,7 @@ print(*sys.modules)
     assert not on_import & {"pluggy", "ml_dtypes"}
     assert "glass_nvidia" in in_use
     unwanted = {"torch", "cupy", "jax", "scipy", "rich", "typer", "cuda.bindings", "nvmath", "rocm"}
-    assert not in_use & unwanted
+    assert not in_use & {*unwanted, "mlx"}
 
 
 def test_the_wheels_hold_every_source_file_and_run_outside_the_checkout(tmp_path):
@@ -100,6 +102,15 @@ print(gh.__file__, glass_nvidia.__file__, gh.explain(gh.Gemm(a, a), arch="sm_90"
     *paths, winner = python(program, cwd=site, env={**os.environ, "PYTHONPATH": str(site)}).split()
     assert all(path.startswith(str(site)) for path in paths)
     assert winner == "nvidia.simt"
+
+
+def test_a_mac_needs_only_what_exists_for_it():
+    mac = {"sys_platform": "darwin", "platform_machine": "arm64", "extra": ""}
+    needs = [
+        Requirement(x) for name in ("amd", "apple", "nvidia") for x in requires(f"glass-{name}")
+    ]
+    wanted = {(x.name, *x.extras) for x in needs if not x.marker or x.marker.evaluate(mac)}
+    assert wanted == {("glasshost",), ("mlx",)}
 
 
 @pytest.mark.parametrize("arrays", ["numpy", "torch"])

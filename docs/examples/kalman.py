@@ -47,7 +47,9 @@ def main() -> None:
         array = gh.to_device(values, arguments.device)
         if arguments.arrays == "numpy":
             return array
-        return importlib.import_module(arguments.arrays).from_dlpack(array)
+        shared = importlib.import_module(arguments.arrays).from_dlpack(array)
+        # Metal's memory is exported as the host's.
+        return shared.to("mps") if str(array.device.place) == "metal" else shared
 
     transition, noise, covariance = constant_velocity_models(arguments.filters)
     F, Q, P, FP = map(on_device, (transition, noise, covariance, np.empty_like(covariance)))

@@ -98,6 +98,9 @@ class Torch(ArrayLibrary):
     def storage(self, array: Array) -> object:
         return array.untyped_storage()  # Module.to and `.data =` give the tensor another.
 
+    def alias(self, array: Array) -> Array:
+        return array.detach()
+
     def recheck(self, array: Array, role: str) -> Callable[[], None] | None:
         return partial(_refuse_gradient, array, role) if array.requires_grad else None
 
@@ -121,6 +124,11 @@ class TorchOnMetal(Torch):
 
     def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
         return None
+
+    def view(self, array: Array, role: str) -> View:
+        if torch.__version__ < (2, 9):
+            raise OpError(f"{role}: torch {torch.__version__} cannot share MPS tensors; 2.9 can")
+        return super().view(array, role)
 
 
 def torch_device(place: Place) -> str:

@@ -24,7 +24,9 @@ def check(
     candidate: Annotated[
         str | None, typer.Option(help="Only this plugin, candidate or selector.")
     ] = None,
-    arrays: Annotated[str, typer.Option(help="glasshost, numpy, torch or cupy.")] = "glasshost",
+    arrays: Annotated[
+        str, typer.Option(help="glasshost, numpy, torch, cupy or mlx.")
+    ] = "glasshost",
     match: Annotated[str, typer.Option(help="Only the cases whose names contain this.")] = "",
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the largest cases.")] = False,
     receipt: Annotated[

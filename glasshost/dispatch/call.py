@@ -14,7 +14,7 @@ from glasshost.dispatch.plugins import DECLINED, registry
 from glasshost.dispatch.resolve import resolve, with_reasons
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import is_on_trial
-from glasshost.errors import CompileError, UnsupportedError
+from glasshost.errors import CompileError, DeviceError, UnsupportedError
 from glasshost.ops import Problem
 from glasshost.plugin import Declined, Device, Launcher, Recipe, Runner, Values
 
@@ -79,7 +79,10 @@ def _runner(recipe: Recipe, device: Device, stream: int) -> Runner:
     try:
         trust.establish(recipe, device, stream)
         return Runner(recipe, device, stream)
-    except CompileError as error:
+    except DeviceError as error:
+        # Elsewhere a kernel's fault lasts, and the next candidate would fare no better.
+        if not isinstance(error, CompileError) and not device.target.is_functional:
+            raise
         raise trust.rejected(recipe, device, error) from None
 
 

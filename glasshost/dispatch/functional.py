@@ -20,7 +20,8 @@ class FunctionalCall(Call):
         self._layouts = [operands.layouts.get(name) for name in operands.op.operands]
 
     def bind(self, operands: Operands, scratch: Buffer) -> Callable[[int], object]:
-        arrays, values = operands.op.unpack()[0], operands.values()
+        aliases = {name: known_library(x).alias(x) for name, x in operands.arrays.items()}
+        arrays, values = operands.op.replacing(aliases).unpack()[0], operands.values()
         return lambda stream: self._compute(arrays, values)
 
     def _compute(self, arrays: Sequence[Array], values: Values) -> Array:

@@ -71,6 +71,8 @@ class Operands:
         if place and (wanted is None or wanted == "auto"):
             return device_at(place)
         device = find_device("auto" if wanted is None else wanted)
+        if wanted in (None, "auto") and not device.target.has_types_of(self.problem):
+            return device_at(HOST)
         if place and place != device.place:
             name = next(iter(resident))
             raise OpError(f"{name}: is on {place}; expected {device.name}, or the host")

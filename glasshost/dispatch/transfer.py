@@ -20,6 +20,8 @@ def to_device(array: Array, device: str | Device) -> DeviceArray:
     destination = find_device(device)
     if view.place == HOST:
         values = view.layout.view(view.address, owner)
+    elif isinstance(array, DeviceArray):
+        values = array.numpy()
     elif isinstance(source := device_at(view.place), FunctionalDevice):
         values = source.read(source.lend(array, view, owner))
     else:

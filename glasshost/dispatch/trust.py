@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from glasshost.dispatch.plugins import CALLS, registry
 from glasshost.dispatch.receipts import has_receipt
 from glasshost.dispatch.settings import is_on_trial, on_trial
-from glasshost.errors import CompileError, DeviceError
+from glasshost.errors import DeviceError
 from glasshost.plugin import Declined, Device, Launch, Recipe, cached
 
 _ADVICE = "`glasshost check --receipt` writes a report that helps to mend it"
@@ -68,8 +68,8 @@ def establish(recipe: Recipe, device: Device, stream: int) -> None:
         raise Declined(record.switched_off)
 
 
-def rejected(recipe: Recipe, device: Device, error: CompileError) -> Declined:
-    """The vendor's compiler refused one kernel. On trial that is a failure, and stays one."""
+def rejected(recipe: Recipe, device: Device, error: DeviceError) -> Declined:
+    """One kernel did not compile, or did not run. On trial that is a failure, and stays one."""
     if is_on_trial():
         raise error
     _warn_once(_record(recipe.candidate, device), f"{recipe.candidate} is passed over: {error}")

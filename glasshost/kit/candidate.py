@@ -3,10 +3,10 @@
 import hashlib
 from functools import cache
 from importlib.resources import files
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from glasshost.kit.source import Dialect, Headers
-from glasshost.plugin import GEMM_FEATURES, Candidate, GemmProblem
+from glasshost.plugin import GEMM_FEATURES, Candidate, GemmProblem, Problem, Target
 
 
 class KitCandidate(Candidate[GemmProblem]):
@@ -21,6 +21,9 @@ class KitCandidate(Candidate[GemmProblem]):
         self.platform = dialect.platform
         self.needs = (*libraries, dialect.compiler)
         self.receipts = files(dialect.package).joinpath("receipts")
+
+    def excludes(self, problem: Problem, target: Target) -> str | None:
+        return super().excludes(problem, target) or self.dialect.refusal(cast(GemmProblem, problem))
 
     def source_hash(self) -> str:
         return _hash(self.dialect.package, self.dialect.headers())

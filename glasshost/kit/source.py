@@ -8,7 +8,7 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
-from glasshost.plugin import Kernel, Target
+from glasshost.plugin import GemmProblem, Kernel, Target
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -77,6 +77,10 @@ class Dialect(ABC):
     @abstractmethod
     def atom(self, target: Target, dtype: str) -> Atom | None:
         """The matrix instruction for inputs of a type, if there is one."""
+
+    def refusal(self, problem: GemmProblem) -> str | None:
+        """Why the platform cannot take the problem, whatever the kernel."""
+        return None
 
     def matrix_tiles(self, target: Target, dtype: str) -> tuple[TileShape, ...]:
         """The tiles to choose from on matrix units, if the kit's own do not suit."""

@@ -54,7 +54,7 @@ class Candidate(ABC, Generic[P]):
             return f"runs on {self.platform} devices, not on {target.arch}"
         if problem.op not in self.ops:
             return f"does not compute {problem.op}"
-        if not target.has_float64 and "float64" in problem.dtypes.values():
+        if not target.has_types_of(problem):
             return f"{target.platform} devices have no float64; use float32, or the CPU"
         if unknown := problem.features - self.features:
             return f"does not handle {', '.join(sorted(unknown))}"

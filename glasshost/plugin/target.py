@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from glasshost.ops import Problem
+
 
 @dataclass(frozen=True)
 class Target:
@@ -16,3 +18,6 @@ class Target:
     has_float64: bool = True
     # Whether it is a `FunctionalDevice`.
     is_functional: bool = False
+
+    def has_types_of(self, problem: Problem) -> bool:
+        return self.has_float64 or "float64" not in problem.dtypes.values()

@@ -63,8 +63,11 @@ def _check_miniature(p: GemmProblem, side: int, depth: int, trial: Trial) -> Non
     rows[1::2] = abs(rows[1::2]) * 3 + 1
     if p.numerics.precision == "exact":
         a *= 1 + 2**-12  # A bit that TF32 would drop.
+    a = _laid_out_like(p.a, a, 2)
+    if all(x.is_shared for x in (p.a, p.b, p.c) if x):  # Only an unread `c` had the batch.
+        a = np.broadcast_to(a, (*batch, m, k))
     op = kind(
-        _laid_out_like(p.a, a, 2),
+        a,
         _laid_out_like(p.b, b, len(b_sides)),
         c=p.c and _laid_out_like(p.c, integers(p.c, *sides) / 4, len(sides)),
         alpha={"one": 1, "zero": 0, "other": 0.75}[p.alpha],

@@ -14,7 +14,7 @@ from glasshost.errors import OpError, UnsupportedError
 from glasshost.plugin import Device
 from glasshost.verify.dense_examples import dense_examples
 from glasshost.verify.dense_sweeps import dense_sweeps
-from glasshost.verify.trial import LIBRARIES, Case, Inexpressible, Trial
+from glasshost.verify.trial import FUNCTIONAL_LIBRARIES, LIBRARIES, Case, Inexpressible, Trial
 
 AUTOMATIC = "automatic"
 
@@ -97,8 +97,7 @@ def check(
 
 
 def _require_library(arrays: str, device: Device) -> None:
-    # The others would take a functional device's memory for the host's, and so test the CPU.
-    known = LIBRARIES[:2] if device.target.is_functional else LIBRARIES
+    known = FUNCTIONAL_LIBRARIES if device.target.is_functional else LIBRARIES
     if arrays not in known:
         raise OpError(f"arrays: expected one of {', '.join(known)}; got {arrays!r}")
     try:

@@ -4,7 +4,7 @@ import importlib
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from glasshost.arrays.dtypes import dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run, to_device
-from glasshost.errors import OpError, UnsupportedError
+from glasshost.dispatch.operands import Operands
+from glasshost.errors import OpError
 from glasshost.ops import Gemm, Gemv
-from glasshost.plugin import Device
+from glasshost.plugin import Device, FunctionalDevice
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare, reference
 
 # Whose arrays the suite can run on. "numpy" is copied by `device=`; the others live on the device.
 LIBRARIES = ("glasshost", "numpy", "torch", "cupy")
+# Those on a functional device. The others would take its memory for the host's, and test the CPU.
+FUNCTIONAL_LIBRARIES = ("glasshost", "numpy", "mlx")
 
 _GUARD_ELEMENTS = 64
 
@@ -77,13 +80,12 @@ class Trial:
 
     def run(self, op: Gemm | Gemv) -> Values:
         """Run an op on arrays from `convert`, with no check."""
+        if not self.device.target.has_types_of(Operands(op).problem):
+            raise Inexpressible(f"{self.device.name} has no float64")
+        if self._library == "mlx":
+            return self._run_lazily(op)
         device = self.device if self._library == "numpy" else None
-        try:
-            result = run(op, device=device, candidate=self._candidate)
-        except UnsupportedError:
-            if not self.device.target.has_float64 and _uses_float64(op):
-                raise Inexpressible(f"{self.device.name} has no float64") from None
-            raise
+        result = run(op, device=device, candidate=self._candidate)
         if type(result) is not type(op.a) or not (op.out is None or result is op.out):
             raise Mismatch(f"run returned another {type(result).__name__} than it should")
         return to_device(result, "cpu").numpy()
@@ -94,9 +96,9 @@ class Trial:
         return "cpu" if self._library == "numpy" else self.device
 
     def convert(self, array: DeviceArray) -> Array:
-        """The same memory, as an array of the library under test."""
+        """The same memory, as an array that `run` takes for the library under test."""
         layout, _, address, _ = view_of(array, "array")[0]
-        if self._library == "glasshost":
+        if self._library in ("glasshost", "mlx"):
             return array
         if self._library == "numpy":
             return layout.view(address, array)
@@ -108,6 +110,19 @@ class Trial:
         if self._library == "torch":
             raise Inexpressible("torch has no negative strides")
         return converted[flips]
+
+    def _run_lazily(self, op: Gemm | Gemv) -> Values:
+        """On MLX's views of the arrays. It takes no `out`, so that is filled here."""
+        lend = cast(FunctionalDevice, self.device).lend
+        lazy = op.replacing(
+            {name: lend(x, *view_of(x, name)).array for name, x in op.arrays().items()}
+        )
+        if op.out is not None:
+            lazy.out, lazy.out_dtype = None, op.out.dtype
+        values = to_device(run(lazy, candidate=self._candidate), "cpu").numpy()
+        if op.out is not None:
+            op.out.copy_from(values)
+        return values
 
     def _run_mirrored(self, op: Gemm | Gemv) -> Values:
         arrays = op.arrays()
@@ -128,11 +143,6 @@ class Trial:
                 if mirrors[key].numpy().tobytes() != expected.tobytes():
                     raise Mismatch("memory outside the result was written")
         return result
-
-
-def _uses_float64(op: Gemm | Gemv) -> bool:
-    dtypes = [op.out_dtype or op.a.dtype, *(x.dtype for x in op.arrays().values())]
-    return any(dtype_name(dtype, "dtype") == "float64" for dtype in dtypes)
 
 
 def _guarded(like: Values) -> Values:

@@ -179,3 +179,10 @@ def test_a_mock_never_earns_a_receipt(device, tmp_path, monkeypatch):
     with pytest.raises(gh.OpError, match="is a mock"):
         make_receipt(verify.check(device, only=[]), device)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_batch_that_only_an_unread_c_has(device):
+    device.trusted = False
+    with mock.patch("glasshost.dispatch.trust.has_receipt", return_value=False):
+        result = gh.run(gh.Gemm(A[0], A[0], c=A[:2], beta=0), device=device)
+    np.testing.assert_array_equal(result, [A[0] @ A[0]] * 2)

@@ -190,3 +190,28 @@ def test_the_benchmarks_run(metal, mps):
     rows += bench.measure("gemm", metal, 1e-5, lambda benchmarks: benchmarks[3:5])
     assert {row.candidate for row in rows} == set(CANDIDATES)
     assert all(row.seconds > 0 and row.must is None for row in rows)
+
+
+def test_a_plan_keeps_to_the_memory_that_a_tensor_had(mps):
+    a, identity = torch.ones(4, 4, device=mps), torch.eye(4, device=mps)
+    step = gh.plan(gh.Gemm(a, identity))
+    a.data = torch.arange(16.0, device=mps).reshape(4, 4).T
+    assert (step() == 1).all()
+
+
+def test_an_inference_tensor_may_be_out(mps):
+    with torch.inference_mode():
+        a, out = torch.ones(4, 4, device=mps), torch.zeros(4, 4, device=mps)
+    assert (gh.run(gh.Gemm(a, a, out=out)) == 4).all()
+
+
+def test_an_old_torch_is_told_so(mps, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0"))
+    with pytest.raises(gh.OpError, match="cannot share"):
+        gh.run(gh.Gemm(*[torch.ones(4, 4, device=mps)] * 2))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float64"])
+def test_our_memory_holds_any_type(metal, dtype):
+    values = integers(3, 5).astype(dtype)
+    assert_equal(gh.to_device(values, metal)[::-1], values[::-1])

@@ -1,6 +1,7 @@
 """Which device is found, and which candidate runs on it."""
 
 import os
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +12,7 @@ from glass_apple import library
 from glass_apple.device import open_device
 from glass_apple.testing import mock_device
 from glasshost import verify
+from glasshost.plugin import View
 from glasshost.testing.helpers import check_op, launches_for, typical_ops
 
 HALF, SINGLE = gh.spec((2048, 2048), "bfloat16"), gh.spec((2048, 2048))
@@ -115,8 +117,9 @@ def test_mlx_is_kept_from_tf32_unless_that_is_allowed(m5):
         assert gh.run(op, device=m5, candidate="apple.mlx")[0, 0] == 1
 
 
-def test_a_first_use_notices_tf32(m5, monkeypatch):
-    monkeypatch.setattr(library, "_would_use_tf32", lambda problem, target: False)
+def test_a_first_use_notices_tf32(m5, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))  # The verdict must not outlive the fault.
+    monkeypatch.setattr(library, "_algorithm", lambda problem, target: "matmul")
     m5.trusted, a = False, np.random.default_rng(0).standard_normal((80, 80)).astype("float32")
     with pytest.warns(RuntimeWarning, match="apple.mlx is switched off"):
         verify.compare(gh.run(gh.Gemm(a, a), device=m5), verify.reference(gh.Gemm(a, a)))
@@ -129,3 +132,41 @@ def test_strides_that_mlx_would_wrap_are_copied_first(m3):
     a = np.ones((80, 88), "float32")[:, :80]
     assert "a: made contiguous" not in gh.explain(gh.Gemm(a, a), arch=m3.arch).copies
     check_op(gh.Gemm(a, a[::-1]), m3, "apple.mlx")
+
+
+@pytest.mark.parametrize("b_shape", [(70, 2), (9, 70, 3), (70, 80)])
+def test_single_rows_avoid_tf32_and_the_kernel_that_mlx_lacks(m5, b_shape):
+    normal = np.random.default_rng(0).standard_normal
+    check_op(gh.Gemm(normal((9, 1, 70), "float32"), normal(b_shape, "float32")), m5, "apple.mlx")
+
+
+def test_mlx_is_sent_to_the_gpu_whatever_its_default_device(m3):
+    a = mx.ones((80, 80))
+    with mock.patch.object(mx, "stream") as stream:
+        gh.run(gh.Gemm(a, a))
+        stream.assert_not_called()
+        with mock.patch.object(mx, "default_device", return_value="another"):
+            gh.run(gh.Gemm(a, a))
+        stream.assert_called_once_with(mx.gpu)
+
+
+def test_auto_leaves_float64_on_the_host(m3):
+    a = np.ones((4, 4))
+    assert gh.explain(gh.Gemm(a, a), device="auto").device == "cpu"
+    np.testing.assert_array_equal(gh.run(gh.Gemm(a, a), device="auto"), 4)
+    with pytest.raises(gh.UnsupportedError, match="no float64"):
+        gh.run(gh.Gemm(a, a), device="metal")
+
+
+def test_a_dimension_beyond_32_bits_is_refused(m3):
+    long = np.broadcast_to(np.float32(1), (1, 2**31))
+    with pytest.raises(gh.UnsupportedError, match="32 bits"):
+        gh.run(gh.Gemv(long, long[0]), device=m3)
+    with pytest.raises(gh.DeviceError, match="MLX cannot take"):
+        m3.lend(None, View(gh.spec((2**31,), strides=(0,)), m3.place, 0), None)
+
+
+def test_an_array_of_another_mock_is_refused(m3):
+    a = gh.to_device(np.ones((4, 4), "float32"), m3)
+    with mock_device(), pytest.raises(gh.DeviceError, match="another Metal device"):
+        gh.run(gh.Gemm(a, a))

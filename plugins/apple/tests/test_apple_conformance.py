@@ -1,3 +1,4 @@
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -73,3 +74,17 @@ def test_our_erfc_over_the_whole_range_of_gelu(m3):
     op = gh.Gemv(x.astype("float32")[:, None], np.ones(1, "float32"), activation="gelu")
     for candidate in ("apple.simt", "apple.mlx"):
         check_op(op, m3, candidate)
+
+
+def test_a_sample_on_mlx_arrays():
+    with mock_device("applegpu_g17s", macos="27.0") as device:
+        assert_conforms(verify.check(device, arrays="mlx", only=CASES[5::9], variants=False))
+        with pytest.raises(gh.OpError, match="arrays: expected one of glasshost, numpy, mlx"):
+            verify.check(device, arrays="torch")
+
+
+def test_our_arrays_and_mlxs_get_the_same_kernel(m3):
+    a = np.ones((128, 128), "float16")
+    for x in (gh.to_device(a, m3), mx.array(a)):
+        gh.to_device(gh.run(gh.Gemm(x, x), candidate="apple.tiled"), "cpu")
+    assert len({launch.source for launch in m3.metal.history}) == 1

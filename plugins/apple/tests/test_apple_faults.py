@@ -133,6 +133,7 @@ def test_our_global_names_are_not_those_of_the_header_that_mlx_puts_first():
 SPOILERS = {
     "could not compile": ("prelude.h", "metal::precise::exp", "metal::exact::exp"),
     "switched off": ("prelude.h", "to[i] = pack.at[i]", "to[i] = pack.at[0]"),
+    "out-of-bounds": ("prelude.h", "= from[i]", "= from[i + 4096]"),
 }
 
 

@@ -4,11 +4,12 @@ import re
 from typing import NamedTuple
 
 from glasshost.kit import Atom, Dialect, TileShape, Type
-from glasshost.plugin import Target
+from glasshost.plugin import GemmProblem, Target
 
 # M1 and A14: the first with simdgroup_matrix.
 OLDEST_GENERATION = 13
 THREADGROUP_BYTES = 32 * 1024
+MAX_DIMENSION = 2**31 - 1
 
 PHONE, BASE, MAX, ULTRA = "pgsd"
 # Metal does not tell the number of cores, so these are typical ones.
@@ -52,6 +53,10 @@ class Metal(Dialect):
     sum_bytes_per_thread = 256
     # MLX counts a row's threads in a signed 32-bit integer.
     blocks_per_row = 1 << 20
+
+    def refusal(self, problem: GemmProblem) -> str | None:
+        fits = max(problem.k, *problem.result.shape) <= MAX_DIMENSION
+        return None if fits else "a dimension does not fit in MLX's 32 bits"
 
     def atom(self, target: Target, dtype: str) -> Atom | None:
         vector = 4 if dtype == "float32" else 8

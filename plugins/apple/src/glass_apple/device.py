@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from glass_apple.architectures import OLDEST_GENERATION, typical_target
+from glass_apple.architectures import MAX_DIMENSION, OLDEST_GENERATION, chip, typical_target
 from glass_apple.kernels import MetalKernel
 from glass_apple.runtime import mlx_errors
 from glasshost.kit import ceil_div
@@ -20,6 +20,7 @@ from glasshost.plugin import (
     ArgumentBlock,
     Buffer,
     Device,
+    DeviceError,
     FunctionalDevice,
     Launch,
     Launcher,
@@ -55,13 +56,16 @@ class MetalDevice(FunctionalDevice):
 
     def lacks(self, library: str) -> str | None:
         if library == "NAX":
+            if not chip(self.arch).has_nax:
+                return "it came with the M5"
             version = tuple(int(part) for part in self._macos.split(".") if part.isdigit())
             return "NAX needs macOS 26.2 or later" if version < _FIRST_MACOS_WITH_NAX else None
         return None if library == "Metal" else f"the plugin of metal does not provide {library}"
 
     def allocate(self, nbytes: int) -> int:
+        _require_countable(rows := ceil_div(nbytes, _ROW_BYTES))
         with mlx_errors:
-            block = mx.empty((ceil_div(nbytes, _ROW_BYTES), _ROW_BYTES), mx.uint8)
+            block = mx.empty((rows, _ROW_BYTES), mx.uint8)
             mx.eval(block)
             address: int = np.asarray(block).ctypes.data
         self._blocks[address] = block
@@ -74,11 +78,14 @@ class MetalDevice(FunctionalDevice):
         if isinstance(array, mx.array):
             return Slot(array, is_lazy=True)
         layout = view.layout
+        _require_countable(*layout.shape)
         with mlx_errors:
-            dtype = getattr(mx, layout.dtype)
+            dtype = getattr(mx, "bool_" if layout.dtype == "bool" else layout.dtype)
             if layout.size == 0:
                 return Slot(mx.zeros(layout.shape, dtype))
             if isinstance(storage, Buffer):
+                if storage.address not in self._blocks:
+                    raise DeviceError("the array belongs to another Metal device than the present")
                 whole = self._blocks[storage.address].view(dtype)
                 first = (view.address - storage.address) // layout.itemsize
             else:
@@ -103,7 +110,8 @@ class MetalDevice(FunctionalDevice):
         with mlx_errors:
             result = mx.contiguous(slot.array)
             mx.eval(result)
-        array.copy_(torch.from_dlpack(result))
+        with torch.inference_mode():  # In which any tensor may be written.
+            array.copy_(torch.from_dlpack(result))
         torch.mps.synchronize()  # MLX will reuse the result's buffer, and knows nothing of torch.
 
     def launcher(self, launch: Launch, arguments: ArgumentBlock) -> Launcher:
@@ -111,7 +119,7 @@ class MetalDevice(FunctionalDevice):
 
     def synchronize(self, stream: int) -> None:
         with mlx_errors:
-            mx.synchronize()
+            mx.synchronize(mx.default_stream(mx.gpu))
         if (torch := sys.modules.get("torch")) and torch.backends.mps.is_available():
             torch.mps.synchronize()
 
@@ -127,9 +135,16 @@ class MetalDevice(FunctionalDevice):
         return lambda: seconds
 
 
+def _require_countable(*sizes: int) -> None:
+    """MLX would abort the process."""
+    if (size := max(sizes, default=0)) > MAX_DIMENSION:
+        raise DeviceError(f"MLX cannot take {size} elements in a dimension or a tensor's storage")
+
+
 def _from_torch(tensor: Any, layout: Layout) -> mx.array:
     """Its storage up to its last element, flat, so that its strides hold even in a copy."""
     length = tensor.storage_offset() + layout.span[1] // layout.itemsize
+    _require_countable(length)
     sys.modules["torch"].mps.synchronize()  # DLPack does not wait for the work on it.
     return mx.from_dlpack(tensor.detach().as_strided((length,), (1,), 0))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from glass_apple.architectures import METAL_DIALECT, chip
 from glasshost.kit import KitCandidate
@@ -20,6 +21,8 @@ from glasshost.plugin import (
 # MLX's kernels keep a leading dimension, and some of its products, in 32 bits.
 _MAX_REACH = 2**31 - 1
 
+Algorithm = Literal["matmul", "matmul_by_columns", "block_masked_mm"]
+
 
 @dataclass(frozen=True)
 class Product:
@@ -29,7 +32,7 @@ class Product:
     # The inputs that are made contiguous first.
     compacted: tuple[str, ...]
     widens: bool
-    avoids_nax: bool
+    algorithm: Algorithm
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
         from glass_apple.library_ops import launcher
@@ -51,12 +54,12 @@ class MlxMatmul(KitCandidate):
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         p = problem
         compacted = tuple(x.name for x in (p.a, p.b) if not _is_readable(x))
-        step = Product(p, compacted, widens(p), _would_use_tf32(p, target))
+        step = Product(p, compacted, widens(p), _algorithm(p, target))
         copies = [f"{name}: made contiguous" for name in compacted]
         if step.widens:
             copies += [f"{name}: widened to float32" for name in ("a", "b")]
         details = {
-            "algorithm": "block_masked_mm" if step.avoids_nax else "matmul",
+            "algorithm": step.algorithm,
             "epilogue": "separate" if _needs_unrounded_sums(p) or p.activation else "none",
         }
         return Recipe(self.name, p, (step,), details=details, copies=tuple(copies))
@@ -73,16 +76,19 @@ def _needs_unrounded_sums(p: GemmProblem) -> bool:
     return adds or p.activation not in (None, "relu") or p.out.dtype != p.dtype
 
 
-def _would_use_tf32(p: GemmProblem, target: Target) -> bool:
-    """MLX reads MLX_ENABLE_TF32 once, for the whole program, so we neither set nor trust it."""
-    has_vector = p.n == 1 or p.m * p.count == 1
+def _algorithm(p: GemmProblem, target: Target) -> Algorithm:
+    """NAX would take float32 as TF32. MLX reads MLX_ENABLE_TF32 once, for the whole program, so
+    we neither set nor trust it, and keep to routes that have no NAX kernel.
+    """
     in_float32 = p.dtype == "float32" or widens(p)
-    is_exact = p.numerics.precision == "exact"
-    return chip(target.arch).has_nax and in_float32 and is_exact and not has_vector and p.k > 0
+    is_at_risk = chip(target.arch).has_nax and in_float32 and p.numerics.precision == "exact"
+    if not is_at_risk or p.n == 1 or p.k == 0:
+        return "matmul"
+    # MLX would fold single rows into a matrix; and its masked GEMV lacks some narrow shapes.
+    return "matmul_by_columns" if p.m == 1 else "block_masked_mm"
 
 
 def _is_readable(x: Matrices) -> bool:
-    if x.is_dense:
-        return min(x.batch_strides, default=0) >= 0
     in_range = x.length <= x.line_stride <= _MAX_REACH // max(x.lines, 1)
-    return x.has_dense_lines and in_range and min(x.batch_strides, default=0) >= 0
+    has_plain_lines = x.is_dense or (x.has_dense_lines and in_range)
+    return has_plain_lines and min(x.batch_strides, default=0) >= 0

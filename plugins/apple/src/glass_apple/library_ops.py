@@ -1,6 +1,7 @@
 """The MLX operations of `apple.mlx`. They only build a graph."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
@@ -21,12 +22,12 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
 
     def build(values: Values, stream: int) -> None:
         a, b, c, bias, out, alpha, beta, low, high = (values[i] for i in places)
-        with mlx_errors:
+        with mlx_errors, _on_gpu():
             x = _sums(step, a.array, b.array)
             if p.alpha != "one":
-                x = x * _scalar(alpha)
+                x = x * alpha
             if p.c:
-                x = x + c.array * _scalar(beta)
+                x = x + c.array.astype(mx.float32) * beta
             if p.bias:
                 x = x + bias.array
             x = _activate(x, p.activation, low, high)
@@ -36,21 +37,22 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
     return build
 
 
+def _on_gpu() -> AbstractContextManager[object]:
+    """Our kernels go there whatever MLX's default device, and first uses vouch for it alone."""
+    return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)
+
+
 def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
     a, b = (mx.contiguous(x) if name in step.compacted else x for name, x in (("a", a), ("b", b)))
     if step.widens:
         a, b = a.astype(mx.float32), b.astype(mx.float32)
     if step.problem.op == "gemv":
         return mx.matmul(a, b[..., None]).squeeze(-1)
-    if step.avoids_nax:
-        # With every block wanted this is a plain product, by a kernel that has no NAX twin.
+    if step.algorithm == "matmul_by_columns":
+        return mx.matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2)).swapaxes(-1, -2)
+    if step.algorithm == "block_masked_mm":  # With every block wanted, it is a plain product.
         return mx.block_masked_mm(a, b, _MASK_BLOCK, mask_out=mx.array(True))
     return mx.matmul(a, b)
-
-
-def _scalar(value: float) -> mx.array:
-    """With one dimension, since mx.compile prints a true scalar into its source, rounded."""
-    return mx.array([value], mx.float32)
 
 
 def _activate(x: mx.array, activation: str | None, low: float, high: float) -> mx.array:
@@ -59,10 +61,10 @@ def _activate(x: mx.array, activation: str | None, low: float, high: float) -> m
     if activation == "relu":
         return mx.maximum(x, 0)
     if activation == "clamp":
-        return mx.clip(x, _scalar(low), _scalar(high))
+        return mx.clip(x, low, high)
     if activation == "gelu":
-        return 0.5 * x * (1 + mx.erf(x * _scalar(math.sqrt(0.5))))
+        return 0.5 * x * (1 + mx.erf(x * math.sqrt(0.5)))
     if activation == "swish":
         return x * mx.sigmoid(x)
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative u.
-    return x * mx.sigmoid(_scalar(math.sqrt(8 / math.pi)) * x * (1 + 0.044715 * x * x))
+    return x * mx.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))

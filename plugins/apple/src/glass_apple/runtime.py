@@ -5,8 +5,8 @@ from types import TracebackType
 from glass_apple.discovery import fleet
 from glasshost.plugin import DeviceError
 
-# MLX has no error class of its own. It raises these for a size beyond its 32 bits, too.
-_ERRORS = (RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
+# MLX has no error class of its own.
+_ERRORS = (RuntimeError, ValueError, OverflowError, MemoryError)
 
 
 class _MlxErrors:

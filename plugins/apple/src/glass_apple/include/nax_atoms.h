@@ -8,6 +8,15 @@
 
 namespace glass {
 
+// From Metal 4.1 a variable's type has its address space. Older compilers may lack the trait.
+#if __METAL_VERSION__ >= 410
+template <typename T>
+using WithoutSpace = metal::remove_addrspace_t<T>;
+#else
+template <typename T>
+using WithoutSpace = T;
+#endif
+
 // 16 x 32 x 16 on one simdgroup, described as MLX describes it, since the lanes' layout may
 // depend on the description. Its relaxed precision concerns float32 operands only.
 template <typename T>
@@ -36,8 +45,8 @@ struct NaxAtom {
     mpp::tensor_ops::matmul2d<kDescription, metal::execution_simdgroup> product;
     auto left = product.template get_left_input_cooperative_tensor<T, T, float>();
     auto right = product.template get_right_input_cooperative_tensor<T, T, float>();
-    using Left = metal::remove_addrspace_t<decltype(left)>;
-    using Right = metal::remove_addrspace_t<decltype(right)>;
+    using Left = WithoutSpace<decltype(left)>;
+    using Right = WithoutSpace<decltype(right)>;
     auto result = product.template get_destination_cooperative_tensor<Left, Right, float>();
 
     UNROLL

@@ -10,6 +10,7 @@ import mlx.core as mx
 from glass_apple import discovery, kernels
 from glass_apple.architectures import chip, typical_target
 from glass_apple.device import MetalDevice, open_device
+from glass_apple.testing.deferred import native_library
 from glass_apple.testing.fake_metal import FakeMetal
 from glasshost.dispatch import forget_decisions
 from glasshost.errors import DeviceError, OpError
@@ -38,6 +39,7 @@ def mock_device(arch: str = "applegpu_g15s", macos: str | None = None) -> Iterat
     if _real_is_available() or platform.system() != "Linux":
         raise DeviceError("a mocked Apple device needs Linux, and MLX's CPU build")
     macos = macos or ("26.2" if chip(arch).has_nax else "14.0")
+    native_library()  # If it cannot be built, say so now, and not as a kernel's failure.
     metal = FakeMetal(arch, macos)
     with ExitStack() as stack:
         stack.callback(_forget)

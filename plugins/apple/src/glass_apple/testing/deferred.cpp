@@ -30,13 +30,21 @@ Extent extent_of(const mx::array& array) {
   return extent;
 }
 
+// Metal's buffers are aligned, and so get other kernel variants than the CPU allocator's would.
+void allocate_aligned(mx::array& array) {
+  mx::allocator::Data data = mx::allocator::malloc(array.nbytes() + 16);
+  mx::allocator::Buffer buffer = data.buffer();
+  const int64_t offset = -reinterpret_cast<uintptr_t>(buffer.raw_ptr()) % 16;
+  array.set_data(std::move(data), array.size(), array.strides(), array.flags(), offset);
+}
+
 class Deferred : public mx::UnaryPrimitive {
  public:
   Deferred(Callback callback, int64_t ticket)
       : UnaryPrimitive(mx::default_stream(mx::Device::cpu)), callback_(callback), ticket_(ticket) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) override {
-    output.set_data(mx::allocator::malloc(output.nbytes()));
+    allocate_aligned(output);
     mx::synchronize(stream());  // The inputs are only scheduled so far.
     std::vector<Extent> extents;
     for (const mx::array& input : inputs) extents.push_back(extent_of(input));

@@ -43,7 +43,7 @@ _callback = ctypes.CFUNCTYPE(
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def native_library() -> ctypes.CDLL:
     home = Path(mx.__file__).parent
     source = files(__package__).joinpath("deferred.cpp").read_text(encoding="utf-8")
     flags = ["-std=c++20", f"-I{home / 'include'}", "-Wl,--no-as-needed", f"{home}/lib/libmlx.so"]
@@ -62,7 +62,7 @@ def deferred(
     compute: Compute, inputs: Sequence[mx.array], shape: Sequence[int], dtype: mx.Dtype
 ) -> mx.array:
     with _lock:
-        library = _library()
+        library = native_library()
         if compute not in _tickets:
             _tickets[compute] = len(_computes)
             _computes.append(compute)

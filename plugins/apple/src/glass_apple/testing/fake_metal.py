@@ -16,15 +16,17 @@ from glass_apple.testing.deferred import Extent, deferred
 from glass_apple.testing.emitted import MAX_GUARDED_BYTES, Emitted
 
 _TF32_BITS = 0xFFFFE000
+# What MLX compiles for, by macOS.
+_METAL_VERSIONS = {"14": 310, "15": 320, "26": 400}
 
-_metal_kernel, _matmul = mx.fast.metal_kernel, mx.matmul
+_metal_kernel, _matmul, _block_masked_mm = mx.fast.metal_kernel, mx.matmul, mx.block_masked_mm
 _tracing = threading.Lock()
 
 
 class FakeMetal:
     def __init__(self, arch: str, macos: str) -> None:
         self._arch = arch
-        self._version = 400 if int(macos.partition(".")[0]) >= 26 else 310
+        self._version = _METAL_VERSIONS.get(macos.partition(".")[0], 410)
         # Each launch that MLX has evaluated.
         self.history: list[Emitted] = []
 
@@ -35,7 +37,12 @@ class FakeMetal:
             mock.patch.object(mx.metal, "is_available", return_value=True),
             mock.patch.object(mx.fast, "metal_kernel", self._define),
             mock.patch.multiple(
-                mx, device_info=lambda device=None: info, empty=_empty, matmul=self._matmul
+                mx,
+                gpu=mx.cpu,
+                device_info=lambda device=None: info,
+                empty=_empty,
+                matmul=self._matmul,
+                block_masked_mm=_masked_product,
             ),
         ):
             yield
@@ -69,6 +76,12 @@ class FakeMetal:
             if b.ndim > 1 and min(rows, b.shape[-1]) > 1:
                 a, b = ((x.view(mx.uint32) & _TF32_BITS).view(mx.float32) for x in (a, b))
         return _matmul(a, b, **options)
+
+
+def _masked_product(a: mx.array, b: mx.array, *arguments: Any, **options: Any) -> mx.array:
+    if a.ndim > 1 and b.ndim > 1 and a.shape[-2] == 1 and 1 < b.shape[-1] < 4:
+        raise RuntimeError("Unable to load kernel gemv_t_outmask: MLX ships none for this shape")
+    return _block_masked_mm(a, b, *arguments, **options)
 
 
 def _empty(shape: Sequence[int], dtype: mx.Dtype = mx.float32) -> mx.array:

@@ -9,8 +9,10 @@ namespace metal {
 
 struct execution_simdgroup {};
 
+#if __METAL_VERSION__ >= 410
 template <typename T>
 using remove_addrspace_t = T;
+#endif
 
 }  // namespace metal
 
