@@ -73,7 +73,8 @@ def _compiled(source: str, metal_version: int) -> tuple[EmulatedKernel, Signatur
         for pattern, replacement in _REWRITES:
             source = re.sub(pattern, replacement, source)
         kernel = Kernel("emulated", source + _host_entry(signature))
-        macros = {"__METAL_VERSION__": metal_version}
+        # Only where it is read, so that the versions share every other build.
+        macros = {"__METAL_VERSION__": metal_version} if "__METAL_VERSION__" in source else {}
         try:
             return EmulatedKernel(
                 kernel, __package__, macros, 32, find_clang()[0], _FLAGS
