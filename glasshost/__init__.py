@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from glasshost.arrays import DeviceArray, spec
 from glasshost.errors import DeviceError, Error, OpError, UnsupportedError
-from glasshost.ops import Clamp, Gemm, Gemv
+from glasshost.ops import Attention, Clamp, Gemm, Gemv, PagedAttention, WriteCache
 
 if TYPE_CHECKING:
     from glasshost.dispatch import (
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attention",
     "Clamp",
     "Device",
     "DeviceArray",
@@ -31,7 +32,9 @@ __all__ = [
     "Gemm",
     "Gemv",
     "OpError",
+    "PagedAttention",
     "UnsupportedError",
+    "WriteCache",
     "candidates",
     "devices",
     "explain",

@@ -29,6 +29,7 @@ LAYERS = {
     "dispatch": _BASE | {"cpu", "verify"},  # Its known answers, on a first use.
     "verify": _BASE | {"dispatch"},
     "bench": _BASE | {"dispatch", "verify"},
+    "integrations": _BASE | {"dispatch"},
     "cli": _BASE | {"dispatch", "verify", "bench"},
 }
 
@@ -135,7 +136,9 @@ def test_every_public_name_and_hook_is_documented():
     assert (hooks | set(plugin.__all__)) - words("docs/plugins.md") == set()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/dispatch.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/attention.md", "docs/dispatch.md"]
+)
 def test_the_docs_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -10,7 +10,7 @@ import pytest
 
 import glasshost as gh
 from glasshost import verify
-from glasshost.cpu.gemm import NumpyGemm
+from glasshost.cpu.candidate import Numpy
 from glasshost.plugin import Plugin, Recipe
 from glasshost.verify.oracle import round_to
 
@@ -47,7 +47,7 @@ def vary_between_calls(launch, out, a):
         out.flat[0] = np.nextafter(out.flat[0], np.float32(0))
 
 
-class Faulty(NumpyGemm):
+class Faulty(Numpy):
     name = "faulty.gemm"
 
     def __init__(self, fault):

@@ -15,6 +15,9 @@ _DEVICE_CODES = {"cpu": 1, "cuda": 2, "hip": 10}
 _PLATFORMS = {x: name for name, x in _DEVICE_CODES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _TYPE_KINDS = {code: kind for kind, code in _TYPE_CODES.items()}
+# Each of these has a code of its own.
+_FP8_CODES = {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
+_WHOLE_NAMES = {code: name for name, code in _FP8_CODES.items()} | {_TYPE_CODES["bool"]: "bool"}
 _READ_ONLY, _COPIED = 1, 2
 
 # What a consumer passes to mean the default stream. CUDA's 0 would be ambiguous.
@@ -89,7 +92,7 @@ def borrow(array: Array, role: str) -> tuple[View, object]:
         raise OpError(f"{role}: cannot be read through DLPack: {error}") from error
 
     kind = _TYPE_KINDS.get(tensor.type_code, f"code{tensor.type_code}_")
-    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    name = _WHOLE_NAMES.get(tensor.type_code, f"{kind}{tensor.bits}")
     dtype = dtype_name(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}", role)
     address = tensor.data + tensor.byte_offset
     layout = Layout.contiguous(tuple(tensor.shape[: tensor.ndim]), dtype)
@@ -119,5 +122,5 @@ def export(view: View, owner: object, max_version: Any) -> object:
     tensor, _ = _open(capsule)
     tensor.data = view.address
     tensor.device_type, tensor.device_id = exported_device(view.place)
-    tensor.type_code = _TYPE_CODES[dtype.rstrip("0123456789")]
+    tensor.type_code = _FP8_CODES.get(dtype) or _TYPE_CODES[dtype.rstrip("0123456789")]
     return capsule

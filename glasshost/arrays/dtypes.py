@@ -8,10 +8,12 @@ import numpy as np
 from glasshost.errors import OpError
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 ITEMSIZE = {
     "bool": 1,
     **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **dict.fromkeys(FP8, 1),
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
@@ -39,9 +41,9 @@ def dtype_name(dtype: Any, role: str) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in ("bfloat16", *FP8):
         import ml_dtypes
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extension
     return np.dtype(name)

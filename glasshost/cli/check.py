@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -65,7 +66,8 @@ def check(
             ("candidate", "claimed", "passed", "failed", "refused"),
             ((name, x.claimed, x.passed, len(x.failed), x.refused) for name, x in tallies),
         )
-        print_reasons({f"skipped {case}": why for case, why in report.skipped.items()})
+        for why, count in Counter(report.skipped.values()).items():
+            print(f"skipped {count}: {why}")
         for name, tally in tallies:
             print_reasons({f"FAILED {name} on {case}": why for case, why in tally.failed.items()})
         if not any(tally.claimed for _, tally in tallies):

@@ -1,11 +1,11 @@
 """The built-in plugin."""
 
+from glasshost.cpu.candidate import Numpy
 from glasshost.cpu.device import CpuDevice
-from glasshost.cpu.gemm import NumpyGemm
 from glasshost.plugin import VendorPlugin
 
 _DEVICE = CpuDevice()
 
 plugin = VendorPlugin(
-    "cpu", lambda: [_DEVICE], {"cpu": _DEVICE.target}.get, [NumpyGemm()], interface_version=1
+    "cpu", lambda: [_DEVICE], {"cpu": _DEVICE.target}.get, [Numpy()], interface_version=1
 )

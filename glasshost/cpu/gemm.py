@@ -1,6 +1,5 @@
-"""`cpu.numpy`: `Gemm` and `Gemv` on NumPy's `matmul`."""
+"""`Gemm` and `Gemv` on NumPy's `matmul`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,41 +8,21 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu.epilogue import activate, store
-from glasshost.plugin import (
-    GEMM_FEATURES,
-    GENERIC,
-    Candidate,
-    Device,
-    Frame,
-    GemmProblem,
-    Launcher,
-    Recipe,
-    Target,
-    Values,
-)
+from glasshost.plugin import Device, Frame, GemmProblem, Launcher, Recipe, Values
 
 # The sums of a block this large stay in the cache while `_multiply_in_order` walks along k.
 _BLOCK_ELEMENTS = 1 << 15
 
 
-class NumpyGemm(Candidate[GemmProblem]):
-    name = "cpu.numpy"
-    platform = "cpu"
-    ops = frozenset({"gemm", "gemv"})
-    features = GEMM_FEATURES
-
-    def priority(self, problem: GemmProblem, target: Target) -> int | str:
-        return GENERIC
-
-    def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        step = _Multiply(problem)
-        widened = [x for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
-        copies = [f"{x.name}: widened to {problem.sum_dtype}" for x in widened]
-        if not step.sums_in_place:
-            copies.append(f"out: summed in a {problem.epilogue_dtype} buffer first")
-        algorithm = "in_order" if problem.numerics.batch_invariant else "matmul"
-        details = {"algorithm": algorithm}
-        return Recipe(self.name, problem, (step,), details=details, copies=tuple(copies))
+def gemm_recipe(name: str, problem: GemmProblem) -> Recipe:
+    step = _Multiply(problem)
+    widened = [x for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
+    copies = [f"{x.name}: widened to {problem.sum_dtype}" for x in widened]
+    if not step.sums_in_place:
+        copies.append(f"out: summed in a {problem.epilogue_dtype} buffer first")
+    algorithm = "in_order" if problem.numerics.batch_invariant else "matmul"
+    details = {"algorithm": algorithm}
+    return Recipe(name, problem, (step,), details=details, copies=tuple(copies))
 
 
 @dataclass(frozen=True)

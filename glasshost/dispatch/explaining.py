@@ -84,7 +84,9 @@ def explain(
     absent = devices().absent if automatic else {}
     explanation = _explain(operands, found.target, found, selector, absent)
     explanation.copies[:0] = [f"{name}: to {found.name}" for name in staged if name != "out"]
-    if ("out" if "out" in operands.layouts else op.operands[0]) in staged:
+    if not op.has_out:
+        explanation.copies += [f"{name}: back to the host" for name in op.written if name in staged]
+    elif ("out" if "out" in operands.layouts else op.operands[0]) in staged:
         explanation.copies.append("out: back to the host")
     return explanation
 

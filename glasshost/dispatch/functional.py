@@ -48,11 +48,6 @@ class FunctionalCall(Call):
         return array, view, library.storage(array)
 
 
-def call_for(operands: Operands, device: Device, selector: Selector) -> Call:
-    kind = FunctionalCall if device.target.is_functional else Call
-    return kind(operands, device, selector)
-
-
 def functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
     if not operands.is_lazy:
         return ["out: computed in a new array, then copied"]

@@ -1,6 +1,7 @@
 """An op's arrays, inspected: where they are, what problem they make, and whether `out` is safe."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import permutations
 
 from glasshost.arrays import HOST, DeviceArray, Layout, Place, View
 from glasshost.arrays.lookup import is_mlx, library_of, view_of
@@ -13,32 +14,34 @@ from glasshost.plugin import Device, Target, Values
 
 
 class OverlapGuard:
-    """Checks `out` against the inputs, given only their addresses, so on cached calls too."""
+    """Checks what is written against the other operands. It needs only their addresses, so it
+    serves cached calls too.
+    """
 
     def __init__(self, op: Op, layouts: Mapping[str, Layout]) -> None:
-        self._out = out = layouts["out"]
-        self._out_index = op.operands.index("out")
-        self._updatable = op.updatable
-        (out_low, out_high), self._inputs = out.span, []
-        for name, layout in layouts.items():
-            if name != "out" and layout.size and out.size:
-                low, high = layout.span
-                # The two spans meet if the input starts strictly between these distances.
-                nearest, farthest = out_low - high, out_high - low
-                self._inputs.append((op.operands.index(name), nearest, farthest, (name, layout)))
+        self._layouts, self._updatable, self._pairs = layouts, op.updatable, []
+        names = [name for name, layout in layouts.items() if layout.size]
+        for written, other in permutations(names, 2):
+            if written in op.written:
+                (start, end), (low, high) = layouts[written].span, layouts[other].span
+                places = op.operands.index(written), op.operands.index(other)
+                # The two spans meet if the other starts strictly between these distances.
+                self._pairs.append((*places, start - high, end - low, (written, other)))
 
     def check(self, values: Values) -> None:
-        out = values[self._out_index]
-        for index, nearest, farthest, operand in self._inputs:
-            if nearest < values[index] - out < farthest:
-                self._check_closely(*operand, values[index] - out)
+        for written, other, nearest, farthest, names in self._pairs:
+            if nearest < values[other] - values[written] < farthest:
+                self._check_closely(*names, values[other] - values[written])
 
-    def _check_closely(self, name: str, layout: Layout, distance: int) -> None:
-        if name == self._updatable and distance == 0 and layout.same_elements(self._out):
+    def _check_closely(self, written: str, other: str, distance: int) -> None:
+        ours, theirs = self._layouts[written], self._layouts[other]
+        if other == self._updatable and distance == 0 and theirs.same_elements(ours):
             return
-        if share_elements(self._out, layout, distance):
+        if share_elements(ours, theirs, distance):
             allowed = f", or be exactly {self._updatable}" if self._updatable else ""
-            raise OpError(f"out: shares memory with {name}; it must be disjoint from it{allowed}")
+            raise OpError(
+                f"{written}: shares memory with {other}; it must be disjoint from it{allowed}"
+            )
 
 
 class Operands:
@@ -60,7 +63,7 @@ class Operands:
                 self.views[name], self.owners[name] = view_of(array, name)
                 self.layouts[name] = self.views[name].layout
         self.problem = op.problem(self.layouts, current_numerics())
-        self.guard = self._guard_out()
+        self.guard = self._guard_written()
 
     def device(self, wanted: str | Device | None = None) -> Device:
         """Where the op runs. With `wanted`, operands on the host may be copied there."""
@@ -114,8 +117,9 @@ class Operands:
 
     def _check_laziness(self) -> bool:
         """A lazy result must not depend on memory that can change before it is evaluated."""
-        if "out" in self.arrays and any(map(is_mlx, self.arrays.values())):
-            raise UnsupportedError("out: MLX cannot write in place; use the result of run()")
+        written = [name for name in self.op.written if name in self.arrays]
+        if written and any(map(is_mlx, self.arrays.values())):
+            raise UnsupportedError(f"{written[0]}: MLX cannot write in place")
         lazy = [name for name, x in self.arrays.items() if (y := library_of(x)) and y.is_lazy]
         for name, array in self.arrays.items():
             if lazy and name not in lazy and not isinstance(array, Layout):
@@ -123,17 +127,19 @@ class Operands:
                 raise OpError(f"{name}: expected an MLX array, as {lazy[0]} is; got {kind}")
         return bool(lazy)
 
-    def _guard_out(self) -> OverlapGuard | None:
-        if "out" in self.layouts and overlaps_itself(out := self.layouts["out"]):
-            raise OpError(f"out: strides {out.strides} give two of its elements the same address")
-        if "out" not in self.views:
-            return None
-        if not self.views["out"].writable:
-            raise OpError("out: is read-only; expected a writable array")
-        place = self.views["out"].place
-        beside = {name: view.layout for name, view in self.views.items() if view.place == place}
-        guard = OverlapGuard(self.op, beside)
-        guard.check(self.values())
+    def _guard_written(self) -> OverlapGuard | None:
+        guard = None
+        for name in filter(self.layouts.__contains__, self.op.written):
+            if overlaps_itself(layout := self.layouts[name]):
+                raise OpError(
+                    f"{name}: strides {layout.strides} give two of its elements the same address"
+                )
+            if view := self.views.get(name):
+                if not view.writable:
+                    raise OpError(f"{name}: is read-only; expected a writable array")
+                beside = {x: y.layout for x, y in self.views.items() if y.place == view.place}
+                guard = OverlapGuard(self.op, beside)
+                guard.check(self.values())
         return guard
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from glasshost.arrays import DEFAULT_STREAM, Array, Buffer
 from glasshost.arrays.lookup import is_mlx
-from glasshost.dispatch.functional import call_for
+from glasshost.dispatch.call_kinds import call_for
 from glasshost.dispatch.joining import Joined
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
@@ -33,11 +33,15 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
     scratch = Buffer(device, max(call.runner.scratch_bytes for call in calls))
     launches = []
     for call, operands in zip(calls, inspected, strict=True):
-        out = operands.arrays["out"] if "out" in operands.arrays else call.new_result()
-        whole = Operands(operands.op.replacing({"out": out}))
+        whole = operands
+        if operands.op.has_out and "out" not in operands.arrays:
+            whole = Operands(operands.op.replacing({"out": call.new_result()}))
+        written = tuple(whole.arrays[name] for name in whole.op.written)
         # `whole` is here to keep the arrays' memory alive.
-        launches.append((call.bind(whole, scratch), call.mark_written, (out,), whole))
-    result = ops[-1].arrays().get("out", out)
+        launches.append((call.bind(whole, scratch), call.mark_written, written, whole))
+    # The caller's own arrays, and not our stand-ins for them.
+    results = tuple((whole.arrays | ops[-1].arrays())[name] for name in ops[-1].written)
+    result = results[0] if ops[-1].has_out else results
     checks = [check for operands in inspected for check in operands.rechecks()]
 
     def launch_all(stream: int) -> None:

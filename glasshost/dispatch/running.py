@@ -5,8 +5,8 @@ import sys
 from glasshost.arrays import DEFAULT_STREAM, HOST, Array, DeviceArray
 from glasshost.arrays.device_array import empty
 from glasshost.arrays.lookup import library_of, view_of
+from glasshost.dispatch.call_kinds import call_for
 from glasshost.dispatch.discovery import device_at, find_device
-from glasshost.dispatch.functional import call_for
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import CALLS
 from glasshost.dispatch.selector import Selector
@@ -88,6 +88,10 @@ def _run_on_stand_ins(operands: Operands, device: Device, candidate: str | None)
     # The stand-ins go now, and a DLPack producer may reuse their memory on a stream we cannot see.
     device.synchronize(DEFAULT_STREAM)
 
+    if not operands.op.has_out:
+        for name in staged.keys() & operands.op.written:
+            _fill(operands.arrays[name], stand_ins[name])
+        return tuple(operands.arrays[name] for name in operands.op.written)
     lead = operands.op.operands[0]
     if "out" in staged:
         return _fill(operands.arrays["out"], result)

@@ -1,13 +1,18 @@
 """What to compute: each op, its problem and its validation."""
 
 from glasshost.ops.activation import Clamp
+from glasshost.ops.attention import Attention, PagedAttention
+from glasshost.ops.attention_problem import ATTENTION_FEATURES
 from glasshost.ops.base import Numerics, Op, Problem
 from glasshost.ops.gemm import Gemm, Gemv
 from glasshost.ops.gemm_problem import GEMM_FEATURES, GemmProblem
 from glasshost.ops.matrices import Matrices
+from glasshost.ops.write_cache import WriteCache
 
 __all__ = [
+    "ATTENTION_FEATURES",
     "GEMM_FEATURES",
+    "Attention",
     "Clamp",
     "Gemm",
     "GemmProblem",
@@ -15,5 +20,7 @@ __all__ = [
     "Matrices",
     "Numerics",
     "Op",
+    "PagedAttention",
     "Problem",
+    "WriteCache",
 ]

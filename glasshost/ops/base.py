@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 from glasshost.arrays import Array, Layout
+from glasshost.ops.checks import is_array
 
 
 class Numerics(NamedTuple):
@@ -51,6 +52,10 @@ class Op(ABC):
 
     # The attributes that hold arrays. The first decides the result's library; "out" is last.
     operands: ClassVar[tuple[str, ...]]
+    # Those that it writes. An op that has no `out` gives them as its result.
+    written: ClassVar[tuple[str, ...]] = ("out",)
+    # Those for which a number may be given instead.
+    may_be_numbers: ClassVar[tuple[str, ...]] = ()
     # The input, if any, that `out` may be.
     updatable: ClassVar[str | None] = None
 
@@ -67,9 +72,18 @@ class Op(ABC):
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> Problem:
         """Validate the op, given the layouts of the operands that are present."""
 
+    @property
+    def has_out(self) -> bool:
+        return "out" in self.operands
+
     def arrays(self) -> dict[str, Array]:
         """The operands that are present, by name."""
-        return {x: getattr(self, x) for x in self.operands if getattr(self, x) is not None}
+        given = ((name, getattr(self, name)) for name in self.operands)
+        return {
+            name: x
+            for name, x in given
+            if (is_array(x) if name in self.may_be_numbers else x is not None)
+        }
 
     def replacing(self, arrays: Mapping[str, Array]) -> Self:
         """The same op on other arrays."""

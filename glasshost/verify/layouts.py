@@ -1,4 +1,4 @@
-"""The same values, laid out in memory in awkward ways. What lies between them is NaN."""
+"""The same values, laid out in memory in awkward ways. What lies between them is NaN, or wild."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from glasshost.verify.oracle import Values
 
 
 def _inside(values: Values, shape: tuple[int, ...], *index: slice) -> Values:
-    whole: Any = np.full(shape, np.nan, values.dtype)
+    whole: Any = np.full(shape, -1 << 30 if values.dtype.kind == "i" else np.nan, values.dtype)
     view: Values = whole[(..., *index)]
     view[...] = values
     return view

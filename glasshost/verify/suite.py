@@ -12,6 +12,8 @@ from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.plugin import Device
+from glasshost.verify.attention_examples import attention_examples
+from glasshost.verify.attention_sweeps import attention_sweeps
 from glasshost.verify.dense_examples import dense_examples
 from glasshost.verify.dense_sweeps import dense_sweeps
 from glasshost.verify.trial import FUNCTIONAL_LIBRARIES, LIBRARIES, Case, Inexpressible, Trial
@@ -58,7 +60,8 @@ class Report:
 
 
 def cases(*, huge: bool = True) -> list[Case]:
-    return [case for case in (*dense_examples(), *dense_sweeps()) if huge or not case.huge]
+    every = (*dense_examples(), *dense_sweeps(), *attention_examples(), *attention_sweeps())
+    return [case for case in every if huge or not case.huge]
 
 
 def check(
@@ -121,6 +124,8 @@ def _selectors(device: Device, candidate: str | None, variants: bool) -> list[st
 
 
 def _attempt(case: Case, device: Device, selector: str, arrays: str) -> Exception | None:
+    if not any(x.platform == device.place.platform and case.op in x.ops for x in candidates()):
+        return Inexpressible(f"no candidate computes {case.op} on {device.name}")
     try:
         with options(precision="exact", batch_invariant=False), on_trial():
             case.check(Trial(case, device, None if selector == AUTOMATIC else selector, arrays))

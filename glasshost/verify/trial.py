@@ -16,8 +16,9 @@ from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.errors import OpError
-from glasshost.ops import Gemm, Gemv
+from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
 from glasshost.plugin import Device, FunctionalDevice
+from glasshost.verify.attention_oracle import attention_reference, cache_references
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare, reference
 
 # Whose arrays the suite can run on. "numpy" is copied by `device=`; the others live on the device.
@@ -37,6 +38,8 @@ class Case(NamedTuple):
     check: Callable[["Trial"], object]
     # Too slow for an emulator.
     huge: bool = False
+    # The case is skipped where no candidate computes this.
+    op: str = "gemm"
 
 
 class Trial:
@@ -50,23 +53,37 @@ class Trial:
     def integers(self, shape: tuple[int, ...], dtype: str) -> Values:
         return self._random.integers(-4, 5, shape).astype(numpy_dtype(dtype))
 
-    def check(self, op: Gemm | Gemv, *, exact: bool = False, equals: Any = None) -> Values:
+    def check(
+        self,
+        op: Gemm | Gemv | Attention | PagedAttention,
+        *,
+        exact: bool = False,
+        equals: Any = None,
+    ) -> Values:
         """Run an op that is written on NumPy arrays, at their strides, and return the result.
 
         It must match the reference, and `equals` if given; repeat bit for bit; and write
         nothing but `out`.
         """
-        result = self._run_mirrored(op)
-        compare(result, reference(op), exact=exact)
-        if result.dtype != numpy_dtype(dtype_name(op.out_dtype or op.a.dtype, "out")):
+        (result,) = self._run_mirrored(op)
+        if isinstance(op, Gemm | Gemv):
+            expected, dtype = reference(op), op.out_dtype or op.a.dtype
+        else:
+            expected, dtype = attention_reference(op), (op.q if op.out is None else op.out).dtype
+        compare(result, expected, exact=exact)
+        if result.dtype != numpy_dtype(dtype_name(dtype, "out")):
             raise Mismatch(f"the result has type {result.dtype}")
         if equals is not None:
             stated = np.broadcast_to(np.asarray(equals, np.float64), result.shape)
             compare(result, Reference(stated, np.zeros(result.shape)))
         guarded = op if op.out is not None else op.replacing({"out": _guarded(result)})
-        if self._run_mirrored(guarded).tobytes() != result.tobytes():
+        if self._run_mirrored(guarded)[0].tobytes() != result.tobytes():
             raise Mismatch("the same call gave other bits the second time, into an `out` of NaNs")
         return result
+
+    def check_caches(self, op: WriteCache) -> None:
+        for cache, expected in zip(self._run_mirrored(op), cache_references(op), strict=True):
+            compare(cache, expected)
 
     @contextmanager
     def rejects(self, operand: str) -> Iterator[None]:
@@ -78,17 +95,23 @@ class Trial:
         else:
             raise Mismatch(f"a bad {operand} raised no OpError")
 
-    def run(self, op: Gemm | Gemv) -> Values:
+    def run(self, op: Op) -> Values:
         """Run an op on arrays from `convert`, with no check."""
+        (result,) = self._results(op)
+        return result
+
+    def _results(self, op: Op) -> list[Values]:
         if not self.device.target.has_types_of(Operands(op).problem):
             raise Inexpressible(f"{self.device.name} has no float64")
         if self._library == "mlx":
-            return self._run_lazily(op)
+            return [self._run_lazily(op)]
         device = self.device if self._library == "numpy" else None
         result = run(op, device=device, candidate=self._candidate)
-        if type(result) is not type(op.a) or not (op.out is None or result is op.out):
-            raise Mismatch(f"run returned another {type(result).__name__} than it should")
-        return to_device(result, "cpu").numpy()
+        results, arrays = (result,) if op.has_out else result, op.arrays()
+        for name, x in zip(op.written, results, strict=True):
+            if type(x) is not type(arrays[op.operands[0]]) or x is not arrays.get(name, x):
+                raise Mismatch(f"run returned another {type(x).__name__} than it should")
+        return [to_device(x, "cpu").numpy() for x in results]
 
     @property
     def home(self) -> Device | str:
@@ -111,7 +134,7 @@ class Trial:
             raise Inexpressible("torch has no negative strides")
         return converted[flips]
 
-    def _run_lazily(self, op: Gemm | Gemv) -> Values:
+    def _run_lazily(self, op: Any) -> Values:
         """On MLX's views of the arrays. It takes no `out`, so that is filled here."""
         lend = cast(FunctionalDevice, self.device).lend
         lazy = op.replacing(
@@ -124,7 +147,7 @@ class Trial:
             op.out.copy_from(values)
         return values
 
-    def _run_mirrored(self, op: Gemm | Gemv) -> Values:
+    def _run_mirrored(self, op: Op) -> list[Values]:
         arrays = op.arrays()
         roots = {id(root): root for root in map(_root, arrays.values())}
         mirrors = {key: to_device(root.ravel(order="K"), self.home) for key, root in roots.items()}
@@ -132,17 +155,18 @@ class Trial:
             name: self.convert(restrided(mirrors[id(_root(x))], _layout(x), _offset(x)))
             for name, x in arrays.items()
         }
-        result = None
+        results: list[Values] = []
         try:
-            result = self.run(op.replacing(placed))
+            results = self._results(op.replacing(placed))
         finally:  # An error must leave everything as it was, too.
             for key, root in roots.items():
                 expected = root.ravel(order="K").copy()
-                if result is not None and op.out is not None and _root(op.out) is root:
-                    _layout(op.out).view(expected.ctypes.data + _offset(op.out))[...] = result
+                for name, result in zip(op.written, results, strict=False):
+                    if name in arrays and _root(x := arrays[name]) is root:
+                        _layout(x).view(expected.ctypes.data + _offset(x))[...] = result
                 if mirrors[key].numpy().tobytes() != expected.tobytes():
                     raise Mismatch("memory outside the result was written")
-        return result
+        return results
 
 
 def _guarded(like: Values) -> Values:

@@ -21,8 +21,9 @@ def test_the_whole_suite(arch):
     if arch != "applegpu_g17g":
         assert report.tallies.pop("apple.tiled_nax").claimed == 0
     assert_conforms(report)
-    assert set(report.skipped.values()) == {"metal has no float64"}
-    assert all("float64" in case for case in report.skipped)
+    skipped = {x.name: report.skipped.get(x.name) for x in CASES if x.op == "gemm"}
+    assert set(skipped.values()) == {None, "metal has no float64"}
+    assert all("float64" in case for case, why in skipped.items() if why)
 
 
 def test_every_variant_on_a_sample(m5):

@@ -1,0 +1,54 @@
+"""`cpu.numpy`, which takes every op."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glasshost.cpu import attention
+from glasshost.cpu.gemm import gemm_recipe
+from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem
+from glasshost.plugin import GENERIC, Candidate, Device, Frame, Launcher, Recipe, Target, Values
+
+# Each op's function, and the name of its algorithm.
+_ON_HEADS: dict[str, tuple[Callable[[Any, attention.Arguments], None], str]] = {
+    "attention": (attention.attend, "tiled"),
+    "paged_attention": (attention.attend, "tiled"),
+    "write_cache": (attention.write_cache, "scatter"),
+}
+
+
+class Numpy(Candidate[Any]):
+    name = "cpu.numpy"
+    platform = "cpu"
+    ops = frozenset({"gemm", "gemv", *_ON_HEADS})
+    features = GEMM_FEATURES | ATTENTION_FEATURES
+
+    def priority(self, problem: Any, target: Target) -> int | str:
+        return GENERIC
+
+    def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
+        if isinstance(problem, GemmProblem):
+            return gemm_recipe(self.name, problem)
+        function, algorithm = _ON_HEADS[problem.op]
+        return Recipe(self.name, problem, (_Call(function),), details={"algorithm": algorithm})
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A step that hands a function the operands as NumPy arrays."""
+
+    function: Callable[[Any, attention.Arguments], None]
+
+    def prepare(self, device: Device, frame: Frame) -> Launcher:
+        p: Any = frame.problem
+        arrays = [(name, layout, frame.index(name)) for name, layout in p.given]
+        scalars = [(name, frame.index(name)) for name in p.scalars]
+
+        def call(values: Values, stream: int) -> None:
+            arguments = {name: layout.view(values[i]) for name, layout, i in arrays}
+            with np.errstate(all="ignore"):
+                self.function(p, arguments | {name: values[i] for name, i in scalars})
+
+        return call

@@ -1,0 +1,89 @@
+"""`unified_attention`, as vLLM's Triton back end and AITER call it."""
+
+from typing import Any
+
+from glasshost.arrays import Array
+from glasshost.arrays.dtypes import FP8
+from glasshost.arrays.lookup import view_of
+from glasshost.dispatch import run
+from glasshost.errors import UnsupportedError
+from glasshost.ops import PagedAttention
+from glasshost.ops.checks import is_array
+
+# They steer vLLM's own kernels, and change no result.
+_IGNORED = {
+    "num_par_softmax_segments",
+    "seq_threshold_3D",
+    "softmax_segm_expsum",
+    "softmax_segm_max",
+    "softmax_segm_output",
+    "use_td",
+}
+# What else turns an option off, beside None and False. Mode 1 is FP8 with one scale.
+_HARMLESS = {"chunk_lookback": (-1,), "kv_quant_mode": (0, 1)}
+
+
+def unified_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    cu_seqlens_q: Array,
+    max_seqlen_q: int,
+    seqused_k: Array,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: tuple[int, int],
+    block_table: Array,
+    softcap: float,
+    q_descale: Array,
+    k_descale: Array,
+    v_descale: Array,
+    *,
+    alibi_slopes: Array = None,
+    sinks: Array = None,
+    **options: Any,
+) -> Array:
+    """Write the attention to `out`, and return that. An option that we lack is refused."""
+    for name, value in {"q_descale": q_descale, **options}.items():
+        is_harmless = isinstance(value, int) and value in _HARMLESS.get(name, ())
+        if not (name in _IGNORED or value is None or value is False or is_harmless):
+            raise UnsupportedError(f"{name}: glasshost does not implement this option")
+    if is_array(causal):
+        raise UnsupportedError("causal: glasshost takes one flag, not one for each request")
+    if alibi_slopes is not None and sinks is not None:
+        raise UnsupportedError("sinks: beside them vLLM's ALiBi has another origin than ours")
+
+    is_fp8 = view_of(k, "k")[0].layout.dtype in FP8
+    left, _ = window_size  # Both callers' own kernels read only this one.
+    op = PagedAttention(
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        kv_lens=seqused_k,
+        block_table=block_table,
+        max_q_len=max_seqlen_q,
+        max_kv_len=max_seqlen_k,
+        causal=causal,
+        scale=softmax_scale,
+        window=None if left == -1 else left + 1,
+        softcap=softcap or None,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        k_scale=_one_scale("k_descale", k_descale) if is_fp8 else 1.0,
+        v_scale=_one_scale("v_descale", v_descale) if is_fp8 else 1.0,
+        out=out,
+    )
+    return run(op)
+
+
+def _one_scale(name: str, descale: Array) -> Array:
+    """vLLM passes one number, expanded to `[requests, Hkv]`."""
+    if not is_array(descale):
+        return 1.0 if descale is None else descale
+    layout = view_of(descale, name)[0].layout
+    if layout.span[1] - layout.span[0] > layout.itemsize:
+        raise UnsupportedError(f"{name}: glasshost takes one scale for the whole cache")
+    return descale[(slice(1),) * len(layout.shape) or ...] if layout.size else 1.0

@@ -1,0 +1,111 @@
+"""What the attention ops should give: the definitions, in float64, a head at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from glasshost.ops import Attention, PagedAttention, WriteCache
+from glasshost.verify.oracle import Reference, Values
+
+_ROUNDOFF = 2.0**-24
+
+
+def attention_reference(op: Attention | PagedAttention) -> Reference:
+    """For an op on NumPy arrays."""
+    values, slack = np.zeros(op.q.shape), np.zeros(op.q.shape)
+    with np.errstate(all="ignore"):
+        for place, head, k, v, mask in _paged(op) if isinstance(op, PagedAttention) else _dense(op):
+            values[place], slack[place] = _one_head(op, head, op.q[place].astype(float), k, v, mask)
+    return Reference(values, slack)
+
+
+def cache_references(op: WriteCache) -> Iterator[Reference]:
+    """Both caches, whole."""
+    for new, cache, scale in ((op.k, op.k_cache, op.k_scale), (op.v, op.v_cache, op.v_scale)):
+        limit = float(_info(cache.dtype).max) if cache.itemsize == 1 else np.inf
+        values, slack = cache.astype(float), np.zeros(cache.shape)
+        for token, slot in zip(new.astype(float), op.slots.tolist(), strict=True):
+            if slot != -1:
+                place = divmod(slot, cache.shape[1])
+                values[place] = np.clip(token / _number(scale), -limit, limit)
+                if _number(scale) != 1:
+                    slack[place] = 3 * _ROUNDOFF * abs(values[place])
+        yield Reference(values, slack)
+
+
+# Where one head's queries are in q, its number, its keys and values, and its mask.
+_Head = tuple[tuple[Any, ...], int, Values, Values, Values | None]
+
+
+def _paged(op: PagedAttention) -> Iterator[_Head]:
+    pages, page_size, kv_heads, _ = op.k_cache.shape
+    heads, starts = op.q.shape[1], op.cu_seqlens_q.tolist()
+    for s, rows in enumerate(map(slice, starts, starts[1:])):
+        j = np.arange(op.kv_lens[s] if rows.stop > rows.start else 0)
+        page = op.block_table[s, j // page_size] % max(pages, 1)  # A wild one is never seen.
+        k = op.k_cache[page, j % page_size].astype(float) * _number(op.k_scale)
+        v = op.v_cache[page, j % page_size].astype(float) * _number(op.v_scale)
+        for head in range(heads):
+            shared = head // (heads // kv_heads)
+            yield (rows, head), head, k[:, shared], v[:, shared], None
+
+
+def _dense(op: Attention) -> Iterator[_Head]:
+    def place(b: int, head: int) -> tuple[Any, ...]:
+        return (b, head) if op.layout == "bhld" else (b, slice(None), head)
+
+    heads, kv_heads = (x.shape[op.layout.index("h")] for x in (op.q, op.k))
+    lengths = (x.shape[op.layout.index("l")] for x in (op.q, op.k))
+    masks = None if op.mask is None else np.broadcast_to(op.mask, (len(op.q), heads, *lengths))
+    for b, head in np.ndindex(len(op.q), heads):
+        k, v = (x[place(b, head // (heads // kv_heads))].astype(float) for x in (op.k, op.v))
+        yield place(b, head), head, k, v, None if masks is None else masks[b, head]
+
+
+def _one_head(
+    op: Attention | PagedAttention, head: int, q: Values, k: Values, v: Values, mask: Values | None
+) -> tuple[Values, Values]:
+    size = q.shape[1]
+    scale = max(size, 1) ** -0.5 if op.scale is None else op.scale
+    j, p = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None]
+    scores = scale * q @ k.T
+    error = (2 * math.sqrt(size) + 4) * _ROUNDOFF * abs(scale) * (abs(q) @ abs(k.T))
+    if op.softcap:
+        scores = op.softcap * np.tanh(scores / op.softcap)
+        error = np.minimum(error, 2 * op.softcap) + 8 * _ROUNDOFF * op.softcap
+    terms = [scores]
+    if op.alibi_slopes is not None:
+        terms.append(float(op.alibi_slopes[head]) * (j - p))
+    seen = ((j <= p) | (not op.causal)) & (abs(p - j) < (op.window or np.inf))
+    if mask is not None and mask.dtype == bool:
+        seen &= mask
+    elif mask is not None:
+        terms.append(mask.astype(float))
+        seen &= terms[-1] != -np.inf
+
+    sink = np.full((len(q), 1), -np.inf if op.sinks is None else float(op.sinks[head]))
+    logits = np.hstack([np.where(seen, sum(terms), -np.inf), sink])
+    peak = logits.max(axis=1, keepdims=True)
+    relative = np.where(logits == -np.inf, 0, np.exp(logits - peak))
+    weights = relative[:, :-1] / np.maximum(relative.sum(axis=1, keepdims=True), 1)
+    v = np.where(np.any(seen, axis=0, keepdims=True).T, v, 0)
+
+    # A logit's error is its weight's relative error, in the numerator and in the denominator.
+    error = error + 4 * _ROUNDOFF * (sum(map(abs, terms)) + abs(peak) + 1)
+    error = np.where(weights > 0, np.expm1(np.minimum(error, 50)), 0)
+    error += (weights * error).sum(axis=1, keepdims=True) + 4 * math.sqrt(len(k)) * _ROUNDOFF
+    # Weights may be rounded to q's type, and matrix units may flush its subnormals.
+    info = _info(op.q.dtype)
+    error += float(info.eps) + (relative[:, :-1] < float(info.smallest_normal))
+    return weights @ v, (weights * error) @ abs(v)
+
+
+def _info(dtype: Any) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def _number(scale: Any) -> float:
+    return float(np.asarray(scale).item())

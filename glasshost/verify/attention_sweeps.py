@@ -1,0 +1,135 @@
+"""Each attention rule on random data, over the sizes and types that reach different kernels."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, product
+from typing import Any
+
+import numpy as np
+
+from glasshost.arrays.dtypes import FP8, numpy_dtype
+from glasshost.dispatch import options
+from glasshost.ops import Attention, PagedAttention, WriteCache
+from glasshost.ops.attention_problem import ATTENTION_TYPES
+from glasshost.verify.layouts import LAYOUTS
+from glasshost.verify.oracle import Mismatch
+from glasshost.verify.paging import paged
+from glasshost.verify.trial import Case, Trial
+
+_DECODE = [(1, 700), (1, 1), (1, 33), (1, 1100)]
+_MIXED = [(1, 300), (130, 130), (0, 9), (5, 77), (40, 200)]
+_HEADS = 6, 2
+
+_FEATURES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "not causal": {"causal": False},
+    "window": {"window": 37},
+    "softcap": {"softcap": 2.5, "scale": 0.5},
+    "sinks": {"sinks": np.array([-np.inf, -1, 0, 2, 5, 30], np.float32)},
+    "ALiBi": {"alibi_slopes": np.exp2(-np.arange(1, 7, dtype=np.float32))},
+}
+_EVERY_FEATURE = {key: x for each in _FEATURES.values() for key, x in each.items()}
+_GEOMETRIES = ((1, 1), (5, 7), (32, 33), (128, 64), (256, 16), (72, 256))
+
+
+def _random(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> PagedAttention:
+    normal = partial(trial.normal, dtype="float32")
+    return paged(lengths, normal, normal, normal, **{"heads": _HEADS, "padding": 2, **rest})
+
+
+def _paged(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> None:
+    trial.check(_random(trial, lengths, **rest))
+
+
+def _laid_out(trial: Trial, layout: str, dtype: str) -> None:
+    op = _random(trial, _MIXED[2:], dtype=dtype, index_dtype="int64", **_EVERY_FEATURE)
+    op.out = np.full(op.q.shape, np.nan, np.float32)
+    arrays = op.arrays().items()
+    trial.check(op.replacing({name: LAYOUTS[layout](x) for name, x in arrays}))
+
+
+def _nothing_to_do(trial: Trial) -> None:
+    for lengths in ([], [(0, 5)]):
+        trial.check(_random(trial, lengths, padding=0))
+        trial.check(_random(trial, lengths), equals=0)
+
+
+def _nan_that_counts(trial: Trial) -> None:
+    op = _random(trial, [(1, 40), (1, 40)])
+    op.k_cache[op.block_table[0, 1], 3, 0, 5] = op.v_cache[op.block_table[1, 0], 0, 1, 9] = np.nan
+    trial.check(op)
+
+
+def _batch_invariant(trial: Trial, others: list[tuple[int, int]]) -> None:
+    together = _random(trial, [(1, 4097), *others], dtype="bfloat16", heads=(2, 1), head_size=32)
+    first = {name: getattr(together, name)[:1] for name in ("q", "kv_lens", "block_table")}
+    alone = together.replacing({**first, "cu_seqlens_q": together.cu_seqlens_q[:2]})
+    with options(batch_invariant=True):
+        if trial.check(together)[0].tobytes() != trial.check(alone)[0].tobytes():
+            raise Mismatch("a request's bits depend on the requests beside it")
+
+
+def _unpaged(trial: Trial, layout: Any, dtype: str, mask: str = "", **rest: Any) -> None:
+    q, k, v = (trial.normal((2, *sides, 40), dtype) for sides in ((6, 35), (2, 70), (2, 70)))
+    if mask == "boolean":  # Left padding, whose keys hold anything.
+        rest["mask"] = np.arange(70) >= np.array([50, 0]).reshape(2, 1, 1, 1)
+        k[0, :, :50] = v[0, :, :50] = np.nan
+    elif mask == "additive":
+        rest["mask"] = trial.normal((6, 35, 70), dtype)
+        rest["mask"][:, 3] = rest["mask"][..., 9] = v[:, :, 9] = -np.inf
+    q, k, v = (x if layout == "bhld" else x.swapaxes(1, 2).copy() for x in (q, k, v))
+    trial.check(Attention(q, k, v, layout=layout, **rest))
+
+
+def _write(trial: Trial, dtype: str, cache_dtype: str) -> None:
+    k, v = (trial.normal((5, 3, 20), dtype) for _ in range(2))
+    k[0, 0, :4], k[1] = (6e4, -np.inf, np.nan, 500), np.nan
+    both = trial.normal((4, 3, 7, 40), "float32").astype(numpy_dtype(cache_dtype)).swapaxes(1, 2)
+    op = WriteCache(k, v, both[..., :20], both[..., 20:], np.array([27, -1, 0, 7, 13], np.int32))
+    trial.check_caches(op)
+    op.k_scale, op.v_scale = 3.0, np.array([0.01], np.float32)
+    trial.check_caches(op)
+    for slot in (28, -2, 27):
+        op.slots[-1] = slot
+        with options(checked=True), trial.rejects("slots"):
+            trial.check_caches(op)
+
+
+def attention_sweeps() -> Iterator[Case]:
+    def case(title: str, check: Any, op: str = "paged_attention", **rest: Any) -> Case:
+        return Case(title, partial(check, **rest), op=op)
+
+    def on_pages(title: str, **rest: Any) -> Iterator[Case]:
+        for kind, lengths in (("decode", _DECODE), ("mixed", _MIXED)):
+            dtype = next(dtypes)
+            yield case(
+                f"paged {kind}: {title}, {dtype}", _paged, lengths=lengths, dtype=dtype, **rest
+            )
+
+    dtypes = cycle(ATTENTION_TYPES)
+    for name, features in (_FEATURES | {"every feature": _EVERY_FEATURE}).items():
+        yield from on_pages(name, **features)
+    for size, page in _GEOMETRIES:
+        yield from on_pages(f"D = {size}, pages of {page}", head_size=size, page_size=page)
+    for fp8 in FP8:
+        yield from on_pages(fp8, cache_dtype=fp8, k_scale=0.7, v_scale=np.array(3, np.float32))
+    for layout, dtype in zip(LAYOUTS, dtypes, strict=False):
+        yield case(f"paged: {layout}, {dtype}", _laid_out, layout=layout, dtype=dtype)
+    yield case("paged: nothing to do", _nothing_to_do)
+    yield case("paged: NaN that counts", _nan_that_counts)
+    for name, others in (("63 others", [(1, 9 + i) for i in range(63)]), ("a prefill", [(99, 99)])):
+        yield case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)
+
+    forms: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "causal": {"causal": True},
+        "a boolean mask": {"mask": "boolean", "causal": True},
+        "an additive mask": {"mask": "additive", **_EVERY_FEATURE},
+    }
+    for (name, rest), layout in product(forms.items(), ("blhd", "bhld")):
+        title = f"attention {layout}: {name}, {(dtype := next(dtypes))}"
+        yield case(title, _unpaged, "attention", layout=layout, dtype=dtype, **rest)
+    for cache_dtype in (*ATTENTION_TYPES, *FP8):
+        dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype
+        title = f"write {dtype} to a cache of {cache_dtype}"
+        yield case(title, _write, "write_cache", dtype=dtype, cache_dtype=cache_dtype)

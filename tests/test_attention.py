@@ -1,0 +1,172 @@
+"""The attention ops on the CPU, beyond what the conformance suite holds them to."""
+
+import tracemalloc
+
+import jax.numpy as jnp
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import glasshost as gh
+from glasshost import verify
+from glasshost.cpu import attention
+from glasshost.dispatch.plugins import CALLS
+from glasshost.verify.paging import ramp
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, "float32")
+
+
+Q, K, V = normal(2, 6, 150, 16), normal(2, 2, 1100, 16), normal(2, 2, 1100, 16)[::-1].copy()
+MASKS = {"none": None, "boolean": normal(2, 1, 150, 1100) > 0, "additive": normal(150, 1100)}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_it_agrees_with_torch(mask):
+    q, k, v, mask = (x if x is None else torch.tensor(x) for x in (Q, K, V, MASKS[mask]))
+    expected = scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
+    result = gh.run(gh.Attention(q, k, v, layout="bhld", mask=mask, scale=0.3))
+    torch.testing.assert_close(result, expected)
+
+
+def test_causal_attention_with_sinks_agrees_with_mlx():
+    q, k, v, sinks = map(mx.array, (Q, K, V, normal(6) + 6))
+    expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25, mask="causal", sinks=sinks)
+    result = gh.run(gh.Attention(q, k, v, layout="bhld", causal=True, sinks=sinks))
+    assert mx.allclose(result, expected, atol=1e-5)
+
+
+def test_a_long_prefill_needs_no_square_array():
+    x = normal(1, 8192, 1, 8)
+    tracemalloc.start()
+    try:
+        gh.run(gh.Attention(x, x, x, layout="blhd", causal=True))
+        assert tracemalloc.get_traced_memory()[1] < 8192**2 / 4
+    finally:
+        tracemalloc.stop()
+
+
+def decode_step(library):
+    """Two ops that append one token to a request, and attend to it."""
+    cache = library.asarray(np.full((2, 4, 2, 1, 8), np.nan, "float32"))
+    k, v, q = (library.asarray(np.zeros((1, 1, 8), "float32")) for _ in range(3))
+    slots, kv_lens, starts, table = map(library.asarray, ([4], [1], [0, 1], [[1, 0]]))
+    write = gh.WriteCache(k, v, cache[:, :, 0], cache[:, :, 1], slots)
+    return write, gh.PagedAttention(
+        q, write.k_cache, write.v_cache, cu_seqlens_q=starts, kv_lens=kv_lens, block_table=table
+    )
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_plan_follows_lengths_that_are_edited_in_place(library):
+    write, attend = decode_step(library)
+    step = gh.plan(write, attend)
+    assert np.isnan(np.asarray(write.k_cache)).all()
+    for position, slot in enumerate([4, 5, 6, 7, 0, 1]):
+        write.v[...], write.slots[0], attend.kv_lens[0] = position, slot, position + 1
+        assert (step() == position / 2).all()
+
+
+def test_writing_gives_the_callers_caches_and_tells_autograd():
+    write, _ = decode_step(torch)
+    with_jax_slots = write.replacing({"slots": jnp.array([2])})
+    for call in (lambda: gh.run(write), gh.plan(write), lambda: gh.run(with_jax_slots)):
+        version = write.k_cache._version
+        k_cache, v_cache = call()
+        assert k_cache is write.k_cache
+        assert v_cache is write.v_cache
+        assert k_cache._version > version
+
+
+def test_overlap_is_refused_on_cached_writes_too():
+    write, _ = decode_step(np)
+    gh.run(write)
+    with pytest.raises(gh.OpError, match="k_cache: shares memory with v_cache"):
+        gh.run(write.replacing({"v_cache": write.k_cache}))
+
+
+def test_scalars_and_growing_lengths_reuse_the_dispatched_call():
+    op, known = ramp((1, 40), max_kv_len=33, softcap=9.0, v_scale=2.0), None
+    for op.max_kv_len, op.v_scale in ((33, 2.0), (64, 3.0)):
+        assert (gh.run(op) == 19.5 * op.v_scale).all()
+        known = known or len(CALLS)
+    assert len(CALLS) == known
+
+
+PAGED, WRITE = ramp((1, 4)), decode_step(np)[0]
+UNPAGED = gh.Attention(Q, K, V, layout="bhld")
+FROZEN = np.broadcast_to(WRITE.k_cache, WRITE.k_cache.shape)
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "value", "message"),
+    [
+        (PAGED, "q", PAGED.q[0], r"has shape \(2, 64\); expected \(tokens, Hq, D\)"),
+        (PAGED, "q", PAGED.q.astype("float64"), "has type float64"),
+        (PAGED, "k_cache", PAGED.k_cache.astype("float32"), "expected float16 or float8_e4m3fn"),
+        (PAGED, "v_cache", PAGED.v_cache[:1], "has shape"),
+        (PAGED, "kv_lens", [4], "expected a NumPy"),
+        (PAGED, "kv_lens", np.ones(1), "expected int32 or int64"),
+        (PAGED, "cu_seqlens_q", PAGED.kv_lens, r"expected \(2,\)"),
+        (PAGED, "block_table", None, "got None"),
+        (PAGED, "window", 0, "at least 1"),
+        (PAGED, "window", True, "at least 1"),
+        (PAGED, "max_kv_len", 4.0, "integer"),
+        (PAGED, "causal", 1, "True or False"),
+        (PAGED, "softcap", 0, "positive"),
+        (PAGED, "scale", np.nan, "finite"),
+        (PAGED, "sinks", np.zeros(3, "float32"), r"expected \(2,\)"),
+        (PAGED, "k_scale", None, "real number"),
+        (PAGED, "v_scale", np.ones(2, "float32"), "one float32"),
+        (PAGED, "out", PAGED.q, "shares memory with q"),
+        (UNPAGED, "layout", "bshd", "'blhd' or 'bhld'"),
+        (UNPAGED, "k", K[:1], r"expected \(2, Hkv, Lk, 16\)"),
+        (UNPAGED, "mask", np.ones((3, 1100), bool), "does not broadcast"),
+        (UNPAGED, "mask", np.ones(1100, "int64"), "expected bool or float32"),
+        (WRITE, "slots", np.array([0, 1]), r"expected \(1,\)"),
+        (WRITE, "k_scale", 0.0, "positive"),
+        (WRITE, "k_cache", FROZEN, "read-only"),
+    ],
+)
+def test_a_bad_argument_is_named_even_after_a_good_call(op, name, value, message):
+    gh.run(op)
+    with pytest.raises(gh.OpError, match=f"^{name}: .*{message}"):
+        gh.run(op.replacing({name: value}))
+
+
+def test_a_gpu_says_that_it_has_no_kernel():
+    explanation = gh.explain(PAGED, arch="sm_90")
+    assert explanation.candidate is None
+    assert explanation.refused["nvidia.simt"] == "does not compute paged_attention"
+
+
+def ignoring(name):
+    sound = attention._shape_scores
+    return "_shape_scores", lambda p, x, *rest: sound(p, {**x, name: 0 * x[name]}, *rest)
+
+
+def one_key_late():
+    sound = attention._shape_scores
+    return "_shape_scores", lambda p, x, scores, age, mask: sound(p, x, scores, age + 1, mask)
+
+
+@pytest.mark.parametrize(
+    ("fault", "case"),
+    [
+        (ignoring("softcap"), "mixed: softcap"),
+        (ignoring("alibi_slopes"), "decode: ALiBi"),
+        (one_key_late(), "mixed: plain"),
+        (one_key_late(), "decode: window"),
+        (("_cache_scale", lambda x, name: np.float32(1)), "decode: float8_e5m2,"),
+        (("FP8", ()), "to a cache of float8_e4m3fnuz"),
+        (("visible_keys", lambda p, positions, kv_len: range(kv_len)), "pages before the window"),
+    ],
+)
+def test_the_suite_catches_a_wrong_implementation(monkeypatch, fault, case):
+    only = [x for x in verify.cases() if case in x.name]
+    assert verify.check("cpu", only=only).ok
+    monkeypatch.setattr(attention, *fault)
+    assert verify.check("cpu", only=only).tallies["cpu.numpy"].failed
