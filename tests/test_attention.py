@@ -13,6 +13,7 @@ import glasshost as gh
 from glasshost import verify
 from glasshost.cpu import attention
 from glasshost.dispatch.plugins import CALLS
+from glasshost.verify.attention_oracle import attention_reference
 from glasshost.verify.paging import ramp
 
 
@@ -37,6 +38,14 @@ def test_causal_attention_with_sinks_agrees_with_mlx():
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25, mask="causal", sinks=sinks)
     result = gh.run(gh.Attention(q, k, v, layout="bhld", causal=True, sinks=sinks))
     assert mx.allclose(result, expected, atol=1e-5)
+
+
+def test_only_a_query_that_sees_no_key_gives_zeros():
+    q, k = np.ones((1, 2, 1, 1), "float32"), np.full((1, 1, 1, 1), -np.inf, "float32")
+    op = gh.Attention(q, k, q[:, :1], layout="blhd", causal=True)
+    for op.sinks in (None, np.array([np.nan], "float32")):
+        np.testing.assert_array_equal(gh.run(op).ravel(), [0, np.nan])
+        np.testing.assert_array_equal(attention_reference(op).values.ravel(), [0, np.nan])
 
 
 def test_a_long_prefill_needs_no_square_array():
@@ -121,6 +130,8 @@ FROZEN = np.broadcast_to(WRITE.k_cache, WRITE.k_cache.shape)
         (PAGED, "sinks", np.zeros(3, "float32"), r"expected \(2,\)"),
         (PAGED, "k_scale", None, "real number"),
         (PAGED, "v_scale", np.ones(2, "float32"), "one float32"),
+        (PAGED, "softcap", 3.4028236e38, "finite in float32"),
+        (WRITE, "v_scale", np.zeros(1, "float32"), "positive"),
         (PAGED, "out", PAGED.q, "shares memory with q"),
         (UNPAGED, "layout", "bshd", "'blhd' or 'bhld'"),
         (UNPAGED, "k", K[:1], r"expected \(2, Hkv, Lk, 16\)"),
@@ -161,6 +172,7 @@ def one_key_late():
         (one_key_late(), "mixed: plain"),
         (one_key_late(), "decode: window"),
         (("_cache_scale", lambda x, name: np.float32(1)), "decode: float8_e5m2,"),
+        (("_finite_or_zero", np.zeros_like), "large scores, float16"),
         (("FP8", ()), "to a cache of float8_e4m3fnuz"),
         (("visible_keys", lambda p, positions, kv_len: range(kv_len)), "pages before the window"),
     ],

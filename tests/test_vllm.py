@@ -44,6 +44,7 @@ def call(cache_dtype=torch.float32, **changes):
         ({"causal": False}, [3.5, 2, 2]),
         ({"cache_dtype": torch.float8_e4m3fn}, [7, 3, 4]),
         ({"cache_dtype": torch.float8_e4m3fn, "v_descale": None}, [3.5, 1.5, 2]),
+        ({"mm_prefix_range": None, "mm_prefix_clamp_sliding_window": True}, [3.5, 1.5, 2]),
         ({"sinks": torch.zeros(4)}, [28 / 9, 6 / 5, 10 / 6]),
         ({"chunk_lookback": -1, "qq_bias": None, "seq_threshold_3D": 16}, [3.5, 1.5, 2]),
     ],
@@ -70,3 +71,12 @@ def test_its_conventions(changes, expected):
 def test_what_it_does_not_implement_is_refused(changes):
     with pytest.raises(gh.UnsupportedError, match=f"^{next(iter(changes))}: "):
         call(**changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("window_size", None), ("window_size", (-2, -1)), ("softcap", np.array([1, 2]))],
+)
+def test_a_bad_argument_is_named(name, value):
+    with pytest.raises(gh.OpError, match=f"^{name}: "):
+        call(**{name: value})

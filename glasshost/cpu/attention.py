@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import FP8
 from glasshost.ops.attention_problem import AttentionProblem, PagedProblem, WriteCacheProblem
+from glasshost.ops.checks import positive
 from glasshost.ops.indices import paged_requests, visible_keys, written_tokens
 
 Floats = NDArray[Any]
@@ -31,6 +32,7 @@ class _Request(NamedTuple):
 
 def attend(problem: AttentionProblem, x: Arguments) -> None:
     if isinstance(problem, PagedProblem):
+        _check_scales(x)
         requests = _paged(problem, x)
         first, end = x["cu_seqlens_q"][[0, -1]]
         x["out"][:first] = x["out"][end:] = 0
@@ -42,6 +44,7 @@ def attend(problem: AttentionProblem, x: Arguments) -> None:
 
 
 def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
+    _check_scales(x)
     pages, page_size = x["k_cache"].shape[:2]
     tokens = written_tokens(x["slots"], pages * page_size)
     places = np.divmod(x["slots"][tokens], page_size)
@@ -95,6 +98,7 @@ def _attend_rows(p: AttentionProblem, x: Arguments, request: _Request, rows: ran
         peak[...] = x["sinks"].reshape(*groups, 1, 1)
     total = np.exp(peak - _finite_or_zero(peak))
     sums = np.zeros((*groups, len(rows), p.head_size), np.float32)
+    sees_any = np.zeros(peak.shape, bool)
 
     for keys in _tiles(visible_keys(p, positions, request.kv_len), _KEYS):
         k, v = map(_heads_first, request.fetch(keys))
@@ -103,6 +107,7 @@ def _attend_rows(p: AttentionProblem, x: Arguments, request: _Request, rows: ran
         if mask is not None:
             mask = mask[:, rows.start : rows.stop, keys.start : keys.stop].reshape(scores.shape)
         seen = _shape_scores(p, x, scores, np.subtract.outer(positions, keys), mask)
+        sees_any |= seen.any(axis=-1, keepdims=True)
         if mask is not None:  # What no query sees may be NaN, and 0 x NaN is NaN.
             v[~seen.any(axis=(1, 2))] = 0
 
@@ -112,7 +117,7 @@ def _attend_rows(p: AttentionProblem, x: Arguments, request: _Request, rows: ran
         total = total * decay + weights.sum(axis=-1, keepdims=True)
         sums = sums * decay + (weights.reshape(p.kv_heads, -1, len(keys)) @ v).reshape(sums.shape)
 
-    result = np.where(total == 0, np.float32(0), sums / total * _cache_scale(x, "v"))
+    result = np.where(sees_any, sums / total * _cache_scale(x, "v"), np.float32(0))
     return result.reshape(p.heads, len(rows), p.head_size).swapaxes(0, 1)
 
 
@@ -145,6 +150,11 @@ def _heads_first(x: Floats) -> Floats:
 
 def _finite_or_zero(peak: Floats) -> Floats:
     return np.where(peak == -np.inf, np.float32(0), peak)
+
+
+def _check_scales(x: Arguments) -> None:
+    for name in x.keys() & {"k_scale", "v_scale"}:
+        positive(name, x[name].item())
 
 
 def _cache_scale(x: Arguments, name: str) -> np.float32:

@@ -32,7 +32,9 @@ class Numpy(Candidate[Any]):
         if isinstance(problem, GemmProblem):
             return gemm_recipe(self.name, problem)
         function, algorithm = _ON_HEADS[problem.op]
-        return Recipe(self.name, problem, (_Call(function),), details={"algorithm": algorithm})
+        copies = ("inputs: copied to float32, a part at a time",)
+        details = {"algorithm": algorithm}
+        return Recipe(self.name, problem, (_Call(function),), details=details, copies=copies)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from glasshost.arrays import Array
 from glasshost.arrays.dtypes import FP8
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run
-from glasshost.errors import UnsupportedError
+from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import PagedAttention
-from glasshost.ops.checks import is_array
+from glasshost.ops.checks import finite, is_array
 
-# They steer vLLM's own kernels, and change no result.
+# They steer vLLM's own kernels, or qualify an option that we refuse, and so change no result.
 _IGNORED = {
+    "mm_prefix_clamp_sliding_window",
     "num_par_softmax_segments",
     "seq_threshold_3D",
     "softmax_segm_expsum",
@@ -56,7 +57,6 @@ def unified_attention(
         raise UnsupportedError("sinks: beside them vLLM's ALiBi has another origin than ours")
 
     is_fp8 = view_of(k, "k")[0].layout.dtype in FP8
-    left, _ = window_size  # Both callers' own kernels read only this one.
     op = PagedAttention(
         q,
         k,
@@ -68,8 +68,8 @@ def unified_attention(
         max_kv_len=max_seqlen_k,
         causal=causal,
         scale=softmax_scale,
-        window=None if left == -1 else left + 1,
-        softcap=softcap or None,
+        window=_window(window_size),
+        softcap=None if softcap is None else finite("softcap", softcap) or None,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
         k_scale=_one_scale("k_descale", k_descale) if is_fp8 else 1.0,
@@ -79,6 +79,13 @@ def unified_attention(
     return run(op)
 
 
+def _window(window_size: object) -> int | None:
+    match window_size:  # Both callers' own kernels read only the left side.
+        case (int(left), _) if left >= -1:
+            return left + 1 or None
+    raise OpError(f"window_size: expected (left, right), with -1 for none; got {window_size!r}")
+
+
 def _one_scale(name: str, descale: Array) -> Array:
     """vLLM passes one number, expanded to `[requests, Hkv]`."""
     if not is_array(descale):
@@ -86,4 +93,6 @@ def _one_scale(name: str, descale: Array) -> Array:
     layout = view_of(descale, name)[0].layout
     if layout.span[1] - layout.span[0] > layout.itemsize:
         raise UnsupportedError(f"{name}: glasshost takes one scale for the whole cache")
-    return descale[(slice(1),) * len(layout.shape) or ...] if layout.size else 1.0
+    if layout.size == 1:
+        return descale
+    return descale[(slice(1),) * len(layout.shape)] if layout.size else 1.0

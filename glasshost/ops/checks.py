@@ -1,6 +1,5 @@
 """Checks on an op's arguments. Each error starts with the argument's name."""
 
-import math
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from glasshost.errors import OpError
 from glasshost.ops.activation import real_number
 
 INDICES = ("int32", "int64")
+_SMALLEST, _LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
 
 
 def require(
@@ -47,14 +47,14 @@ def count(name: str, value: Any, least: int) -> int | None:
 def finite(name: str, value: object) -> float:
     """Kernels take it as a float32."""
     number = real_number(name, value)
-    if not abs(number) < 2.0**128:
+    if not abs(number) <= _LARGEST:
         raise OpError(f"{name}: expected a number that is finite in float32; got {number}")
     return number or 0.0
 
 
 def positive(name: str, value: object) -> float:
-    if (number := finite(name, value)) < math.ldexp(1, -126):
-        raise OpError(f"{name}: expected a positive number; got {number}")
+    if (number := finite(name, value)) < _SMALLEST:
+        raise OpError(f"{name}: expected a positive number, at least 2^-126; got {number}")
     return number
 
 

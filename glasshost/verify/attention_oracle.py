@@ -19,7 +19,7 @@ def attention_reference(op: Attention | PagedAttention) -> Reference:
     with np.errstate(all="ignore"):
         for place, head, k, v, mask in _paged(op) if isinstance(op, PagedAttention) else _dense(op):
             values[place], slack[place] = _one_head(op, head, op.q[place].astype(float), k, v, mask)
-    return Reference(values, slack)
+    return Reference(values, slack, unspecified=(slack == np.inf) & np.isfinite(values))
 
 
 def cache_references(op: WriteCache) -> Iterator[Reference]:
@@ -36,7 +36,7 @@ def cache_references(op: WriteCache) -> Iterator[Reference]:
         yield Reference(values, slack)
 
 
-# Where one head's queries are in q, its number, its keys and values, and its mask.
+# Where one head's queries are in q, its number, its keys and values, and every head's mask.
 _Head = tuple[tuple[Any, ...], int, Values, Values, Values | None]
 
 
@@ -62,7 +62,7 @@ def _dense(op: Attention) -> Iterator[_Head]:
     masks = None if op.mask is None else np.broadcast_to(op.mask, (len(op.q), heads, *lengths))
     for b, head in np.ndindex(len(op.q), heads):
         k, v = (x[place(b, head // (heads // kv_heads))].astype(float) for x in (op.k, op.v))
-        yield place(b, head), head, k, v, None if masks is None else masks[b, head]
+        yield place(b, head), head, k, v, None if masks is None else masks[b]
 
 
 def _one_head(
@@ -79,28 +79,41 @@ def _one_head(
     terms = [scores]
     if op.alibi_slopes is not None:
         terms.append(float(op.alibi_slopes[head]) * (j - p))
-    seen = ((j <= p) | (not op.causal)) & (abs(p - j) < (op.window or np.inf))
-    if mask is not None and mask.dtype == bool:
-        seen &= mask
-    elif mask is not None:
-        terms.append(mask.astype(float))
-        seen &= terms[-1] != -np.inf
+    seen = counted = ((j <= p) | (not op.causal)) & (abs(p - j) < (op.window or np.inf))
+    if mask is not None:
+        allowed = mask if mask.dtype == bool else mask.astype(float) != -np.inf
+        seen, counted = seen & allowed[head], seen & allowed.any(axis=0)
+        if mask.dtype != bool:
+            terms.append(mask[head].astype(float))
 
     sink = np.full((len(q), 1), -np.inf if op.sinks is None else float(op.sinks[head]))
     logits = np.hstack([np.where(seen, sum(terms), -np.inf), sink])
     peak = logits.max(axis=1, keepdims=True)
-    relative = np.where(logits == -np.inf, 0, np.exp(logits - peak))
-    weights = relative[:, :-1] / np.maximum(relative.sum(axis=1, keepdims=True), 1)
-    v = np.where(np.any(seen, axis=0, keepdims=True).T, v, 0)
+    relative = np.exp(logits - peak)
+    weights = relative[:, :-1] / relative.sum(axis=1, keepdims=True)
+    weights[~np.any(seen, axis=1)] = 0
 
     # A logit's error is its weight's relative error, in the numerator and in the denominator.
     error = error + 4 * _ROUNDOFF * (sum(map(abs, terms)) + abs(peak) + 1)
     error = np.where(weights > 0, np.expm1(np.minimum(error, 50)), 0)
     error += (weights * error).sum(axis=1, keepdims=True) + 4 * math.sqrt(len(k)) * _ROUNDOFF
-    # Weights may be rounded to q's type, and matrix units may flush its subnormals.
-    info = _info(op.q.dtype)
-    error += float(info.eps) + (relative[:, :-1] < float(info.smallest_normal))
-    return weights @ v, (weights * error) @ abs(v)
+    # Both may have the weights rounded to q's type, unless all are 1, and its subnormals flushed.
+    info, is_uneven = _info(op.q.dtype), ((relative > 0) & (relative < 1)).any(1, keepdims=True)
+    error += float(info.eps) * is_uneven + (relative[:, :-1] < float(info.smallest_normal))
+    return _weighted(v, weights, weights * error, seen, np.any(counted, axis=0))
+
+
+def _weighted(
+    v: Values, weights: Values, errors: Values, seen: Values, counts: Values
+) -> tuple[Values, Values]:
+    """A NaN or Inf must reach the queries that see it, and may reach the others if it counts."""
+    is_special = ~np.isfinite(v)
+    ordinary = np.where(is_special, 0, v)
+    reached = seen @ is_special
+    values = np.where(
+        reached, weights @ np.where(np.any(seen, 0)[:, None], v, 0), weights @ ordinary
+    )
+    return values, np.where(counts @ is_special, np.inf, errors @ abs(ordinary))
 
 
 def _info(dtype: Any) -> Any:

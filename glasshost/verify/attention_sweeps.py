@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle, product
+from itertools import cycle, permutations, product
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from glasshost.dispatch import options
 from glasshost.ops import Attention, PagedAttention, WriteCache
 from glasshost.ops.attention_problem import ATTENTION_TYPES
 from glasshost.verify.layouts import LAYOUTS
-from glasshost.verify.oracle import Mismatch
-from glasshost.verify.paging import paged
+from glasshost.verify.oracle import Mismatch, Values
+from glasshost.verify.paging import paged, zeros
 from glasshost.verify.trial import Case, Trial
 
 _DECODE = [(1, 700), (1, 1), (1, 33), (1, 1100)]
@@ -44,8 +44,40 @@ def _paged(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> None:
 def _laid_out(trial: Trial, layout: str, dtype: str) -> None:
     op = _random(trial, _MIXED[2:], dtype=dtype, index_dtype="int64", **_EVERY_FEATURE)
     op.out = np.full(op.q.shape, np.nan, np.float32)
+    op.q, op.cu_seqlens_q = np.roll(op.q, 1, axis=0), op.cu_seqlens_q + 1  # Padding in front too.
     arrays = op.arrays().items()
     trial.check(op.replacing({name: LAYOUTS[layout](x) for name, x in arrays}))
+
+
+def _large_scores(trial: Trial, lengths: list[tuple[int, int]], dtype: str) -> None:
+    """Near 200 on one KV head and -200 on the other, and highest at the last keys."""
+
+    def with_first(shape: tuple[int, ...], first: Any) -> Values:
+        values = trial.normal(shape, "float32") / 3
+        values[..., 0] = first
+        return values
+
+    def keys(shape: tuple[int, ...]) -> Values:
+        return with_first(shape, np.linspace(-3, 0, shape[0])[:, None] + [200, -200])
+
+    queries, values = partial(with_first, first=1), partial(trial.normal, dtype="float32")
+    trial.check(paged(lengths, queries, keys, values, heads=_HEADS, dtype=dtype, scale=1))
+
+
+def _rounds_once(trial: Trial, dtype: str) -> None:
+    """Every weight is exactly 1, so only the last rounding is allowed for."""
+
+    def values(shape: tuple[int, ...]) -> Values:
+        return abs(trial.integers(shape, "float32")) * 3
+
+    trial.check(paged([(1, 3000), (9, 2100)], zeros, zeros, values, dtype=dtype))
+
+
+def _long_mask(trial: Trial) -> None:
+    q, k, v = (trial.normal((1, 2, length, 16), "float16") for length in (140, 1100, 1100))
+    mask = trial.normal((2, 140, 1100), "float32") > 1
+    v[0, 0, 1050, 3] = np.nan
+    trial.check(Attention(q, k, v, layout="bhld", mask=mask, causal=True))
 
 
 def _nothing_to_do(trial: Trial) -> None:
@@ -87,8 +119,8 @@ def _write(trial: Trial, dtype: str, cache_dtype: str) -> None:
     both = trial.normal((4, 3, 7, 40), "float32").astype(numpy_dtype(cache_dtype)).swapaxes(1, 2)
     op = WriteCache(k, v, both[..., :20], both[..., 20:], np.array([27, -1, 0, 7, 13], np.int32))
     trial.check_caches(op)
-    op.k_scale, op.v_scale = 3.0, np.array([0.01], np.float32)
-    trial.check_caches(op)
+    for op.k_scale, op.v_scale in permutations([3.0, np.array([0.01], np.float32)]):
+        trial.check_caches(op)
     for slot in (28, -2, 27):
         op.slots[-1] = slot
         with options(checked=True), trial.rejects("slots"):
@@ -113,6 +145,11 @@ def attention_sweeps() -> Iterator[Case]:
         yield from on_pages(f"D = {size}, pages of {page}", head_size=size, page_size=page)
     for fp8 in FP8:
         yield from on_pages(fp8, cache_dtype=fp8, k_scale=0.7, v_scale=np.array(3, np.float32))
+    scales = {"k_scale": np.array([1.7], np.float32), "v_scale": 0.3}
+    yield from on_pages("FP8 and every feature", cache_dtype=FP8[0], **scales, **_EVERY_FEATURE)
+    for dtype, lengths in (("float16", _DECODE), ("bfloat16", _MIXED)):
+        yield case(f"paged: large scores, {dtype}", _large_scores, lengths=lengths, dtype=dtype)
+        yield case(f"paged: one rounding, {dtype}", _rounds_once, dtype=dtype)
     for layout, dtype in zip(LAYOUTS, dtypes, strict=False):
         yield case(f"paged: {layout}, {dtype}", _laid_out, layout=layout, dtype=dtype)
     yield case("paged: nothing to do", _nothing_to_do)
@@ -129,6 +166,7 @@ def attention_sweeps() -> Iterator[Case]:
     for (name, rest), layout in product(forms.items(), ("blhd", "bhld")):
         title = f"attention {layout}: {name}, {(dtype := next(dtypes))}"
         yield case(title, _unpaged, "attention", layout=layout, dtype=dtype, **rest)
+    yield case("attention: a mask over many tiles", _long_mask, "attention")
     for cache_dtype in (*ATTENTION_TYPES, *FP8):
         dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype
         title = f"write {dtype} to a cache of {cache_dtype}"

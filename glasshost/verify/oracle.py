@@ -26,6 +26,8 @@ class Reference(NamedTuple):
     values: Values
     # For each element, the error allowed before the one rounding to the result's type.
     slack: Values
+    # The elements that may be anything.
+    unspecified: Values | np.bool_ = np.False_
 
 
 def reference(op: Gemm | Gemv) -> Reference:
@@ -77,7 +79,7 @@ def compare(result: Values, expected: Reference, *, exact: bool = False) -> None
 
     With `exact`, the only allowed value is the reference's own.
     """
-    values, slack = expected
+    values, slack, unspecified = expected
     if result.shape != values.shape:
         raise Mismatch(f"the result has shape {result.shape}; expected {values.shape}")
     with np.errstate(all="ignore"):
@@ -85,6 +87,7 @@ def compare(result: Values, expected: Reference, *, exact: bool = False) -> None
         low, high = (round_to(values + sign * slack, result.dtype) for sign in (-1, 1))
         got = result.astype(values.dtype)
         wrong = np.where(np.isnan(values), ~np.isnan(got), ~((low <= got) & (got <= high)))
+        wrong &= ~unspecified
     if wrong.any():
         first = tuple(int(i) for i in np.argwhere(wrong)[0])
         raise Mismatch(
