@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import re
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 import glasshost as gh
 from glasshost import verify
 from glasshost.cpu.candidate import Numpy
+from glasshost.dispatch import forget_decisions
+from glasshost.dispatch.call import Call
 from glasshost.plugin import Plugin, Recipe
 from glasshost.verify.oracle import round_to
 
@@ -113,3 +116,19 @@ def test_the_oracle_rounds_as_numpy_does(dtype):
 def test_case_names_are_unique():
     names = [case.name for case in verify.cases()]
     assert len(names) == len(set(names))
+
+
+def test_a_guard_that_cached_calls_skip_is_caught(monkeypatch):
+    sound = Call.__init__
+
+    def without_guard(call, *arguments):
+        sound(call, *arguments)
+        call.guard = SimpleNamespace(check=lambda addresses: None)
+
+    only = [case for case in verify.cases() if case.name == "out that overlaps"]
+    monkeypatch.setattr(Call, "__init__", without_guard)
+    forget_decisions()
+    try:
+        assert not verify.check("cpu", only=only).ok
+    finally:
+        forget_decisions()

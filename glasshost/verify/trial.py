@@ -15,7 +15,7 @@ from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run, to_device
 from glasshost.dispatch.operands import Operands
-from glasshost.errors import OpError
+from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
 from glasshost.plugin import Device, FunctionalDevice
 from glasshost.verify.attention_oracle import attention_reference, cache_references
@@ -101,12 +101,14 @@ class Trial:
         return result
 
     def _results(self, op: Op) -> list[Values]:
-        if not self.device.target.has_types_of(Operands(op).problem):
-            raise Inexpressible(f"{self.device.name} has no float64")
         if self._library == "mlx":
             return [self._run_lazily(op)]
         device = self.device if self._library == "numpy" else None
-        result = run(op, device=device, candidate=self._candidate)
+        try:  # Nothing validates the op before this, or a cached call's checks would go untested.
+            result = run(op, device=device, candidate=self._candidate)
+        except UnsupportedError:
+            self._require_expressible(op)
+            raise
         results, arrays = (result,) if op.has_out else result, op.arrays()
         for name, x in zip(op.written, results, strict=True):
             if type(x) is not type(arrays[op.operands[0]]) or x is not arrays.get(name, x):
@@ -134,8 +136,13 @@ class Trial:
             raise Inexpressible("torch has no negative strides")
         return converted[flips]
 
+    def _require_expressible(self, op: Op) -> None:
+        if not self.device.target.has_types_of(Operands(op).problem):
+            raise Inexpressible(f"{self.device.name} has no float64")
+
     def _run_lazily(self, op: Any) -> Values:
         """On MLX's views of the arrays. It takes no `out`, so that is filled here."""
+        self._require_expressible(op)  # It also checks `out`, which `run` will not see.
         lend = cast(FunctionalDevice, self.device).lend
         lazy = op.replacing(
             {name: lend(x, *view_of(x, name)).array for name, x in op.arrays().items()}
