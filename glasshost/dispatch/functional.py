@@ -1,13 +1,13 @@
 """Calls on a device whose kernels return new arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, View
 from glasshost.dispatch.call import Call, known_library
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
-from glasshost.plugin import Device, FunctionalDevice, Launch, Recipe, Slot, Values
+from glasshost.plugin import Device, FunctionalDevice, Launch, Recipe, Slot, Stride, Values
 
 
 class FunctionalCall(Call):
@@ -51,6 +51,20 @@ class FunctionalCall(Call):
 def functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
     if not operands.is_lazy:
         return ["out: computed in a new array, then copied"]
-    if any(isinstance(step, Launch) for step in recipe.steps):
-        return ["inputs: MLX copies any that turns out not to be row-contiguous"]
+    launches = [step for step in recipe.steps if isinstance(step, Launch)]
+    if not any(isinstance(x, Stride) for launch in launches for x in launch.arguments):
+        return ["inputs: MLX copies any that turns out not to be row-contiguous"] * bool(launches)
+    if copied := ", ".join(_made_contiguous(operands, launches)):
+        return [
+            f"{copied}: MLX copies any that is not row-contiguous, or is part of a larger array"
+        ]
     return []
+
+
+def _made_contiguous(operands: Operands, launches: Sequence[Launch]) -> Iterator[str]:
+    """The lazy operands that some launch cannot read at their own strides."""
+    for name, alias in zip(operands.op.operands, operands.problem.operands, strict=True):
+        if (layout := operands.layouts.get(name)) and any(
+            alias in x.addresses and x.stride_axes(alias, layout.shape) is None for x in launches
+        ):
+            yield name

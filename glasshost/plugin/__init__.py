@@ -10,7 +10,15 @@ from glasshost.plugin.candidate import GENERIC, SPECIALISED, Candidate, Choice
 from glasshost.plugin.compiler import RuntimeCompiler, library_build
 from glasshost.plugin.device import Absent, Device
 from glasshost.plugin.gpu import GpuApi, GpuDevice, GpuFleet
-from glasshost.plugin.kernel import ArgumentBlock, ArgumentBuffer, Constant, Kernel, Launch, Value
+from glasshost.plugin.kernel import (
+    ArgumentBlock,
+    ArgumentBuffer,
+    Constant,
+    Kernel,
+    Launch,
+    Stride,
+    Value,
+)
 from glasshost.plugin.recipe import Declined, Frame, Launcher, Recipe, Step, Values
 from glasshost.plugin.runner import Runner
 from glasshost.plugin.target import Target
@@ -52,6 +60,7 @@ __all__ = [
     "RuntimeCompiler",
     "Slot",
     "Step",
+    "Stride",
     "Target",
     "UnifiedDevice",
     "Value",

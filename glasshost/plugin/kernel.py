@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from glasshost.arrays import Layout
 from glasshost.plugin.recipe import Frame, Launcher, Values
 
 if TYPE_CHECKING:
@@ -40,6 +41,23 @@ class Constant(NamedTuple):
     type: str = "int64"
 
 
+class Stride(NamedTuple):
+    """An operand's stride along one axis, as the problem has it, or 0 for an axis of size 1.
+
+    It is an int64 `Constant`, except that a lazy array's real stride takes its place.
+    """
+
+    operand: str
+    value: int
+
+    @property
+    def type(self) -> str:
+        return "int64"
+
+
+Argument = Value | Constant | Stride
+
+
 @dataclass(frozen=True)
 class Launch:
     """A recipe step that launches one kernel."""
@@ -47,7 +65,7 @@ class Launch:
     kernel: Kernel
     blocks: int
     threads: int
-    arguments: tuple[Value | Constant, ...]
+    arguments: tuple[Argument, ...]
     shared_memory: int = 0
     # The grid is `blocks` wide and this high.
     block_rows: int = 1
@@ -55,21 +73,39 @@ class Launch:
     def prepare(self, device: "Device", frame: Frame) -> Launcher:
         return device.launcher(self, ArgumentBlock(self.arguments, frame))
 
+    @property
+    def addresses(self) -> list[str]:
+        """The names of the operands and the scratch that it takes, in order."""
+        return [x.name for x in self.arguments if isinstance(x, Value) and x.type == "address"]
+
+    def stride_axes(self, operand: str, shape: tuple[int, ...]) -> dict[int, int] | None:
+        """The axis that each `Stride` of a lazy operand stands for, by its value.
+
+        None unless there is one for every axis longer than 1: the operand must be contiguous.
+        """
+        given = {x.value for x in self.arguments if isinstance(x, Stride) and x.operand == operand}
+        strides = Layout.contiguous(shape, "uint8").strides
+        axes = {stride: axis for axis, stride in enumerate(strides) if shape[axis] > 1}
+        return axes if given and given >= axes.keys() else None
+
 
 class ArgumentBlock:
     """A launch's arguments as one C struct: `struct.pack(format, *pick(values + constants))`."""
 
-    def __init__(self, arguments: Sequence[Value | Constant], frame: Frame) -> None:
+    def __init__(self, arguments: Sequence[Argument], frame: Frame) -> None:
         self.frame = frame
         self.format = "@"
         self.constants: tuple[bytes, ...] = ()
+        # Where each argument starts, in bytes.
+        self.offsets: list[int] = []
         places: list[int] = []
         # Neighbouring constants are packed now, into one field, so that a call packs few.
         pending = b""
         for argument in (*arguments, None):
-            if isinstance(argument, Constant):
+            if isinstance(argument, Constant | Stride):
                 field = struct.pack(_CODES[argument.type], argument.value)
                 padding = -(struct.calcsize(self.format) + len(pending)) % len(field)
+                self.offsets.append(struct.calcsize(self.format) + len(pending) + padding)
                 pending += bytes(padding) + field
                 continue
             if pending:
@@ -78,7 +114,8 @@ class ArgumentBlock:
                 places.append(-len(self.constants))
                 pending = b""
             if argument is not None:
-                self.format += _CODES[argument.type]
+                self.format += (code := _CODES[argument.type])
+                self.offsets.append(struct.calcsize(self.format) - struct.calcsize(code))
                 places.append(frame.index(argument.name))
         self.pick: Callable[[Values], Sequence[Any]] = (
             itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]

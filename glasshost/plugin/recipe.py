@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from glasshost.plugin.device import Device
 
 # What differs from call to call: operand addresses (0 if absent), scalars, scratch addresses.
-# On a functional device each operand is a `Slot`.
+# On a functional device each operand and scratch buffer is a `Slot`.
 Values = tuple[Any, ...]
 
 # A prepared step. It takes a call's values and a stream, and may run on many threads at once.
@@ -31,6 +31,8 @@ class Frame:
         # Whether the steps are being prepared in the middle of a graph capture.
         self.capturing = capturing
         self._names = [*problem.operands, *problem.scalars]
+        # The bytes that were asked for, by name.
+        self.scratch: dict[str, int] = {}
         self.scratch_offsets: list[int] = []
         self.scratch_bytes = 0
 
@@ -40,6 +42,7 @@ class Frame:
     def reserve(self, name: str, nbytes: int) -> int:
         """Add a scratch buffer and return its index. It holds garbage when a call begins."""
         self._names.append(name)
+        self.scratch[name] = nbytes
         self.scratch_offsets.append(self.scratch_bytes)
         self.scratch_bytes += -(-max(nbytes, 1) // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         return len(self._names) - 1

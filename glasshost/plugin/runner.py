@@ -5,6 +5,7 @@ import copy
 from glasshost.arrays import Buffer
 from glasshost.plugin.device import Device
 from glasshost.plugin.recipe import Frame, Launcher, Recipe, Values
+from glasshost.plugin.unified import Slot
 
 # Scratch that a graph has captured. Nothing tells us when the graph goes, so it is kept for good.
 _captured: set[Buffer] = set()
@@ -23,9 +24,12 @@ class Runner:
         self._launchers = [step.prepare(device, frame) for step in steps]
         self._offsets = frame.scratch_offsets
         self._device = device
-        self.scratch_bytes = frame.scratch_bytes if steps else 0
+        # On a functional device the steps make their own scratch, as they do the result.
+        self.scratch_bytes = frame.scratch_bytes if steps and not device.target.is_functional else 0
         if self.scratch_bytes:
             self.run = self._run_on_borrowed_scratch
+        elif steps and self._offsets:
+            self.run = self._run_on_new_slots
         else:
             self.run = self._launchers[0] if len(steps) == 1 else self._run_steps
 
@@ -47,6 +51,9 @@ class Runner:
     def _run_steps(self, values: Values, stream: int) -> None:
         for launcher in self._launchers:
             launcher(values, stream)
+
+    def _run_on_new_slots(self, values: Values, stream: int) -> None:
+        self._run_steps((*values, *(Slot() for _ in self._offsets)), stream)
 
     def _run_on_borrowed_scratch(self, values: Values, stream: int) -> None:
         # No two threads or streams get the same, and a captured graph owns its own.

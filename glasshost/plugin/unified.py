@@ -53,6 +53,8 @@ class Slot:
     array: Any = None
     # Its strides are known only when it is evaluated. The problem has it as contiguous.
     is_lazy: bool = False
+    # The operand's type, if it may not be the array's: that holds the bits of a type it lacks.
+    dtype: str | None = None
 
 
 class FunctionalDevice(UnifiedDevice):

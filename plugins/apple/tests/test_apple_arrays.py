@@ -9,8 +9,6 @@ import torch
 
 import glasshost as gh
 from glasshost import bench
-from glasshost.arrays import METAL, torch_arrays
-from glasshost.bench import timing
 
 CANDIDATES = ["apple.simt", "apple.tiled", "apple.mlx"]
 on_mocks = pytest.mark.skipif(sys.platform == "darwin", reason="it looks inside the mock")
@@ -136,20 +134,6 @@ def test_timing_covers_the_evaluation_of_a_lazy_result(metal):
     assert metal.time(work, 0)() > 0
     if metal.mocked:
         assert len(metal.metal.history) == 2  # The trial compilation, and the work.
-
-
-@pytest.fixture
-def mps(metal, monkeypatch):
-    """torch's name for the device. On a mock, its CPU tensors pass for MPS ones."""
-    if not metal.mocked:
-        return "mps"
-    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
-    monkeypatch.setattr(torch_arrays, "_place", lambda device, role: METAL)
-    for module in (torch_arrays, timing):
-        monkeypatch.setattr(module, "torch_device", lambda place: "cpu")
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(torch.mps, "synchronize", lambda: metal.metal.history.append("wait"))
-    return "cpu"
 
 
 @pytest.mark.parametrize("candidate", CANDIDATES)

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glass_apple.architectures import MAX_DIMENSION, OLDEST_GENERATION, chip, typical_target
+from glass_apple.inputs import is_fp8, mlx_type, shape_for_bytes
 from glass_apple.kernels import MetalKernel
 from glass_apple.runtime import mlx_errors
-from glasshost.kit import ceil_div
 from glasshost.plugin import (
     METAL,
     Absent,
@@ -30,8 +30,6 @@ from glasshost.plugin import (
     View,
 )
 
-# An allocation has rows of this many bytes, since one dimension of an MLX array has 31 bits.
-_ROW_BYTES = 256
 _FIRST_MACOS_WITH_NAX = (26, 2)
 
 
@@ -63,9 +61,9 @@ class MetalDevice(FunctionalDevice):
         return None if library == "Metal" else f"the plugin of metal does not provide {library}"
 
     def allocate(self, nbytes: int) -> int:
-        _require_countable(rows := ceil_div(nbytes, _ROW_BYTES))
+        _require_countable(*(shape := shape_for_bytes(nbytes)))
         with mlx_errors:
-            block = mx.empty((rows, _ROW_BYTES), mx.uint8)
+            block = mx.empty(shape, mx.uint8)
             mx.eval(block)
             address: int = np.asarray(block).ctypes.data
         self._blocks[address] = block
@@ -80,9 +78,9 @@ class MetalDevice(FunctionalDevice):
         layout = view.layout
         _require_countable(*layout.shape)
         with mlx_errors:
-            dtype = getattr(mx, "bool_" if layout.dtype == "bool" else layout.dtype)
+            dtype = mlx_type(layout.dtype)
             if layout.size == 0:
-                return Slot(mx.zeros(layout.shape, dtype))
+                return Slot(mx.zeros(layout.shape, dtype), dtype=layout.dtype)
             if isinstance(storage, Buffer):
                 if storage.address not in self._blocks:
                     raise DeviceError("the array belongs to another Metal device than the present")
@@ -90,7 +88,8 @@ class MetalDevice(FunctionalDevice):
                 first = (view.address - storage.address) // layout.itemsize
             else:
                 whole, first = _from_torch(array, layout), array.storage_offset()
-            return Slot(mx.as_strided(whole, layout.shape, _plain_strides(layout), first))
+            strided = mx.as_strided(whole, layout.shape, _plain_strides(layout), first)
+        return Slot(strided, dtype=layout.dtype)
 
     def read(self, slot: Slot) -> NDArray[Any]:
         with mlx_errors:
@@ -99,7 +98,7 @@ class MetalDevice(FunctionalDevice):
             mx.eval(bits)
         values = np.asarray(bits)
         steps = tuple(stride // values.itemsize for stride in values.strides)
-        dtype = str(slot.array.dtype).rpartition(".")[2]
+        dtype = slot.dtype or str(slot.array.dtype).rpartition(".")[2]
         return Layout(values.shape, steps, dtype).view(values.ctypes.data, values)
 
     def write(self, slot: Slot, array: Any, view: View, storage: object) -> None:
@@ -145,8 +144,10 @@ def _from_torch(tensor: Any, layout: Layout) -> mx.array:
     """Its storage up to its last element, flat, so that its strides hold even in a copy."""
     length = tensor.storage_offset() + layout.span[1] // layout.itemsize
     _require_countable(length)
-    sys.modules["torch"].mps.synchronize()  # DLPack does not wait for the work on it.
-    return mx.from_dlpack(tensor.detach().as_strided((length,), (1,), 0))
+    torch = sys.modules["torch"]
+    torch.mps.synchronize()  # DLPack does not wait for the work on it.
+    flat = tensor.detach().as_strided((length,), (1,), 0)
+    return mx.from_dlpack(flat.view(torch.uint8) if is_fp8(layout.dtype) else flat)
 
 
 def _plain_strides(layout: Layout) -> list[int]:

@@ -13,9 +13,10 @@ from string import Template
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from glass_apple.inputs import as_words, in_device_space, mlx_type, placeholder, shape_for_bytes
 from glass_apple.runtime import mlx_errors
+from glass_apple.strides import LazyStrides
 from glasshost.kit import ceil_div
 from glasshost.plugin import (
     ArgumentBlock,
@@ -25,12 +26,11 @@ from glasshost.plugin import (
     Frame,
     Kernel,
     Launch,
+    Stride,
     Value,
     Values,
 )
 
-# MLX puts an input with fewer elements in `constant` space, which no `device` pointer accepts.
-_FEWEST_ELEMENTS = 8
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
@@ -38,57 +38,83 @@ class MetalKernel:
     """A prepared launch. Calling it adds the kernel to MLX's graph, and evaluates nothing."""
 
     def __init__(self, launch: Launch, frame: Frame) -> None:
-        problem = frame.problem
-        arrays = [x for x in launch.arguments if isinstance(x, Value) and x.type == "address"]
-        *inputs, output = (x.name for x in arrays)
-        if output != "out" or not set(inputs) <= problem.dtypes.keys():
-            raise Declined("a Metal kernel takes operands only, and the last must be out")
-        self._launch, self._result = launch, problem.result
-        self._inputs = [(frame.index(x), _placeholder(problem.dtypes[x])) for x in inputs]
-        self._output = frame.index(output)
-        self._numbers = ArgumentBlock([x for x in launch.arguments if x not in arrays], frame)
+        self._dtypes = frame.problem.dtypes | dict.fromkeys(frame.scratch, "uint8")
+        shapes = {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
+        shapes["out"] = frame.problem.result.shape
+        *self._inputs, self._output = launch.addresses
+        if self._output not in shapes or not self._dtypes.keys() >= set(launch.addresses):
+            raise Declined(
+                "a Metal kernel takes operands and scratch, and the last must be out or scratch"
+            )
+        self._launch, self._shape = launch, shapes[self._output]
+        self._places = {name: frame.index(name) for name in self._inputs}
+        self._output_place = frame.index(self._output)
+        numbers = [x for x in launch.arguments if x not in map(Value, launch.addresses)]
+        self._block = ArgumentBlock(numbers, frame)
+        placed = zip(self._block.offsets, numbers, strict=True)
+        self._stride_words = {offset // 8: x for offset, x in placed if isinstance(x, Stride)}
         self._latest: tuple[bytes, mx.array | None] = b"", None
+        self._strides: LazyStrides | None = None
         self._compile()
 
     def __call__(self, values: Values, stream: int) -> None:
-        slots = [values[index] for index, _ in self._inputs]
-        block = self._numbers
-        packed = struct.pack(block.format, *block.pick(values + block.constants))
+        slots = {name: values[place] for name, place in self._places.items()}
+        arrays = {name: slot.array for name, slot in slots.items()}
+        lazy = {name: slot.array for name, slot in slots.items() if slot.is_lazy}
         with mlx_errors:
-            known, numbers = self._latest
-            if numbers is None or packed != known:
-                self._latest = packed, (numbers := _as_array(packed))
-            arrays = [
-                _in_device_space(slot.array, placeholder)
-                for slot, (_, placeholder) in zip(slots, self._inputs, strict=True)
-            ]
-            is_lazy = any(slot.is_lazy for slot in slots)
-            grid = self._launch.blocks, self._launch.block_rows
-            values[self._output].array = self._add(
-                [*arrays, numbers], self._result.shape, grid, is_lazy
+            numbers = self._packed(values)
+            # A launch is prepared for one set of shapes, so the first call speaks for all.
+            if lazy and self._strides is None:
+                self._strides = LazyStrides(self._launch, self._stride_words, numbers.size, lazy)
+            followed = self._strides.followed if self._strides else set()
+            # `metal_kernel` copies less often than this, but it cannot be told to spare an input.
+            if followed:
+                arrays |= {name: mx.contiguous(lazy[name]) for name in lazy.keys() - followed}
+            arrays = {name: in_device_space(x, self._dtypes[name]) for name, x in arrays.items()}
+            if self._strides:
+                numbers = self._strides.patched(numbers, arrays)
+            values[self._output_place].array = self._add(
+                [*(arrays[name] for name in self._inputs), numbers],
+                self._shape,
+                (self._launch.blocks, self._launch.block_rows),
+                make_contiguous=bool(lazy) and not followed,
             )
+
+    def _packed(self, values: Values) -> mx.array:
+        block = self._block
+        packed = struct.pack(block.format, *block.pick(values + block.constants))
+        known, numbers = self._latest
+        if numbers is None or packed != known:
+            self._latest = packed, (numbers := as_words(packed))
+        return numbers
 
     def _compile(self) -> None:
         """MLX compiles as it evaluates, too late to choose again. So run it now, with no work."""
-        zeros = _as_array(bytes(struct.calcsize(self._numbers.format)))
+        zeros = as_words(bytes(struct.calcsize(self._block.format)))
         try:
             with mlx_errors:
-                mx.eval(self._add([*(x for _, x in self._inputs), zeros], (1,), (1, 1), False))
+                inputs = [placeholder(self._dtypes[name]) for name in self._inputs]
+                mx.eval(self._add([*inputs, zeros], (1,), (1, 1), make_contiguous=False))
         except DeviceError as error:
             entry = self._launch.kernel.entry
             raise CompileError(f"Metal could not compile {entry}:\n{error}") from None
 
     def _add(
-        self, inputs: list[mx.array], shape: Sequence[int], grid: tuple[int, int], is_lazy: bool
+        self,
+        inputs: list[mx.array],
+        shape: Sequence[int],
+        grid: tuple[int, int],
+        *,
+        make_contiguous: bool,
     ) -> mx.array:
         launch = self._launch
         function = mlx_function(
-            launch.kernel, len(self._inputs), launch.threads, launch.shared_memory, is_lazy
+            launch.kernel, len(self._inputs), launch.threads, launch.shared_memory, make_contiguous
         )
         results: list[mx.array] = function(
             inputs=inputs,
             output_shapes=[shape],
-            output_dtypes=[getattr(mx, self._result.dtype)],
+            output_dtypes=[mlx_type(self._dtypes[self._output])],
             grid=(grid[0] * launch.threads, grid[1], 1),
             threadgroup=(launch.threads, 1, 1),
         )
@@ -97,7 +123,7 @@ class MetalKernel:
 
 @cache
 def mlx_function(
-    kernel: Kernel, inputs: int, threads: int, shared_bytes: int, is_lazy: bool
+    kernel: Kernel, inputs: int, threads: int, shared_bytes: int, make_contiguous: bool
 ) -> Any:
     names = [f"input{i}" for i in range(inputs)]
     body = Template(files(__package__).joinpath("launch.metal.in").read_text("utf-8")).substitute(
@@ -113,7 +139,7 @@ def mlx_function(
         output_names=["output"],
         source=body,
         header=header,
-        ensure_row_contiguous=is_lazy,
+        ensure_row_contiguous=make_contiguous,
         compile_options={"math_mode": "safe"},
     )
 
@@ -126,21 +152,3 @@ def _with_includes(kernel: Kernel) -> str:
         return _INCLUDE.sub(lambda x: expand(unread.pop(x[1], "")), text)
 
     return expand(kernel.source).replace("#pragma once\n", "")
-
-
-@cache
-def _placeholder(dtype: str) -> mx.array:
-    return mx.array([0] * _FEWEST_ELEMENTS, getattr(mx, dtype))
-
-
-def _in_device_space(array: mx.array | None, placeholder: mx.array) -> mx.array:
-    if array is None or array.size == 0:
-        return placeholder
-    if array.size < _FEWEST_ELEMENTS:  # More elements, from the same address.
-        return mx.broadcast_to(array, (_FEWEST_ELEMENTS, *array.shape))
-    return array
-
-
-def _as_array(packed: bytes) -> mx.array:
-    words = max(ceil_div(len(packed), 8), _FEWEST_ELEMENTS)
-    return mx.array(np.frombuffer(packed.ljust(8 * words, b"\0"), np.int64))

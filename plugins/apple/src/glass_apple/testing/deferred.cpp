@@ -10,10 +10,12 @@ namespace mx = mlx::core;
 
 namespace {
 
-// An array's first element, and how far its others reach from there, in bytes.
+// An array's first element, how far its others reach from there in bytes, and its strides.
 struct Extent {
   const char* first;
   int64_t low, high;
+  const int64_t* strides;
+  size_t ndim;
 };
 
 // The last extent is the output's. It returns false once it has written a message.
@@ -22,7 +24,7 @@ using Callback = bool (*)(int64_t ticket, const Extent* extents, size_t count, c
 
 Extent extent_of(const mx::array& array) {
   const int64_t itemsize = array.itemsize();
-  Extent extent{array.data<char>(), 0, itemsize};
+  Extent extent{array.data<char>(), 0, itemsize, array.strides().data(), array.ndim()};
   for (size_t axis = 0; axis < array.ndim(); ++axis) {
     const int64_t reach = (array.shape(axis) - 1) * array.strides(axis) * itemsize;
     (reach < 0 ? extent.low : extent.high) += reach;

@@ -13,9 +13,15 @@ from glasshost.testing.native_build import load_library
 
 
 class Extent(ctypes.Structure):
-    """An array's first element, and how far its others reach from there, in bytes."""
+    """An array's first element, how far its others reach from there in bytes, and its strides."""
 
-    _fields_ = (("first", ctypes.c_size_t), ("low", ctypes.c_int64), ("high", ctypes.c_int64))
+    _fields_ = (
+        ("first", ctypes.c_size_t),
+        ("low", ctypes.c_int64),
+        ("high", ctypes.c_int64),
+        ("strides", ctypes.c_size_t),
+        ("ndim", ctypes.c_size_t),
+    )
 
 
 # It gets the inputs and then the output. What it raises, evaluation raises as a RuntimeError.

@@ -3,7 +3,7 @@
 import ctypes
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -27,6 +27,8 @@ _REWRITES = (
     (r"threadgroup (\w+) (\w+)\[\d+\];", r"auto \2 = (threadgroup \1*)emulator::shared_memory();"),
     (r"\*reinterpret_cast<GLOBAL const (Params)\*>", r"copy_of<\1>"),
 )
+# MLX's names for the types of indices and of bytes, in the signatures that it writes.
+_TYPES = "using int32_t = int;\nusing uint8_t = unsigned char;\n"
 _BUILT_INS = {
     "threadgroup_position_in_grid": "uint3{emulator::block_index.x, emulator::block_index.y, 0}",
     "simdgroup_index_in_threadgroup": "emulator::thread_index.x / 32",
@@ -54,13 +56,13 @@ class Emitted:
         self.on_launch(self)
         memory = GuardedMemory()
         *inputs, output = extents
-        addresses = [_guarded_copy(memory, extent) for extent in inputs]
+        addresses = [_guarded_copy(memory, x) for x in _input_buffers(signature, inputs)]
         result = memory.allocate(output.high)
         kernel.launch(
             (self.grid[0] // threads, *self.grid[1:]),
             self.threadgroup,
             signature.threadgroup_bytes,
-            struct.pack(f"{len(extents)}P", *addresses, result),
+            struct.pack(f"{len(addresses) + 1}P", *addresses, result),
         )
         memory.check_canaries()
         ctypes.memmove(output.first, result, output.high)
@@ -72,7 +74,7 @@ def _compiled(source: str, metal_version: int) -> tuple[EmulatedKernel, Signatur
     if not (complaints := lint.complaints(source)):
         for pattern, replacement in _REWRITES:
             source = re.sub(pattern, replacement, source)
-        kernel = Kernel("emulated", source + _host_entry(signature))
+        kernel = Kernel("emulated", _TYPES + source + _host_entry(signature))
         # Only where it is read, so that the versions share every other build.
         macros = {"__METAL_VERSION__": metal_version} if "__METAL_VERSION__" in source else {}
         try:
@@ -89,6 +91,16 @@ def _host_entry(signature: Signature) -> str:
     buffers = [f"{x.type} {x.name}" for x in signature.parameters if x.buffer is not None]
     arguments = [_BUILT_INS.get(x.attribute, x.name) for x in signature.parameters]
     return f"void emulated({', '.join(buffers)}) {{ {signature.name}({', '.join(arguments)}); }}\n"
+
+
+def _input_buffers(signature: Signature, inputs: Sequence[Extent]) -> Iterator[Extent]:
+    """Each input, and after it its strides if the kernel asks for them."""
+    names = [x.name for x in signature.parameters if x.buffer is not None]
+    arrays = [name for name in names[:-1] if not name.endswith("_strides")]
+    for name, extent in zip(arrays, inputs, strict=True):
+        yield extent
+        if f"{name}_strides" in names:
+            yield Extent(extent.strides, 0, 8 * extent.ndim)
 
 
 def _guarded_copy(memory: GuardedMemory, extent: Extent) -> int:

@@ -1,0 +1,50 @@
+"""Arrays in the form in which MLX hands them to a kernel as `const device` pointers."""
+
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from glasshost.kit import ceil_div
+
+# MLX puts an input with fewer elements in `constant` space, which no `device` pointer accepts.
+_FEWEST_ELEMENTS = 8
+# An allocation has rows of this many bytes, since one dimension of an MLX array has 31 bits.
+_ROW_BYTES = 256
+
+
+def is_fp8(dtype: str) -> bool:
+    return dtype.startswith("float8")
+
+
+def mlx_type(dtype: str) -> mx.Dtype:
+    """MLX has no FP8, so that goes as its bits."""
+    found: mx.Dtype = getattr(mx, "uint8" if is_fp8(dtype) else dtype.replace("bool", "bool_"))
+    return found
+
+
+def shape_for_bytes(nbytes: int) -> tuple[int, int]:
+    return max(ceil_div(nbytes, _ROW_BYTES), 1), _ROW_BYTES
+
+
+@cache
+def placeholder(dtype: str) -> mx.array:
+    return mx.array([0] * _FEWEST_ELEMENTS, mlx_type(dtype))
+
+
+def in_device_space(array: mx.array | None, dtype: str) -> mx.array:
+    if array is None or array.size == 0:
+        return placeholder(dtype)
+    if added_axes(array):  # More elements, from the same address.
+        return mx.broadcast_to(array, (_FEWEST_ELEMENTS, *array.shape))
+    return array
+
+
+def added_axes(array: mx.array) -> int:
+    """How many `in_device_space` puts before the array's own."""
+    return int(array.size < _FEWEST_ELEMENTS)
+
+
+def as_words(packed: bytes) -> mx.array:
+    words = max(ceil_div(len(packed), 8), _FEWEST_ELEMENTS)
+    return mx.array(np.frombuffer(packed.ljust(8 * words, b"\0"), np.int64))
