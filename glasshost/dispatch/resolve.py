@@ -30,7 +30,7 @@ def resolve(
         summary = f"no candidate is named {selector.prefix!r}; there are {known}"
         raise UnsupportedError(with_reasons(summary, decision.refused))
 
-    for name in _by_priority(plugins, problem, target, decision.refused):
+    for name in _by_priority(plugins, problem, target, selector, decision.refused):
         if decision.recipe or not selector.names(name):
             decision.outranked.append(name)
         elif reason := obstacle(name, problem, device):
@@ -62,14 +62,18 @@ def with_reasons(summary: str, reasons: dict[str, str]) -> str:
 
 
 def _by_priority(
-    plugins: Registry, problem: Problem, target: Target, refused: dict[str, str]
+    plugins: Registry, problem: Problem, target: Target, selector: Selector, refused: dict[str, str]
 ) -> list[str]:
     verdicts: dict[str, object] = {}
     for answer in plugins.ask_each("supports", refused, problem=problem, target=target):
         verdicts.update(answer)
     ranks = {}
     for name, candidate in plugins.candidates.items():
-        verdict = candidate.excludes(problem, target) or verdicts.get(name)
+        verdict: object = candidate.excludes(problem, target)
+        if verdict is None and selector.demands and selector.names(name):
+            verdict = candidate.priority_under(problem, target, selector.demands)
+        if verdict is None:
+            verdict = verdicts.get(name)
         if isinstance(verdict, int) and not isinstance(verdict, bool):
             ranks[name] = verdict
         else:
@@ -80,7 +84,7 @@ def _by_priority(
 def _dispatch(
     plugins: Registry, problem: Problem, target: Target, name: str, selector: Selector
 ) -> Recipe:
-    choice = Choice(name, selector.settings)
+    choice = Choice(name, selector.demands)
     try:
         recipe = plugins.hook.dispatch(problem=problem, target=target, candidate=choice)
     except Declined:

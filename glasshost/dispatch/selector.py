@@ -26,6 +26,11 @@ class Selector:
             f"candidate: expected a name or a selector like 'nvidia.simt:tier=warp'; got {text!r}"
         )
 
+    @property
+    def demands(self) -> dict[str, str]:
+        """The settings that are not left to the candidate."""
+        return {key: value for key, value in self.settings.items() if value != "auto"}
+
     def names(self, candidate: str) -> bool:
         return self.prefix in ("", candidate.lower(), candidate.lower().partition(".")[0])
 
@@ -35,6 +40,6 @@ class Selector:
         for key, wanted in self.settings.items():
             if key not in actual:
                 return f"has no setting {key!r} here (it has: {', '.join(actual) or 'none'})"
-            if str(actual[key]).lower() != wanted:
+            if wanted not in ("auto", str(actual[key]).lower()):
                 return f"has {key}={actual[key]}, not {wanted}"
         return None

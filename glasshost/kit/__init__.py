@@ -1,5 +1,9 @@
 """Kernels that are written once, and the candidates that plugins make of them."""
 
+from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_attention
+from glasshost.kit.attention_launch import whole_launch
+from glasshost.kit.attention_tiles import AttentionTile, Geometry
+from glasshost.kit.write_cache import CacheWriter
 from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
@@ -10,13 +14,23 @@ from glasshost.kit.library_gemm import (
     library_recipe,
     library_refusal,
 )
-from glasshost.kit.product import ceil_div, has_vector_lines
+from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two
 from glasshost.kit.simt import Simt, is_small
-from glasshost.kit.source import Atom, Dialect, TileShape, Type
+from glasshost.kit.source import TYPES, Atom, Dialect, TileShape, Type
 from glasshost.kit.tiled import Tiled
 
 __all__ = [
     "Atom",
+    "TYPES",
+    "AttentionCandidate",
+    "Cohort",
+    "Path",
+    "unified_attention",
+    "whole_launch",
+    "AttentionTile",
+    "Geometry",
+    "CacheWriter",
+    "next_power_of_two",
     "Dialect",
     "KitCandidate",
     "LibraryCall",

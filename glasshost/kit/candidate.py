@@ -3,15 +3,17 @@
 import hashlib
 from functools import cache
 from importlib.resources import files
-from typing import ClassVar, cast
+from typing import ClassVar, TypeVar
 
 from glasshost.kit.source import Dialect, Headers
 from glasshost.plugin import GEMM_FEATURES, Candidate, GemmProblem, Problem, Target
 
+P = TypeVar("P", bound=Problem)
 
-class KitCandidate(Candidate[GemmProblem]):
+
+class KitCandidate(Candidate[P]):
     # Its name after the plugin's.
-    short_name: ClassVar[str]
+    short_name: str
     ops = frozenset({"gemm", "gemv"})
     features = GEMM_FEATURES
 
@@ -23,7 +25,7 @@ class KitCandidate(Candidate[GemmProblem]):
         self.receipts = files(dialect.package).joinpath("receipts")
 
     def excludes(self, problem: Problem, target: Target) -> str | None:
-        return super().excludes(problem, target) or self.dialect.refusal(cast(GemmProblem, problem))
+        return super().excludes(problem, target) or self.dialect.refusal(problem)
 
     def source_hash(self) -> str:
         return _hash(self.dialect.package, self.dialect.headers())

@@ -6,7 +6,6 @@ from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
 from glasshost.plugin import Constant, Declined, GemmProblem, Launch, Matrices, Value
 
 VECTOR_BYTES = 16
-_MAX_BLOCKS = 2**31 - 1
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -45,15 +44,14 @@ def launch(
 
     `config` and `extras` add to what every kernel is told, when it is compiled and when it runs.
     """
-    if blocks > _MAX_BLOCKS:
-        raise Declined(f"would need {blocks} blocks, more than one launch can have")
-    config = {**_common_config(problem), "kThreads": threads, **config}
-    per_row = blocks
-    if dialect.blocks_per_row:
-        config["kBlocksPerRow"] = dialect.blocks_per_row
-        per_row, extras = min(blocks, dialect.blocks_per_row), (*extras, blocks)
-    arguments, rows = _arguments(problem, extras), ceil_div(blocks, max(per_row, 1))
-    return Launch(dialect.kernel(name, config), per_row, threads, arguments, shared_memory, rows)
+    return dialect.launch(
+        name,
+        {**_common_config(problem), **config},
+        _arguments(problem, extras),
+        blocks=blocks,
+        threads=threads,
+        shared_memory=shared_memory,
+    )
 
 
 def _common_config(p: GemmProblem) -> Config:

@@ -15,7 +15,7 @@ from glasshost.plugin import (
 )
 
 
-class Simt(KitCandidate):
+class Simt(KitCandidate[GemmProblem]):
     short_name = "simt"
     variants = ("tier=thread", "tier=warp", "tier=block")
 

@@ -8,7 +8,7 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
-from glasshost.plugin import GemmProblem, Kernel, Target
+from glasshost.plugin import Argument, Constant, Declined, Kernel, Launch, Problem, Target
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -29,7 +29,12 @@ TYPES = {
     "float32": Type("float"),
     "float16": Type("half"),
     "bfloat16": Type("bfloat"),
+    "float8_e4m3fn": Type("E4M3"),
+    "float8_e5m2": Type("E5M2"),
+    "float8_e4m3fnuz": Type("E4M3Fnuz"),
+    "float8_e5m2fnuz": Type("E5M2Fnuz"),
 }
+_MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,12 @@ class Dialect(ABC):
     def atom(self, target: Target, dtype: str) -> Atom | None:
         """The matrix instruction for inputs of a type, if there is one."""
 
-    def refusal(self, problem: GemmProblem) -> str | None:
+    def attention_atom(self, target: Target, dtype: str) -> Atom | None:
+        """The same, with float32 sums that it can turn into an operand. None: plain arithmetic."""
+        atom = self.atom(target, dtype)
+        return atom if atom and atom.sum_bytes == 4 else None
+
+    def refusal(self, problem: Problem) -> str | None:
         """Why the platform cannot take the problem, whatever the kernel."""
         return None
 
@@ -89,6 +99,26 @@ class Dialect(ABC):
     def stages(self, target: Target) -> int:
         """How many tiles to have in shared memory at once: 2 unless copies are asynchronous."""
         return 2
+
+    def launch(
+        self,
+        name: str,
+        config: Config,
+        arguments: tuple[Argument, ...],
+        *,
+        blocks: int,
+        threads: int,
+        shared_memory: int = 0,
+    ) -> Launch:
+        """A launch of the kit's kernel `name`. `arguments` are its `Arrays`, then its `Params`."""
+        if blocks > _MAX_BLOCKS:
+            raise Declined(f"would need {blocks} blocks, more than one launch can have")
+        config, per_row = {"kThreads": threads, **config}, blocks
+        if self.blocks_per_row:
+            config["kBlocksPerRow"] = self.blocks_per_row
+            per_row, arguments = min(blocks, self.blocks_per_row), (*arguments, Constant(blocks))
+        rows = -(-blocks // max(per_row, 1))
+        return Launch(self.kernel(name, config), per_row, threads, arguments, shared_memory, rows)
 
     def kernel(self, name: str, config: Config) -> Kernel:
         """The kit's kernel `name` (small_gemm.h defines SmallGemm), configured."""

@@ -20,7 +20,7 @@ from glasshost.plugin import (
 _MAX_DEPTH = 2**31 - 2**12
 
 
-class Tiled(KitCandidate):
+class Tiled(KitCandidate[GemmProblem]):
     """It ranks just behind the vendor's library, or just ahead where `beats_library` says so."""
 
     short_name = "tiled"

@@ -144,7 +144,8 @@ class PagedAttention(_Attention):
             given=tuple((name, given[name]) for name in PagedProblem.operands if name in given),
             uses=self._uses(cache_scales=is_scaled),
             requests=requests,
-            max_q_len=q.shape[0] if max_q_len is None else max_q_len,
+            # Without a hint, the other requests are taken to have one token each.
+            max_q_len=max(q.shape[0] - requests + 1, 1) if max_q_len is None else max_q_len,
             max_kv_len=table.shape[1] * k.shape[1] if max_kv_len is None else max_kv_len,
             window=checks.count("window", self.window, 1),
         )

@@ -1,5 +1,6 @@
 """The problems that the attention ops come to."""
 
+import math
 from dataclasses import dataclass
 
 from glasshost.arrays import Layout
@@ -71,6 +72,20 @@ class AttentionProblem(_ProblemOnHeads):
     @property
     def head_size(self) -> int:
         return self.layouts["q"].shape[-1]
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // max(self.kv_heads, 1)
+
+    @property
+    def tokens(self) -> int:
+        """The queries of all requests, padding included."""
+        return math.prod(self.layouts["q"].shape[:-2])
+
+    @property
+    def page_size(self) -> int | None:
+        return self.layouts["k"].shape[1] if "block_table" in self.layouts else None
 
     def __str__(self) -> str:
         lengths = f"{self.max_q_len}x{self.max_kv_len}, batch {self.requests}"

@@ -64,6 +64,12 @@ class Candidate(ABC, Generic[P]):
     def priority(self, problem: P, target: Target) -> int | str:
         """A priority (the lowest number wins), or the reason to refuse."""
 
+    def priority_under(
+        self, problem: P, target: Target, settings: Mapping[str, str]
+    ) -> int | str | None:
+        """The same when a selector with settings names it, or None if they make no difference."""
+        return None
+
     @abstractmethod
     def recipe(self, problem: P, target: Target, settings: Mapping[str, str]) -> Recipe:
         """How to compute the problem. It needs no GPU, and may raise `Declined`.

@@ -38,6 +38,9 @@ FUNC constexpr T round_up(T x, T multiple) {
   return ceil_div(x, multiple) * multiple;
 }
 
+// The largest that divides both.
+FUNC constexpr int common_power_of_two(int x, int y) { return (x | y) & -(x | y); }
+
 // Who is running, as the entry point saw it.
 struct Worker {
   int64 block;

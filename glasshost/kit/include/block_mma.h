@@ -3,6 +3,10 @@
 // An Atom multiplies kM x kK by kK x kN across one warp. It has types Sum, A and B; load_a and
 // load_b (tile, index, k, lane); mma(sums, a, b); and row and column (lane, e) for each of a
 // lane's kSums sums, which come in runs of kRun along a row.
+//
+// For attention it also has kLaneRows, the rows that a lane's runs go through in turn; kRowPeers,
+// the bits in which the lanes of one row differ; and to_a(sums, k, lane), which makes the operand
+// at k from a row of atoms' sums.
 #pragma once
 
 #include "tile.h"
@@ -46,11 +50,21 @@ struct BlockMma {
 
   template <typename A, typename B>
   FUNC void load(THREAD Fragments& fragments, A a, B b, int k) const THREAD {
+    load_a(fragments, a, k);
+    load_b(fragments, b, k);
+  }
+
+  template <typename A>
+  FUNC void load_a(THREAD Fragments& fragments, A a, int k) const THREAD {
     UNROLL
     for (int i = 0; i < kAtomsM; ++i) {
       const int index = readable<kRows, Atom::kM, kAtomsM>(first_row + i * Atom::kM);
       fragments.a[i] = Atom::load_a(a, index, k, lane);
     }
+  }
+
+  template <typename B>
+  FUNC void load_b(THREAD Fragments& fragments, B b, int k) const THREAD {
     UNROLL
     for (int j = 0; j < kAtomsN; ++j) {
       const int index = readable<kColumns, Atom::kN, kAtomsN>(first_column + j * Atom::kN);

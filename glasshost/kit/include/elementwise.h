@@ -8,6 +8,7 @@ namespace glass {
 
 template <typename Config>
 struct Elementwise {
+  using Arrays = Operands<Config>;
   using Real = typename Config::Real;
   CONST int kItems = Config::kItems, kTeam = Config::kTeam, kWidth = kItems * kTeam;
 
@@ -17,7 +18,7 @@ struct Elementwise {
   };
 
   // A team of threads takes kItems x kTeam neighbouring columns of one row.
-  static FUNC void run(Worker worker, Operands<Config> operands, THREAD const Params& params) {
+  static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
     THREAD const Product<Config>& product = params.product;
     const int64 teams_per_row = ceil_div<int64>(product.n, kWidth);
     const int64 global_team = worker.block * (Config::kThreads / kTeam) + worker.index / kTeam;

@@ -10,6 +10,7 @@ namespace glass {
 
 template <typename Config>
 struct FusedGemm {
+  using Arrays = Operands<Config>;
   using Params = Product<Config>;
   using Mma = typename Config::Mma;
   using LoaderA = BlockLoader<typename Config::A, Config::BM, Config::BK, Config::kThreads,
@@ -21,7 +22,7 @@ struct FusedGemm {
   // Blocks go down this many tile rows before moving right, so that they share a and b in L2.
   CONST int kBand = 8;
 
-  static FUNC void run(Worker worker, Operands<Config> operands, THREAD const Params& product) {
+  static FUNC void run(Worker worker, Arrays operands, THREAD const Params& product) {
     const int tile_rows = int(ceil_div<int64>(product.m, Config::BM));
     const int tile_columns = int(ceil_div<int64>(product.n, Config::BN));
     const int block = int(worker.block);

@@ -10,6 +10,7 @@ namespace glass {
 
 template <typename Config>
 struct Gemv {
+  using Arrays = Operands<Config>;
   using In = typename Config::In;
   using Sum = typename Config::Sum;
   CONST int kRun = kVectorBytes / sizeof(In);
@@ -74,7 +75,7 @@ struct Gemv {
     }
   }
 
-  static FUNC void run(Worker worker, Operands<Config> operands, THREAD const Params& params) {
+  static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
     THREAD const Product<Config>& product = params.product;
     // Neighbouring threads are neighbours in memory: along k, or down the columns.
     const int team = int(params.team), teams = Config::kThreads / team;

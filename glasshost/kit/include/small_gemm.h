@@ -10,6 +10,7 @@ namespace glass {
 
 template <typename Config>
 struct SmallGemm {
+  using Arrays = Operands<Config>;
   using Params = Product<Config>;
   using Mma = typename Config::Mma;
   using Real = typename Config::Real;
@@ -24,7 +25,7 @@ struct SmallGemm {
   static_assert(Config::kProblems * Mma::kThreads <= Config::kThreads, "too few threads");
   static_assert(!SpecOut::kColumnMajor, "the host transposes such a problem");
 
-  static FUNC void run(Worker worker, Operands<Config> operands,
+  static FUNC void run(Worker worker, Arrays operands,
                        THREAD const Product<Config>& product) {
     const StageOf<SpecA> a(worker, product.batch, product.a);
     const StageOf<SpecB> b(worker, product.batch, product.b);

@@ -1,6 +1,7 @@
 """What differs between AMD's architectures, as far as a choice of kernel goes."""
 
 import re
+from dataclasses import replace
 
 from glasshost.kit import Atom, Dialect, Type
 from glasshost.plugin import Target
@@ -45,6 +46,10 @@ class Hip(Dialect):
         if target.arch not in _ATOM_DEPTHS or dtype not in _ATOM_TYPES:
             return None
         return Atom(_ATOM_TYPES[dtype], m=16, n=16, k=_ATOM_DEPTHS[target.arch], pitches=(8, 8))
+
+    def attention_atom(self, target: Target, dtype: str) -> Atom | None:
+        atom = self.atom(target, dtype)
+        return atom and replace(atom, type=Type(atom.type.replace("Mma", "Chained")))
 
 
 HIP = Hip()

@@ -25,7 +25,7 @@ _MAX_SPAN_BYTES = 2**31
 _ARCHITECTURES = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
 
 
-class HipblasLt(KitCandidate):
+class HipblasLt(KitCandidate[GemmProblem]):
     short_name = "hipblaslt"
     # Its GELU is the tanh form, and its order of summing follows the sizes.
     features = GEMM_FEATURES - {"float64", "gelu", "batch_invariant"}

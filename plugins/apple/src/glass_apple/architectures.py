@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from glasshost.kit import Atom, Dialect, TileShape, Type
-from glasshost.plugin import GemmProblem, Target
+from glasshost.kit import TYPES, Atom, Dialect, TileShape, Type
+from glasshost.plugin import GemmProblem, Problem, Target
 
 # M1 and A14: the first with simdgroup_matrix.
 OLDEST_GENERATION = 13
@@ -54,8 +54,9 @@ class Metal(Dialect):
     # MLX counts a row's threads in a signed 32-bit integer.
     blocks_per_row = 1 << 20
 
-    def refusal(self, problem: GemmProblem) -> str | None:
-        fits = max(problem.k, *problem.result.shape) <= MAX_DIMENSION
+    def refusal(self, problem: Problem) -> str | None:
+        depth = problem.k if isinstance(problem, GemmProblem) else 0
+        fits = max(depth, *problem.result.shape) <= MAX_DIMENSION
         return None if fits else "a dimension does not fit in MLX's 32 bits"
 
     def atom(self, target: Target, dtype: str) -> Atom | None:
@@ -77,8 +78,8 @@ class MetalWithNax(Metal):
     atoms_header = "nax_atoms.h"
 
     def atom(self, target: Target, dtype: str) -> Atom | None:
-        name, vector = _NAX_TYPES[dtype]
-        return Atom(Type(f"NaxAtom<{name}>"), m=16, n=32, k=16, pitches=(vector, vector))
+        vector = 4 if dtype == "float32" else 8
+        return Atom(Type(f"NaxAtom<{TYPES[dtype]}>"), m=16, n=32, k=16, pitches=(vector, vector))
 
     def matrix_tiles(self, target: Target, dtype: str) -> tuple[TileShape, ...]:
         depth_bytes = 128 if dtype == "float32" else 64  # Two atoms deep.
@@ -89,8 +90,5 @@ class MetalWithNax(Metal):
             TileShape(16, 64, depth_bytes, 16, 32, 0.35),
         )
 
-
-# Each type's name in Metal, and how many of it make 16 bytes.
-_NAX_TYPES = {"float32": ("float", 4), "float16": ("half", 8), "bfloat16": ("bfloat", 8)}
 
 METAL_DIALECT, NAX_DIALECT = Metal(), MetalWithNax()

@@ -40,7 +40,7 @@ class Product:
         return launcher(self, frame)
 
 
-class MlxMatmul(KitCandidate):
+class MlxMatmul(KitCandidate[GemmProblem]):
     short_name = "mlx"
     # Its order of summing follows the sizes.
     features = GEMM_FEATURES - {"batch_invariant"}

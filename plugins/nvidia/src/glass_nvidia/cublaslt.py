@@ -30,7 +30,7 @@ _AMPLE_SCRATCH = 1 << 30
 _NEWER_MATRIX_UNITS = range(90, 120)
 
 
-class CublasLt(KitCandidate):
+class CublasLt(KitCandidate[GemmProblem]):
     short_name = "cublaslt"
     # Its choice of kernel, and so its order of summing, follows the sizes.
     features = GEMM_FEATURES - {"batch_invariant"}

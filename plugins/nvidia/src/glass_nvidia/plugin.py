@@ -1,11 +1,12 @@
 """The entry point. Importing it loads no driver and no NVIDIA library."""
 
 from glass_nvidia.architectures import CUDA, typical_target
+from glass_nvidia.attention import select_path
 from glass_nvidia.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.discovery import find_devices
-from glasshost.kit import Simt, Tiled
+from glasshost.kit import CacheWriter, Simt, Tiled, unified_attention
 from glasshost.plugin import VendorPlugin
 
-_CANDIDATES = [Simt(CUDA), Tiled(CUDA, tiled_beats_cublaslt), CublasLt()]
+_CANDIDATES = [Simt(CUDA), Tiled(CUDA, tiled_beats_cublaslt), CublasLt(), *unified_attention(CUDA, select_path), CacheWriter(CUDA)]
 
 plugin = VendorPlugin("cuda", find_devices, typical_target, _CANDIDATES, interface_version=1)

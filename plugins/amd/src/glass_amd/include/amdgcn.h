@@ -34,6 +34,11 @@ FUNC void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// The value of the lane whose number is `address` / 4.
+FUNC int ds_bpermute(int address, int value) { return __builtin_amdgcn_ds_bpermute(address, value); }
+
+// A subnormal result is flushed.
+FUNC float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 FUNC float erfc(float x) { return __ocml_erfc_f32(x); }
 FUNC double erfc(double x) { return __ocml_erfc_f64(x); }
 FUNC double exp(double x) { return __ocml_exp_f64(x); }

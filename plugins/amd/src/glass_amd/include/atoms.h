@@ -14,6 +14,7 @@ struct Atom16 {
   CONST int kM = 16, kN = 16, kK = kDepth;
   CONST int kSums = kM * kN / kWarp, kRun = kSums;
   CONST int kRunsApart = kDepthRun * kWarp / 16;
+  CONST int kLaneRows = 1, kRowPeers = kWarp - 16;
 
   struct Fragment {
     Pack<T, kDepthRun> runs[kDepth / kRunsApart];
@@ -41,6 +42,14 @@ struct Atom16 {
   template <typename Source>
   static FUNC Fragment load_b(Source tile, int index, int k, int lane) {
     return load_a(tile, index, k, lane);
+  }
+
+  static FUNC A to_a(const float* sums, int k, int) {
+    static_assert(kDepthRun == kSums, "a lane's sums must be its runs along k");
+    A a;
+    UNROLL
+    for (int e = 0; e < kDepth / kN * kSums; ++e) a.runs[e / kSums].at[e % kSums] = T(sums[k / kN * kSums + e]);
+    return a;
   }
 
   static FUNC void mma(float* sums, const A& a, const B& b) { Instruction::run(sums, &b, &a); }
@@ -71,5 +80,10 @@ CONST int kAtomDepth = 32, kAtomDepthRun = 8;
 
 using MmaHalf = Atom16<half, MatrixInstruction<false>, kAtomDepth, kAtomDepthRun>;
 using MmaBfloat = Atom16<bfloat, MatrixInstruction<true>, kAtomDepth, kAtomDepthRun>;
+
+// For attention, where sums become an operand. On gfx950 that needs shorter runs than the
+// instruction has; but a product does not depend on the order of k, if both operands agree on it.
+using ChainedHalf = Atom16<half, MatrixInstruction<false>, kAtomDepth, 16 * 16 / kWarp>;
+using ChainedBfloat = Atom16<bfloat, MatrixInstruction<true>, kAtomDepth, 16 * 16 / kWarp>;
 
 }  // namespace glass

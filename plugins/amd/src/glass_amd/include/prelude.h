@@ -27,11 +27,17 @@ namespace math {
 FUNC float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 FUNC double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 FUNC float exp(float x) { return __builtin_expf(x); }
+FUNC float max(float x, float y) { return __builtin_fmaxf(x, y); }
 using amdgcn::erfc;
 using amdgcn::exp;
+using amdgcn::exp2;
 }  // namespace math
 
 using amdgcn::barrier;
+
+FUNC float shuffle(float value, int lane) {
+  return bit_cast<float>(amdgcn::ds_bpermute(4 * lane, bit_cast<int>(value)));
+}
 
 template <int kBytes>
 struct WordOf {

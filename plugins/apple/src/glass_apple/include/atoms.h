@@ -11,6 +11,7 @@ namespace glass {
 struct SimdgroupAtom {
   using Sum = float;
   CONST int kM = 8, kN = 8, kK = 8, kSums = 2, kRun = 2;
+  CONST int kLaneRows = 1, kRowPeers = 1 | 8;
   using Lanes = LaneLayout<8, 2>;
   using A = Pack<float, 2>;
   using B = Pack<float, 2>;
@@ -23,6 +24,10 @@ struct SimdgroupAtom {
   template <typename Source>
   static FUNC B load_b(Source tile, int column, int k, int lane) {
     return Lanes::load<float, 2>(tile.transposed(), k, column, lane);
+  }
+
+  static FUNC A to_a(THREAD const float* sums, int k, int) {
+    return {{sums[k / kN * kSums], sums[k / kN * kSums + 1]}};
   }
 
   static FUNC void mma(THREAD float* sums, THREAD const A& a, THREAD const B& b) {

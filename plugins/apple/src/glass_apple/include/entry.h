@@ -2,27 +2,34 @@
 // threadgroups, and the last may be too long. With numbers that are all zero it does nothing.
 #pragma once
 
-#include "product.h"
+#include "basics.h"
 
 namespace glass {
 
 template <typename Kernel, typename Config>
-FUNC void enter(Operands<Config> operands, GLOBAL const int64* numbers, uint3 group, int index,
-                SHARED char* shared) {
-  using Params = typename Kernel::Params;
-  const int64 block = int64(group.y) * Config::kBlocksPerRow + group.x;
-  const int64 blocks = numbers[sizeof(Params) / sizeof(int64)];
-  if (block >= blocks) return;
-  const Params params = *reinterpret_cast<GLOBAL const Params*>(numbers);
-  Kernel::run(Worker{block, index, shared}, operands, params);
-}
+struct Entry {
+  template <typename... Pointers>
+  static FUNC void enter(GLOBAL const int64* numbers, uint3 group, int index, SHARED char* shared,
+                         Pointers... arrays) {
+    using Params = typename Kernel::Params;
+    const int64 block = int64(group.y) * Config::kBlocksPerRow + group.x;
+    const int64 blocks = numbers[sizeof(Params) / sizeof(int64)];
+    if (block >= blocks) return;
+    const Params params = *reinterpret_cast<GLOBAL const Params*>(numbers);
+    Kernel::run(Worker{block, index, shared}, typename Kernel::Arrays{arrays...}, params);
+  }
+
+  // The arrays come first, and only a last parameter can be a pack. So they go to the back.
+  template <typename T, typename U, typename... Rest>
+  static FUNC void enter(GLOBAL T* first, GLOBAL U* second, Rest... rest) {
+    enter(second, rest..., first);
+  }
+};
 
 }  // namespace glass
 
-#define GLASS_ENTRY(name, Kernel, Config)                                                      \
-  FUNC void name(GLOBAL const Config::In* a, GLOBAL const Config::In* b,                       \
-                 GLOBAL const Config::C* c, GLOBAL const Config::Bias* bias,                   \
-                 GLOBAL Config::Out* out, GLOBAL const glass::int64* numbers, uint3 group,     \
-                 int index, SHARED char* shared) {                                             \
-    glass::enter<Kernel<Config>, Config>({a, b, c, bias, out}, numbers, group, index, shared); \
+#define GLASS_ENTRY(name, Kernel, Config) \
+  template <typename... Arguments> \
+  FUNC void name(Arguments... arguments) { \
+    glass::Entry<Kernel<Config>, Config>::enter(arguments...); \
   }

@@ -21,10 +21,17 @@ using int64 = long;
 
 CONST int kWarp = 32;
 
+template <typename To, typename From>
+FUNC To bit_cast(From value) {
+  return as_type<To>(value);
+}
+
 namespace math {
 
 FUNC float fma(float x, float y, float z) { return metal::fma(x, y, z); }
 FUNC float exp(float x) { return metal::precise::exp(x); }
+FUNC float exp2(float x) { return metal::precise::exp2(x); }
+FUNC float max(float x, float y) { return metal::fmax(x, y); }
 
 // Metal has none. The polynomial is a least-squares fit of erfc(z) exp(z^2) / t for z up to 10,
 // and the result is within 2^-21 of the true one.
@@ -42,6 +49,7 @@ FUNC float erfc(float x) {
 }  // namespace math
 
 FUNC void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
+FUNC float shuffle(float value, int lane) { return metal::simd_shuffle(value, ushort(lane)); }
 
 // Packs move element by element, for the compiler to join. A lazy array may turn out to start at
 // any element of its buffer, so no wider alignment can be promised.

@@ -1,7 +1,7 @@
 // NVIDIA's matrix instructions, as the atoms of the kit's block_mma.h.
 #pragma once
 
-#include "prelude.h"
+#include "float8.h"
 
 #if __CUDA_ARCH__ >= 800
 
@@ -12,6 +12,7 @@ template <bool kBfloat>
 struct Mma16 {
   using Sum = float;
   CONST int kM = 16, kN = 16, kK = 16, kSums = 8, kRun = 2;
+  CONST int kLaneRows = 2, kRowPeers = 1 | 2;
 
   struct Fragment {
     ptx::uint32 quarters[4];
@@ -40,6 +41,14 @@ struct Mma16 {
     return fragment;
   }
 
+  static FUNC A to_a(const float* sums, int k, int) {
+    const float* atom = sums + k / kN * kSums;
+    A a;
+    UNROLL
+    for (int q = 0; q < 4; ++q) a.quarters[q] = ptx::pair_from_f32<kBfloat>(atom[2 * q], atom[2 * q + 1]);
+    return a;
+  }
+
   static FUNC void mma(float* sums, const A& a, const B& b) {
     ptx::mma_m16n8k16<kBfloat>(sums, a.quarters, b.quarters);
     ptx::mma_m16n8k16<kBfloat>(sums + 4, a.quarters, b.quarters + 2);
@@ -51,6 +60,43 @@ struct Mma16 {
 
 using MmaHalf = Mma16<false>;
 using MmaBfloat = Mma16<true>;
+
+// Two at a time, by way of float16. Every FP8 value is exact in both 16-bit types.
+template <typename Pairs, typename To, bool kBfloat>
+struct PairDecoder {
+  static FUNC Pack<To, 8> run(const unsigned* words) {
+    Pack<unsigned, 4> pairs;
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const unsigned pair = Pairs::to_halves(words[i / 2] >> i % 2 * 16);
+      pairs.at[i] = kBfloat ? ptx::pair_from_f32<true>(ptx::f32_from_f16(pair), ptx::f32_from_f16(pair >> 16)) : pair;
+    }
+    return bit_cast<Pack<To, 8>>(pairs);
+  }
+};
+
+// E5M2 is the upper half of a float16.
+struct E5M2Pairs {
+  static FUNC unsigned to_halves(ptx::uint16 codes) { return (codes & 0xffu) << 8 | (codes & 0xff00u) << 16; }
+};
+
+template <>
+struct Decoder<E5M2, half> : PairDecoder<E5M2Pairs, half, false> {};
+template <>
+struct Decoder<E5M2, bfloat> : PairDecoder<E5M2Pairs, bfloat, true> {};
+
+#if __CUDA_ARCH__ >= 890
+
+struct E4M3Pairs {
+  static FUNC unsigned to_halves(ptx::uint16 codes) { return ptx::f16x2_from_e4m3x2(codes); }
+};
+
+template <>
+struct Decoder<E4M3, half> : PairDecoder<E4M3Pairs, half, false> {};
+template <>
+struct Decoder<E4M3, bfloat> : PairDecoder<E4M3Pairs, bfloat, true> {};
+
+#endif
 
 struct MmaDouble {
   using Sum = double;

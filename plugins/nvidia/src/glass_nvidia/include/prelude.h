@@ -33,11 +33,14 @@ FUNC float fma(float x, float y, float z) { return ::fmaf(x, y, z); }
 FUNC double fma(double x, double y, double z) { return ::fma(x, y, z); }
 FUNC float exp(float x) { return ::expf(x); }
 FUNC double exp(double x) { return ::exp(x); }
+FUNC float exp2(float x) { return ptx::ex2_approx(x); }
+FUNC float max(float x, float y) { return ::fmaxf(x, y); }
 FUNC float erfc(float x) { return ::erfcf(x); }
 FUNC double erfc(double x) { return ::erfc(x); }
 }  // namespace math
 
 FUNC void barrier() { __syncthreads(); }
+FUNC float shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 
 template <>
 struct WordOf<2> {

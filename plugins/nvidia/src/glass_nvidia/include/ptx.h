@@ -23,7 +23,23 @@ __device__ __forceinline__ uint16 f16_from_f32(float value) {
   return bits;
 }
 
+__device__ __forceinline__ float ex2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 #if __CUDA_ARCH__ >= 800
+
+template <bool kBfloat>
+__device__ __forceinline__ uint32 pair_from_f32(float low, float high) {
+  uint32 pair;
+  if constexpr (kBfloat) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
 
 __device__ __forceinline__ uint16 bf16_from_f32(float value) {
   uint16 bits;
@@ -90,6 +106,16 @@ __device__ __forceinline__ void mma_m8n8k4(double* d, double a, double b) {
   asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
                : "+d"(d[0]), "+d"(d[1])
                : "d"(a), "d"(b));
+}
+
+#endif
+
+#if __CUDA_ARCH__ >= 890
+
+__device__ __forceinline__ uint32 f16x2_from_e4m3x2(uint16 codes) {
+  uint32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
 }
 
 #endif

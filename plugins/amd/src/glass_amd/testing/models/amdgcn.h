@@ -25,6 +25,9 @@ inline unsigned block_y() { return emulator::block_index.y; }
 using emulator::barrier;
 using emulator::shared_memory;
 
+inline int ds_bpermute(int address, int value) { return emulator::exchange(value)[address / 4]; }
+
+inline float exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float erfc(float x) { return ::erfcf(x); }
 inline double erfc(double x) { return ::erfc(x); }
 inline double exp(double x) { return ::exp(x); }

@@ -13,6 +13,7 @@
 #define half _Float16
 #define bfloat __bf16
 
+using ushort = unsigned short;
 using uint = unsigned;
 using int64_t = long;
 using float16_t = half;
@@ -25,6 +26,11 @@ struct uint3 {
 struct alignas(16) uint4 {
   uint x, y, z, w;
 };
+
+template <typename To, typename From>
+To as_type(From value) {
+  return emulator::bit_cast<To>(value);
+}
 
 // clang calls this to narrow a float, and older runtime libraries lack it.
 extern "C" __attribute__((used)) inline bfloat __truncsfbf2(float value) {

@@ -5,8 +5,12 @@ namespace metal {
 
 inline float abs(float x) { return __builtin_fabsf(x); }
 inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline float fmax(float x, float y) { return __builtin_fmaxf(x, y); }
+
+inline float simd_shuffle(float value, ushort lane) { return emulator::exchange(value)[lane]; }
 
 namespace precise {
+inline float exp2(float x) { return __builtin_exp2f(x); }
 inline float exp(float x) { return __builtin_expf(x); }
 }  // namespace precise
 

@@ -28,7 +28,9 @@ struct alignas(16) uint4 {
 extern "C" {
 float fmaf(float, float, float);
 double fma(double, double, double);
+float fmaxf(float, float);
 float expf(float);
+float exp2f(float);
 double exp(double);
 float erfcf(float);
 double erfc(double);
@@ -36,6 +38,11 @@ double erfc(double);
 
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() { emulator::exchange(0); }
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return emulator::exchange(value)[lane];
+}
 
 template <typename T>
 T __shfl_xor_sync(unsigned, T value, int mask) {

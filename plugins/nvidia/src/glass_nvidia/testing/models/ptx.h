@@ -15,6 +15,24 @@ inline uint16 bf16_from_f32(float value) {
   return kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
 }
 
+template <bool kBfloat>
+uint32 pair_from_f32(float low, float high) {
+  const auto narrow = kBfloat ? bf16_from_f32 : f16_from_f32;
+  return narrow(low) | uint32(narrow(high)) << 16;
+}
+
+inline uint32 f16x2_from_e4m3x2(uint16 codes) {
+  auto widen = [](int code) -> uint32 {
+    const int exponent = code >> 3 & 15, fraction = code & 7;
+    const float value = (exponent ? (8 + fraction) << (exponent - 1) : fraction) / 512.0f;
+    return (code & 0x7f) == 0x7f ? 0x7fff : f16_from_f32(code & 0x80 ? -value : value);
+  };
+  return widen(codes & 0xff) | widen(codes >> 8) << 16;
+}
+
+// A subnormal result is flushed.
+inline float ex2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
+
 inline void require_shared(const void* pointer, int bytes) {
   if (reinterpret_cast<emulator::size_t>(pointer) % bytes)
     emulator::fail("misaligned shared address");

@@ -1,0 +1,146 @@
+"""The attention dispatcher. It decides the path, the candidate, the algorithm and the identity.
+
+Tiles and segments are tuning knobs, which attention_tiles.py decides.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from glasshost.kit.attention_launch import MAX_COUNT, most_keys, split_launches, whole_launch
+from glasshost.kit.attention_tiles import Geometry, choose_geometry
+from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.source import Dialect
+from glasshost.plugin import (
+    ATTENTION_FEATURES,
+    GENERIC,
+    SPECIALISED,
+    AttentionProblem,
+    Declined,
+    Launch,
+    Recipe,
+    Target,
+)
+
+# "2d": a block sees all of its keys. "3d": the keys are split among blocks, then combined.
+Path = Literal["2d", "3d"]
+PathRule = Callable[[AttentionProblem, Target], Path]
+
+_MAX_HEAD_SIZE = 256
+# Pages, tokens and requests are counted in 32 bits, with a spare strip for each request.
+_MAX_REQUESTS, _MAX_SEGMENTS = 2**22, 2**16
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The problems that a specialised candidate is for."""
+
+    architectures: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    # A pure predicate, and the same in words.
+    has: Callable[[AttentionProblem], bool]
+    description: str
+    # Why its kernels cannot take a problem at all, if they cannot.
+    unsupported: Callable[[AttentionProblem], str | None] = lambda problem: None
+
+
+class AttentionCandidate(KitCandidate[AttentionProblem]):
+    """Generic, or with a cohort specialised: then override `geometry`, or `whole` too."""
+
+    ops = frozenset({"attention", "paged_attention"})
+    features = ATTENTION_FEATURES
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        rule: PathRule,
+        path: Path,
+        *,
+        algorithm: str | None = None,
+        spec_id: str | None = None,
+        cohort: Cohort | None = None,
+    ) -> None:
+        self.rule, self.path, self.cohort = rule, path, cohort
+        self.algorithm = algorithm or f"unified_{path}"
+        self.spec_id = spec_id or self.algorithm
+        self.short_name = f"attention_{self.spec_id}"
+        self.variants = (f"path={path}",)
+        super().__init__(dialect)
+
+    def priority(self, problem: AttentionProblem, target: Target) -> int | str:
+        return self.priority_under(problem, target, {})
+
+    def priority_under(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> int | str:
+        """The gates, in their order. A request's own errors were raised before any of them."""
+        cohort = self.cohort
+        if cohort and target.arch not in cohort.architectures:
+            return f"runs on {' or '.join(cohort.architectures)}, not on {target.arch}"
+        if cohort and problem.dtype not in cohort.dtypes:
+            return f"takes {' or '.join(cohort.dtypes)}, not {problem.dtype}"
+        for key, own in (("algorithm", self.algorithm), ("spec_id", self.spec_id)):
+            if settings.get(key, own) != own:
+                return f"has {key}={own}, not {settings[key]}"
+        if reason := _beyond_the_kit(problem) or (cohort and cohort.unsupported(problem)):
+            return reason
+        if cohort and not cohort.has(problem):
+            return f"is for its cohort: {cohort.description}"
+        if (path := self._path_for(problem, target, settings)) != self.path:
+            return f"is on the {self.path} path, and this problem is on the {path} path"
+        return SPECIALISED if cohort else GENERIC
+
+    def _path_for(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> str:
+        if problem.numerics.batch_invariant:  # Where segments end depends on the whole batch.
+            return "2d"
+        return settings.get("path") or (self.rule(problem, target) if problem.result.size else "2d")
+
+    def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> Geometry:
+        return choose_geometry(problem, target, self.dialect, tile)
+
+    def whole(self, geometry: Geometry) -> Launch:
+        """The launch of the 2d path."""
+        return whole_launch(self.dialect, geometry)
+
+    def recipe(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        details = {
+            "path": self.path,
+            "algorithm": self.algorithm,
+            "spec_id": self.spec_id,
+            "identity": (self.path, problem.head_size, problem.page_size),
+        }
+        if not problem.result.size:
+            return Recipe(self.name, problem, (), details=details)
+        g = self.geometry(problem, target, settings.get("tile"))
+        knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
+        if self.path == "2d":
+            return Recipe(self.name, problem, (self.whole(g),), details=details, knobs=knobs)
+        knobs["segments"] = segments = _segments(settings.get("segments")) or g.segments
+        steps, scratch = split_launches(self.dialect, g, segments)
+        return Recipe(self.name, problem, steps, scratch, details=details, knobs=knobs)
+
+
+def unified_attention(dialect: Dialect, rule: PathRule) -> list[AttentionCandidate]:
+    """The two generic candidates. `rule` says which of them takes a problem."""
+    return [AttentionCandidate(dialect, rule, "2d"), AttentionCandidate(dialect, rule, "3d")]
+
+
+def _beyond_the_kit(p: AttentionProblem) -> str | None:
+    if p.head_size > _MAX_HEAD_SIZE:
+        return f"takes heads of up to {_MAX_HEAD_SIZE} elements, not {p.head_size}"
+    counts = p.tokens * p.heads, most_keys(p), *p.layouts["k"].shape[:2]
+    if max(counts) > MAX_COUNT or p.requests > _MAX_REQUESTS:
+        return "has too many rows, keys, pages or requests to count in 32 bits"
+    return None
+
+
+def _segments(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and 0 < int(text) <= _MAX_SEGMENTS):
+        raise Declined(f"takes from 1 to {_MAX_SEGMENTS} segments, not {text}")
+    return int(text)

@@ -1,0 +1,134 @@
+"""Launches of the attention kernels: the host's side of attention_call.h."""
+
+import math
+from collections.abc import Collection
+
+from glasshost.kit import operand_arguments as pack
+from glasshost.kit.attention_tiles import Geometry
+from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
+from glasshost.plugin import Argument, AttentionProblem, Launch, Layout, Stride, Value
+
+# Keys and rows are counted in 32 bits, with room for their sums and differences.
+MAX_COUNT = 2**30 - 2**12
+
+_TOKENS = ("q", "k", "v")
+_LENGTHS = ("cu_seqlens_q", "kv_lens")
+_ARRAYS = (
+    *(*_TOKENS, *_LENGTHS, "block_table", "mask", "sinks", "alibi_slopes"),
+    *("k_scale", "v_scale", "plan", "partials"),
+)
+_PLAN_THREADS, _COMBINE_THREADS = 512, 128
+# In keys: the least that is worth a segment, and what starting on a strip costs.
+_LEAST_SHARE, _STRIP_OVERHEAD = 128, 64
+
+
+def whole_launch(
+    dialect: Dialect, g: Geometry, kernel: str = "attention_2d", shared_memory: int | None = None
+) -> Launch:
+    """One block for each strip and KV head. `kernel` may be a plugin's own, with that interface."""
+    out = g.problem.layouts["out"]
+    config = {**_tile_config(g), "Out": TYPES[out.dtype], "kOutRun": _run_of(out)}
+    return dialect.launch(
+        kernel,
+        config,
+        _arguments(g, g.problem.layouts, "out"),
+        blocks=g.strips * g.problem.kv_heads,
+        threads=g.threads,
+        shared_memory=shared_memory or g.shared_memory,
+    )
+
+
+def split_launches(
+    dialect: Dialect, g: Geometry, segments: int
+) -> tuple[tuple[Launch, ...], dict[str, int]]:
+    """The plan, the segments and the combining step; and the scratch between them."""
+    p, given = g.problem, g.problem.layouts.keys()
+    plan = dialect.launch(
+        "attention_plan",
+        {"BM": g.tile.rows, "BN": g.tile.keys},
+        _arguments(g, given & _LENGTHS, "plan", segments),
+        blocks=1,
+        threads=_PLAN_THREADS,
+        shared_memory=8 * _PLAN_THREADS,
+    )
+    partials = dialect.launch(
+        "attention_3d",
+        _tile_config(g),
+        _arguments(g, given | {"plan"}, "partials", segments),
+        blocks=segments * p.kv_heads,
+        threads=g.threads,
+        shared_memory=g.shared_memory,
+    )
+    finishing = given & {"cu_seqlens_q", "sinks", "v_scale"} | {"plan", "partials"}
+    combine = dialect.launch(
+        "attention_combine",
+        {"BM": g.tile.rows, "kBatch": 8, "has_mask": "mask" in given, "Out": TYPES[p.result.dtype]},
+        _arguments(g, finishing, "out", segments),
+        blocks=ceil_div(p.tokens * p.heads * ceil_div(p.head_size, 4), _COMBINE_THREADS),
+        threads=_COMBINE_THREADS,
+    )
+    records = (segments * g.tile.rows + p.tokens * p.group) * p.kv_heads
+    scratch = {"plan": 8 * (g.strips + 1), "partials": 4 * records * (round_up(p.head_size, 4) + 4)}
+    return (plan, partials, combine), scratch
+
+
+def _tile_config(g: Geometry) -> Config:
+    p, x = g.problem, g.problem.layouts
+
+    def rows(*names: str) -> Config:
+        are_vectors = all(_run_of(x[name]) * x[name].itemsize == VECTOR_BYTES for name in names)
+        # A lazy array's strides are known only to the kernel.
+        kind = "elements" if not are_vectors else "unknown" if g.target.is_functional else "vectors"
+        return {"T": TYPES[x[names[0]].dtype], "kRows": Enumerator(f"Rows::{kind}")}
+
+    mask = x["mask"].dtype if "mask" in x else "bool"
+    return {
+        "In": TYPES[p.dtype],
+        "Atom": g.atom.type,
+        "Q": rows("q"),
+        "KV": rows("k", "v"),
+        "Mask": TYPES.get(mask, Type("bool")),
+        "kHeadSize": p.head_size,
+        "kWidth": g.width,
+        "BM": g.tile.rows,
+        "BN": g.tile.keys,
+        "kAtomsM": g.tile.warp_rows // g.atom.m,
+        "kWarpsD": g.tile.column_warps,
+        "kStages": g.tile.stages,
+        **{f"has_{name}": name in p.uses for name in ("softcap", "alibi", "mask")},
+    }
+
+
+def _run_of(x: Layout) -> int:
+    """The elements in the widest aligned vector that never leaves a head."""
+    *outer, step = pack.strides_of(x, 4)
+    return math.gcd(x.alignment // x.itemsize, x.shape[-1], *outer) if step == 1 else 1
+
+
+def most_keys(p: AttentionProblem) -> int:
+    table = p.layouts.get("block_table")
+    return p.layouts["k"].shape[1] * (table.shape[1] if table else 1)
+
+
+def _arguments(
+    g: Geometry, reads: Collection[str], writes: str, segments: int = 1
+) -> tuple[Argument, ...]:
+    """`AttentionArrays`, then `AttentionParams`."""
+    p, x = g.problem, g.problem.layouts
+    pages, page_size = x["k"].shape[:2]
+    behind = min(p.window or 2 * MAX_COUNT, 2 * MAX_COUNT) - 1
+    return (
+        *pack.addresses(_ARRAYS, reads),
+        Value(writes),
+        *(Value(name, "float32") for name in p.scalars),
+        *pack.integers("block_table" in x, p.requests, p.tokens, x["q"].shape[-3]),
+        *pack.integers(p.kv_heads, p.group, p.head_size, pages, max(page_size, 1), most_keys(p)),
+        *pack.integers(behind, 0 if "causal" in p.uses else behind),
+        *pack.integers(g.strips, segments),
+        *pack.integers(*(ceil_div(keys, g.tile.keys) for keys in (_LEAST_SHARE, _STRIP_OVERHEAD))),
+        *(Stride(name, step) for name in _TOKENS for step in pack.strides_of(x[name], 4)),
+        *(each for name in ("mask", "out") for each in pack.head_strides(x.get(name))),
+        *(each for name in (*_LENGTHS, "block_table") for each in pack.indices(x, name)),
+        *(each for name in _ARRAYS[7:11] for each in pack.reals(x, name)),
+    )

@@ -1,0 +1,130 @@
+"""The attention kernels' tuning knobs: their tiles, and the number of segments."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.source import Atom, Dialect, Type
+from glasshost.plugin import AttentionProblem, Declined, Target
+
+# Rows are padded to this, which every atom's sides divide.
+_WIDTH_MULTIPLE = 32
+# A core holds this many warps, however many registers they use.
+_RESIDENT_WARPS = 8
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    warp_rows: int
+    # The warps that share rows, and divide the result's columns.
+    column_warps: int = 1
+    stages: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.keys}"
+
+
+# Each table is in order of preference, as measured on an H100. The later ones are for large
+# heads, and for devices with less shared memory or fewer registers.
+_TALL = (
+    AttentionTile(128, 64, 32),
+    AttentionTile(64, 64, 16),
+    AttentionTile(64, 32, 16),
+    AttentionTile(32, 32, 16, 2),
+    AttentionTile(32, 16, 8),
+)
+_SHORT = (
+    AttentionTile(16, 32, 16),
+    AttentionTile(16, 32, 16, 2),
+    AttentionTile(16, 32, 16, 4),
+    AttentionTile(16, 16, 16),
+    AttentionTile(16, 16, 8, 2),
+    AttentionTile(16, 16, 16, 2),
+    AttentionTile(8, 8, 8, 2),
+)
+_PLAIN_TALL = (AttentionTile(64, 16, 16), AttentionTile(32, 16, 16, 2))
+_PLAIN_SHORT = (AttentionTile(8, 16, 8, 2), AttentionTile(16, 16, 16, 2))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A tile, as it comes out for one problem on one device."""
+
+    problem: AttentionProblem
+    target: Target
+    atom: Atom
+    tile: AttentionTile
+
+    @property
+    def width(self) -> int:
+        return round_up(self.problem.head_size, _WIDTH_MULTIPLE)
+
+    @property
+    def warps(self) -> int:
+        return self.tile.rows // self.tile.warp_rows * self.tile.column_warps
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.target.warp_size
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.problem.layouts["q"].itemsize + VECTOR_BYTES
+
+    @property
+    def shared_memory(self) -> int:
+        """As key_loop.h lays it out: the tiles, the rows' offsets, and a flag for each key."""
+        rows, keys, stages = self.tile.rows, self.tile.keys, self.tile.stages
+        return (rows + 2 * stages * keys) * self.row_bytes + 8 * (rows + 2 * keys) + 4 * keys
+
+    @property
+    def strips(self) -> int:
+        """As attention_call.h numbers them."""
+        return self.problem.tokens * self.problem.group // self.tile.rows + self.problem.requests + 2
+
+    @property
+    def segments(self) -> int:
+        """As many as the device can work on at once."""
+        by_memory = self.target.shared_memory // self.shared_memory
+        resident = max(min(_RESIDENT_WARPS // self.warps, by_memory), 1)
+        return max(self.target.cores * resident // self.problem.kv_heads, 1)
+
+    def fits(self, dialect: Dialect) -> bool:
+        tile, atom, cache = self.tile, self.atom, self.problem.layouts["k"]
+        if tile.warp_rows % atom.m or tile.keys % max(atom.n, atom.k):
+            return False
+        if self.width % (atom.n * tile.column_warps) or tile.keys > self.threads:
+            return False
+        columns = self.width // tile.column_warps + tile.keys
+        register_bytes = 4 * tile.warp_rows * columns // self.target.warp_size
+        if dialect.stages(self.target) == 2 or cache.dtype != self.problem.dtype:
+            register_bytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
+        if self.problem.uses & {"mask", "alibi", "softcap"}:
+            register_bytes += 4 * tile.warp_rows * tile.keys // self.target.warp_size
+        has_registers = register_bytes <= dialect.sum_bytes_per_thread * 3 // 2
+        return has_registers and self.shared_memory <= self.target.shared_memory
+
+
+def choose_geometry(
+    problem: AttentionProblem, target: Target, dialect: Dialect, wanted: str | None
+) -> Geometry:
+    """The best tile for the rows that a request has on average, or the one named `wanted`."""
+    atom = dialect.attention_atom(target, problem.dtype)
+    tables = (_TALL, _SHORT) if atom else (_PLAIN_TALL, _PLAIN_SHORT)
+    atom = atom or Atom(Type("PlainAtom"), m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
+
+    def fitting(tiles: Iterable[AttentionTile]) -> Iterator[Geometry]:
+        every = (Geometry(problem, target, atom, tile) for tile in tiles)
+        return (x for x in every if x.fits(dialect))
+
+    tall, short = (list(fitting(table)) for table in tables)
+    if problem.numerics.batch_invariant:  # A row's bits depend on where its tiles of keys end.
+        tall, short = ([x for x in each if x.tile.keys == short[0].tile.keys] for each in (tall, short))
+    rows = problem.tokens * problem.group / max(problem.requests, 1)
+    ranked = short + tall if rows <= 32 else tall + short
+    if named := [x for x in ranked if wanted in (None, str(x.tile))]:
+        return named[0]
+    names = dict.fromkeys(str(x.tile) for x in ranked)
+    raise Declined(f"has no tile {wanted} for it; it has {', '.join(names) or 'none'}")

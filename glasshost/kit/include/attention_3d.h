@@ -1,0 +1,61 @@
+// Split attention: a block takes one segment of attention_segments.h, for one KV head.
+#pragma once
+
+#include "attention_segments.h"
+#include "key_loop.h"
+
+namespace glass {
+
+template <typename Config>
+struct Attention3D {
+  using Arrays = AttentionArrays;
+  using Params = AttentionParams;
+  using Softmax = OnlineSoftmax<Config>;
+
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
+    const AttentionCall call{arrays, params};
+    const Segments segments(call);
+    const int segment = int(worker.block) / params.kv_heads;
+    const int kv_head = int(worker.block) % params.kv_heads;
+    const int64 end = smaller((segment + 1) * segments.share, segments.length);
+
+    for (int64 place = segment * segments.share; place < end;) {
+      const int index = segments.strip_at(place);
+      const Strip strip = call.strip(index, Config::BM);
+      const Span all = strip.tiles(Config::BN);
+      // Counted from the strip's end, since its overhead comes first.
+      const int64 strip_end = segments.plan[index + 1];
+      const Span own{larger(all.end - int(strip_end - place), all.first),
+                     all.end - int(larger<int64>(strip_end - end, 0))};
+      place = strip_end;
+
+      Softmax softmax(worker.index);
+      if (own.first < own.end) KeyLoop<Config>::run(worker, call, strip, kv_head, own, softmax);
+      softmax.finish();
+      UNROLL
+      for (int i = 0; i < Softmax::kRows; ++i) {
+        const int row = strip.start * params.group + strip.first_row + softmax.sums.row(i);
+        GLOBAL float* record = static_cast<GLOBAL float*>(arrays.output) +
+                               segments.record(segment, Config::BM, row, kv_head);
+        if (softmax.sums.row(i) < strip.rows) store_row(record, softmax, i);
+      }
+    }
+  }
+
+  static FUNC void store_row(GLOBAL float* record, THREAD Softmax& softmax, int i) {
+    constexpr int kSize = smaller(int(Config::Atom::kRun), 4);
+    if (softmax.sums.column(0) == 0)
+      store_pack(record, Pack<float, 4>{{softmax.peak[i], softmax.total[i]}});
+    UNROLL
+    for (int j = 0; j < Softmax::Sums::kColumns; j += kSize) {
+      Pack<float, kSize> sums;
+      UNROLL
+      for (int e = 0; e < kSize; ++e) sums.at[e] = softmax.sums.at(i, j + e);
+      const int column = softmax.sums.column(j);
+      if (Config::kHeadSize == Config::kWidth || column < round_up(int(Config::kHeadSize), 4))
+        store_pack(record + 4 + column, sums);
+    }
+  }
+};
+
+}  // namespace glass

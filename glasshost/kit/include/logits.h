@@ -1,0 +1,93 @@
+// From products of queries and keys to logits: scaled, capped, biased and masked, in that order.
+#pragma once
+
+#include "softmax.h"
+
+namespace glass {
+
+// The series serves near zero, where the other form cancels.
+FUNC float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  const float series = math::fma(x * square, math::fma(square, 2.0f / 15, -1.0f / 3), x);
+  return square < 0.01f ? series : 1 - 2 / (math::exp2(x * (2 * kLog2E)) + 1);
+}
+
+// What a mask adds to a logit.
+template <typename T>
+FUNC float bias_of(GLOBAL const T* entry) {
+  return static_cast<float>(*entry);
+}
+
+FUNC float bias_of(GLOBAL const bool* entry) { return *entry ? 0.0f : minus_infinity(); }
+
+template <typename Config>
+struct Logits {
+  using Scores = typename OnlineSoftmax<Config>::Scores;
+  CONST int kRows = Scores::kRows;
+  CONST float kUnit = Weighing<Config>::kUnit;
+
+  THREAD const AttentionCall& call;
+  THREAD const Strip& strip;
+  int kv_head;
+  float scale;
+
+  FUNC Logits(THREAD const AttentionCall& whole, THREAD const Strip& rows, int head) THREAD
+      : call(whole),
+        strip(rows),
+        kv_head(head),
+        scale(whole.params.scale *
+              whole.params.k_scale.at(whole.arrays.k_scale, 0, whole.params.k_factor)) {}
+
+  // With a mask, it sets `is_seen` for each key of the tile that some row sees.
+  FUNC void make(THREAD Scores& scores, int first_key, THREAD bool (&sees)[kRows],
+                 SHARED int* is_seen = nullptr) const THREAD {
+    const float cap = call.params.softcap;
+    UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      sees[i] = true;
+      UNROLL
+      for (int j = 0; j < Scores::kColumns; ++j) {
+        THREAD float& x = scores.at(i, j);
+        x = Config::has_softcap ? hyperbolic_tangent(x * scale * (1 / cap)) * cap * kUnit
+                                : x * (scale * kUnit);
+      }
+    }
+    const bool is_inside = strip.common.has(first_key) && strip.common.has(first_key + Config::BN - 1);
+    if (is_inside && !Config::has_alibi && !Config::has_mask) return;
+    UNROLL
+    for (int i = 0; i < kRows; ++i) sees[i] = bias_and_hide(scores, i, first_key, is_seen);
+  }
+
+  FUNC bool bias_and_hide(THREAD Scores& scores, int i, int first_key,
+                          SHARED int* is_seen) const THREAD {
+    THREAD const AttentionParams& params = call.params;
+    const Query query = call.query(strip, kv_head, scores.row(i));
+    const int position = strip.lag + query.token;
+    const Span visible = call.keys_seen(position, strip.seen.end);
+    const float slope =
+        Config::has_alibi ? params.slopes.at(call.arrays.slopes, query.head, 0) * kUnit : 0;
+    GLOBAL const typename Config::Mask* mask =
+        static_cast<GLOBAL const typename Config::Mask*>(call.arrays.mask) +
+        params.mask.offset(strip.request, query.token, query.head);
+
+    bool sees_any = false;
+    UNROLL
+    for (int j = 0; j < Scores::kColumns; ++j) {
+      const int key = first_key + scores.column(j);
+      THREAD float& x = scores.at(i, j);
+      bool sees = visible.has(key);
+      if (Config::has_alibi) x = math::fma(slope, float(key - position), x);
+      if (Config::has_mask && sees) {
+        const float bias = bias_of(mask + key * params.mask.element);
+        x += bias;
+        sees = bias != minus_infinity();
+        if (sees) is_seen[scores.column(j)] = 1;
+      }
+      if (!sees) x = minus_infinity();
+      sees_any |= sees;
+    }
+    return sees_any;
+  }
+};
+
+}  // namespace glass

@@ -1,0 +1,54 @@
+// Small operands whose type is told at run time, so that it makes no new kernel.
+#pragma once
+
+#include "basics.h"
+
+namespace glass {
+
+// Nothing is computed as it is read, so a kernel can read one long before it needs it.
+struct Index {
+  int low, high;
+
+  FUNC bool is_below(int limit) const THREAD {
+    return high == 0 && unsigned(low) < unsigned(limit);
+  }
+
+  // Any index that is out of range gives `most`, or 0 if its low word is negative.
+  FUNC int clamped(int most) const THREAD { return is_below(most) ? low : low < 0 ? 0 : most; }
+};
+
+// Of int32 or int64. The strides count 32-bit words.
+struct Indices {
+  int64 words, row_stride, column_stride;
+
+  FUNC Index at(GLOBAL const void* array, int64 row, int64 column = 0) const THREAD {
+    GLOBAL const int* entry =
+        static_cast<GLOBAL const int*>(array) + row * row_stride + column * column_stride;
+    return {entry[0], words == 2 ? entry[1] : 0};
+  }
+};
+
+struct Reals {
+  enum Type { absent, float32, float16, bfloat16 };
+
+  int64 type, stride;
+
+  FUNC float at(GLOBAL const void* array, int64 index, float if_absent) const THREAD {
+    const int64 offset = index * stride;
+    if (type == float32) return static_cast<GLOBAL const float*>(array)[offset];
+    if (type == float16) return static_cast<float>(static_cast<GLOBAL const half*>(array)[offset]);
+    if (type == absent) return if_absent;
+    return static_cast<float>(static_cast<GLOBAL const bfloat*>(array)[offset]);
+  }
+};
+
+// In elements. `outer` steps from page to page, or from request to request.
+struct HeadStrides {
+  int64 outer, token, head, element;
+
+  FUNC int64 offset(int64 outer_index, int64 token_index, int64 head_index, int64 element_index = 0) const THREAD {
+    return outer_index * outer + token_index * token + head_index * head + element_index * element;
+  }
+};
+
+}  // namespace glass

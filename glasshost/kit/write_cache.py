@@ -1,0 +1,57 @@
+"""`<plugin>.write_cache`: launches of write_cache.h."""
+
+from collections.abc import Mapping
+
+from glasshost.kit import operand_arguments as pack
+from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.product import ceil_div
+from glasshost.kit.source import TYPES
+from glasshost.plugin import (
+    ATTENTION_FEATURES,
+    GENERIC,
+    Constant,
+    Recipe,
+    Target,
+    Value,
+    WriteCacheProblem,
+)
+
+_THREADS, _ITEMS = 128, 4
+_MAX_COUNT = 2**31 - 2**12
+_TOKENS = ("k", "v", "k_cache", "v_cache")
+
+
+class CacheWriter(KitCandidate[WriteCacheProblem]):
+    short_name = "write_cache"
+    ops = frozenset({"write_cache"})
+    features = ATTENTION_FEATURES
+
+    def priority(self, problem: WriteCacheProblem, target: Target) -> int | str:
+        pages, page_size, heads, head_size = problem.layouts["k_cache"].shape
+        fits = max(pages * page_size, page_size, heads, head_size, heads * head_size) <= _MAX_COUNT
+        return GENERIC if fits else "has too many slots, or too large a token, to count in 32 bits"
+
+    def recipe(
+        self, problem: WriteCacheProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        x = problem.layouts
+        pages, page_size, heads, head_size = x["k_cache"].shape
+        blocks_per_token = ceil_div(heads * head_size, _THREADS * _ITEMS)
+        arguments = (
+            *pack.addresses(("k", "v", "slots", "k_scale", "v_scale", "k_cache", "v_cache"), x),
+            *(Value(name, "float32") for name in problem.scalars),
+            *pack.integers(heads, head_size, page_size, pages * page_size),
+            Constant(blocks_per_token),
+            *(each for name in _TOKENS for each in pack.head_strides(x[name])),
+            *pack.indices(x, "slots"),
+            *pack.reals(x, "k_scale"),
+            *pack.reals(x, "v_scale"),
+        )
+        step = self.dialect.launch(
+            "write_cache",
+            {"In": TYPES[problem.dtype], "Cache": TYPES[x["k_cache"].dtype], "kItems": _ITEMS},
+            arguments,
+            blocks=x["k"].shape[0] * blocks_per_token,
+            threads=_THREADS,
+        )
+        return Recipe(self.name, problem, (step,))

@@ -1,0 +1,78 @@
+// Attention for gfx942, whose loads go through registers and whose LDS is small.
+//
+// The queries stay in registers, which leaves the LDS to two whole stages of keys and values. So
+// the next tile is in flight during both products, and a tile takes one barrier instead of two.
+#pragma once
+
+#include "attention_2d.h"
+
+namespace glass {
+
+template <typename Config>
+struct PipelinedLoop {
+  using Tiles = AttentionTiles<Config>;
+  using Matrix = typename Tiles::Matrix;
+  using Softmax = OnlineSoftmax<Config>;
+  using Scores = typename Softmax::Scores;
+  using Fragments = typename Scores::Mma::Fragments;
+  CONST int BM = Config::BM, BN = Config::BN, kStep = Config::Atom::kK;
+  CONST int kSteps = Config::kWidth / kStep;
+  static_assert(!Config::has_mask, "nothing here clears the values that a mask hides");
+
+  // Each stage has keys, then values. The queries pass through the same space first.
+  static FUNC int first_row(int turn, bool of_values) { return (turn % 2 * 2 + of_values) * BN; }
+
+  static FUNC void run(Worker worker, const AttentionCall& call, const Strip& strip, int kv_head,
+                       Span span, Softmax& softmax) {
+    const auto rows_from = [&](int row) {
+      return Matrix{worker.shared_at<typename Config::In>(row * Tiles::kRowBytes)};
+    };
+    int64* offsets = worker.shared_at<int64>(larger(BM, 4 * BN) * Tiles::kRowBytes);
+    const Tiles tiles{call, strip, kv_head, worker.index};
+    const Logits<Config> logits(call, strip, kv_head);
+    const auto publish = [&](typename Tiles::Slot slot, int turn) {
+      tiles.publish(slot, call.params.k, offsets + first_row(turn, false));
+      tiles.publish(slot, call.params.v, offsets + first_row(turn, true));
+    };
+
+    publish(tiles.look_up(span.first), 0);
+    tiles.load_queries(rows_from(0), offsets + 4 * BN);
+    barrier();
+    Fragments fragments[kSteps];
+    UNROLL
+    for (int step = 0; step < kSteps; ++step)
+      Softmax::new_scores(worker.index).mma.load_a(fragments[step], rows_from(0), step * kStep);
+
+    // A turn fetches its own tile, and multiplies the one before.
+    UNROLL_BY(1)
+    for (int turn = 0; turn <= span.end - span.first; ++turn) {
+      barrier();
+      const auto next = tiles.look_up(span.first + turn + 1);
+      auto keys = tiles.keys(rows_from(first_row(turn, false)));
+      auto values = tiles.values(rows_from(first_row(turn, true)));
+      keys.begin(offsets + first_row(turn, false));
+      values.begin(offsets + first_row(turn, true));
+      if (turn > 0) {
+        Scores scores = Softmax::new_scores(worker.index);
+        UNROLL
+        for (int step = 0; step < kSteps; ++step) {
+          scores.mma.load_b(fragments[step], rows_from(first_row(turn - 1, false)), step * kStep);
+          scores.mma.multiply(fragments[step]);
+        }
+        bool sees[Softmax::kRows];
+        logits.make(scores, (span.first + turn - 1) * BN, sees);
+        typename Softmax::Weights weights;
+        softmax.weigh(scores, sees, weights);
+        softmax.add(weights, rows_from(first_row(turn - 1, true)));
+      }
+      keys.end();
+      values.end();
+      publish(next, turn + 1);
+    }
+  }
+};
+
+template <typename Config>
+using DensePipe = Attention2D<Config, PipelinedLoop<Config>>;
+
+}  // namespace glass

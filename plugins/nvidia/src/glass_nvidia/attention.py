@@ -1,0 +1,21 @@
+"""Which attention path a problem takes. The limits were measured on an H100."""
+
+from glasshost.kit import Path, ceil_div
+from glasshost.plugin import AttentionProblem, Target
+
+# Up to here the split path's two extra launches cost more than it gains.
+_FEW_KEYS = 512
+_TALL_ROWS = 128
+
+
+def select_path(p: AttentionProblem, target: Target) -> Path:
+    keys = min(p.max_kv_len, p.window or p.max_kv_len)
+    if keys <= _FEW_KEYS:
+        return "2d"
+    rows = p.tokens * p.group
+    if rows <= 32 * p.requests:  # Decoding: only splitting can even out the lengths.
+        return "3d"
+    # Unsplit, nothing ends before the longest strip does.
+    blocks = ceil_div(rows, _TALL_ROWS) * p.kv_heads
+    assured_keys = keys if p.requests == 1 else min(keys, 4 * p.max_q_len)
+    return "2d" if blocks * assured_keys >= target.cores * keys else "3d"
