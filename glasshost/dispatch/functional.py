@@ -28,11 +28,7 @@ class FunctionalCall(Call):
         *inputs, out = arrays
         if self.guard:
             self.guard.check(values)
-        slots = [
-            Slot() if x is None else self._device.lend(*self._placed(x, index))
-            for index, x in enumerate(inputs)
-        ]
-        result = Slot()
+        slots, result = self._lent(inputs), Slot()
         self.execute((*slots, result, *values[len(arrays) :]), DEFAULT_STREAM)
         if self._is_lazy and result.array is not None:
             return result.array
@@ -42,6 +38,12 @@ class FunctionalCall(Call):
             self._device.write(result, *self._placed(out, -1))
         return out
 
+    def _lent(self, arrays: Sequence[Array]) -> list[Slot]:
+        return [
+            Slot() if x is None else self._device.lend(*self._placed(x, index))
+            for index, x in enumerate(arrays)
+        ]
+
     def _placed(self, array: Array, index: int) -> tuple[Array, View, object]:
         library, layout = known_library(array), self._layouts[index] or self.problem.result
         view = View(layout, self.device.place, library.address(array))
@@ -49,6 +51,11 @@ class FunctionalCall(Call):
 
 
 def functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
+    if not operands.op.has_out:
+        how = "what changes is computed in a new array, then copied"
+        if operands.is_lazy:
+            how = "MLX copies any that is still referred to, or is not row-contiguous"
+        return [f"{', '.join(operands.op.written)}: {how}"]
     if not operands.is_lazy:
         return ["out: computed in a new array, then copied"]
     launches = [step for step in recipe.steps if isinstance(step, Launch)]

@@ -63,7 +63,7 @@ class Operands:
                 self.views[name], self.owners[name] = view_of(array, name)
                 self.layouts[name] = self.views[name].layout
         self.problem = op.problem(self.layouts, current_numerics())
-        self.guard = self._guard_written()
+        self.guard = None if self.is_lazy else self._guard_written()
 
     def device(self, wanted: str | Device | None = None) -> Device:
         """Where the op runs. With `wanted`, operands on the host may be copied there."""
@@ -118,9 +118,10 @@ class Operands:
     def _check_laziness(self) -> bool:
         """A lazy result must not depend on memory that can change before it is evaluated."""
         written = [name for name in self.op.written if name in self.arrays]
-        if written and any(map(is_mlx, self.arrays.values())):
-            raise UnsupportedError(f"{written[0]}: MLX cannot write in place")
         lazy = [name for name, x in self.arrays.items() if (y := library_of(x)) and y.is_lazy]
+        gives_new_arrays = lazy and not self.op.has_out
+        if written and not gives_new_arrays and any(map(is_mlx, self.arrays.values())):
+            raise UnsupportedError(f"{written[0]}: MLX cannot write in place")
         for name, array in self.arrays.items():
             if lazy and name not in lazy and not isinstance(array, Layout):
                 kind = type(array).__name__

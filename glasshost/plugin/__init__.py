@@ -3,7 +3,8 @@
 from glasshost.arrays import METAL, Buffer, Layout, Place, View
 from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
-from glasshost.ops import GEMM_FEATURES, GemmProblem, Matrices, Problem
+from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem, Matrices, Problem
+from glasshost.ops.attention_problem import WriteCacheProblem
 from glasshost.plugin.base import Plugin, VendorPlugin
 from glasshost.plugin.cache import cached
 from glasshost.plugin.candidate import GENERIC, SPECIALISED, Candidate, Choice
@@ -25,6 +26,7 @@ from glasshost.plugin.target import Target
 from glasshost.plugin.unified import FunctionalDevice, Slot, UnifiedDevice
 
 __all__ = [
+    "ATTENTION_FEATURES",
     "GEMM_FEATURES",
     "GENERIC",
     "INTERFACE_VERSION",
@@ -67,6 +69,7 @@ __all__ = [
     "Values",
     "VendorPlugin",
     "View",
+    "WriteCacheProblem",
     "cached",
     "hookimpl",
     "library_build",

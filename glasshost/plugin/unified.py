@@ -55,6 +55,9 @@ class Slot:
     is_lazy: bool = False
     # The operand's type, if it may not be the array's: that holds the bits of a type it lacks.
     dtype: str | None = None
+    # Set by a step that changes only parts of an operand that is not lazy. Row i of this array
+    # indexes the operand's first axes, or is negative for nowhere, and `array[i]` goes there.
+    places: Any = None
 
 
 class FunctionalDevice(UnifiedDevice):

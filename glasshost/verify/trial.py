@@ -10,7 +10,7 @@ import numpy as np
 
 from glasshost.arrays import Array, DeviceArray, Layout
 from glasshost.arrays.device_array import restrided
-from glasshost.arrays.dtypes import dtype_name, numpy_dtype
+from glasshost.arrays.dtypes import FP8, dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import run, to_device
@@ -102,7 +102,7 @@ class Trial:
 
     def _results(self, op: Op) -> list[Values]:
         if self._library == "mlx":
-            return [self._run_lazily(op)]
+            return self._run_lazily(op)
         device = self.device if self._library == "numpy" else None
         try:  # Nothing validates the op before this, or a cached call's checks would go untested.
             result = run(op, device=device, candidate=self._candidate)
@@ -140,19 +140,25 @@ class Trial:
         if not self.device.target.has_types_of(Operands(op).problem):
             raise Inexpressible(f"{self.device.name} has no float64")
 
-    def _run_lazily(self, op: Any) -> Values:
-        """On MLX's views of the arrays. It takes no `out`, so that is filled here."""
+    def _run_lazily(self, op: Any) -> list[Values]:
+        """On MLX's views of the arrays. It writes none of them, so that is done here."""
         self._require_expressible(op)  # It also checks `out`, which `run` will not see.
-        lend = cast(FunctionalDevice, self.device).lend
-        lazy = op.replacing(
-            {name: lend(x, *view_of(x, name)).array for name, x in op.arrays().items()}
-        )
-        if op.out is not None:
-            lazy.out, lazy.out_dtype = None, op.out.dtype
-        values = to_device(run(lazy, candidate=self._candidate), "cpu").numpy()
-        if op.out is not None:
-            op.out.copy_from(values)
-        return values
+        lend, arrays = cast(FunctionalDevice, self.device).lend, op.arrays()
+        if any(x.dtype.name in FP8 for x in arrays.values()):
+            raise Inexpressible("MLX has no FP8 types")
+        lazy = op.replacing({name: lend(x, *view_of(x, name)).array for name, x in arrays.items()})
+        if "out" in arrays:
+            lazy.out = None
+            if isinstance(op, Gemm | Gemv):
+                lazy.out_dtype = op.out.dtype
+            elif op.out.dtype != op.q.dtype:
+                raise Inexpressible("without `out`, attention gives q's type")
+        result = run(lazy, candidate=self._candidate)
+        results = [to_device(x, "cpu").numpy() for x in ((result,) if op.has_out else result)]
+        for name, values in zip(op.written, results, strict=True):
+            if name in arrays:
+                arrays[name].copy_from(values)
+        return results
 
     def _run_mirrored(self, op: Op) -> list[Values]:
         arrays = op.arrays()

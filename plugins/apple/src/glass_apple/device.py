@@ -102,6 +102,9 @@ class MetalDevice(FunctionalDevice):
         return Layout(values.shape, steps, dtype).view(values.ctypes.data, values)
 
     def write(self, slot: Slot, array: Any, view: View, storage: object) -> None:
+        if slot.places is not None:
+            self._write_parts(slot, array, view, storage)
+            return
         if isinstance(storage, Buffer):
             view.layout.view(view.address)[...] = self.read(slot)
             return
@@ -112,6 +115,23 @@ class MetalDevice(FunctionalDevice):
         with torch.inference_mode():  # In which any tensor may be written.
             array.copy_(torch.from_dlpack(result))
         torch.mps.synchronize()  # MLX will reuse the result's buffer, and knows nothing of torch.
+
+    def _write_parts(self, slot: Slot, array: Any, view: View, storage: object) -> None:
+        with mlx_errors:
+            mx.eval(slot.array, slot.places)
+        places = np.asarray(slot.places)
+        wanted = (places >= 0).all(axis=1)
+        index, parts = tuple(places[wanted].T), self.read(slot)[wanted]
+        if isinstance(storage, Buffer):
+            view.layout.view(view.address)[index] = parts
+            return
+        torch = sys.modules["torch"]
+        # As integers, since torch cannot index every type.
+        bits = torch.from_numpy(parts.view(f"i{parts.itemsize}")).to(array.device)
+        with torch.inference_mode():
+            array.view(bits.dtype)[tuple(torch.tensor(x, device=array.device) for x in index)] = (
+                bits
+            )
 
     def launcher(self, launch: Launch, arguments: ArgumentBlock) -> Launcher:
         return MetalKernel(launch, arguments.frame)

@@ -27,7 +27,6 @@ from glasshost.plugin import (
     Kernel,
     Launch,
     Stride,
-    Value,
     Values,
 )
 
@@ -39,8 +38,8 @@ class MetalKernel:
 
     def __init__(self, launch: Launch, frame: Frame) -> None:
         self._dtypes = frame.problem.dtypes | dict.fromkeys(frame.scratch, "uint8")
-        shapes = {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
-        shapes["out"] = frame.problem.result.shape
+        shapes = {"out": frame.problem.result.shape}
+        shapes |= {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
         *self._inputs, self._output = launch.addresses
         if self._output not in shapes or not self._dtypes.keys() >= set(launch.addresses):
             raise Declined(
@@ -49,7 +48,7 @@ class MetalKernel:
         self._launch, self._shape = launch, shapes[self._output]
         self._places = {name: frame.index(name) for name in self._inputs}
         self._output_place = frame.index(self._output)
-        numbers = [x for x in launch.arguments if x not in map(Value, launch.addresses)]
+        numbers = [x for x in launch.arguments if x.type != "address"]
         self._block = ArgumentBlock(numbers, frame)
         placed = zip(self._block.offsets, numbers, strict=True)
         self._stride_words = {offset // 8: x for offset, x in placed if isinstance(x, Stride)}

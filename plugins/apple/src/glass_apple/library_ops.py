@@ -22,7 +22,7 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
 
     def build(values: Values, stream: int) -> None:
         a, b, c, bias, out, alpha, beta, low, high = (values[i] for i in places)
-        with mlx_errors, _on_gpu():
+        with mlx_errors, on_gpu():
             x = _sums(step, a.array, b.array)
             if p.alpha != "one":
                 x = x * alpha
@@ -37,7 +37,7 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
     return build
 
 
-def _on_gpu() -> AbstractContextManager[object]:
+def on_gpu() -> AbstractContextManager[object]:
     """Our kernels go there whatever MLX's default device, and first uses vouch for it alone."""
     return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)
 

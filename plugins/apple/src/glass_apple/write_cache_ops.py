@@ -1,0 +1,61 @@
+"""The MLX operations of `apple.write_cache`. They only build a graph."""
+
+import mlx.core as mx
+import numpy as np
+
+from glass_apple.fp8 import to_fp8
+from glass_apple.inputs import is_fp8, mlx_type
+from glass_apple.library_ops import on_gpu
+from glass_apple.runtime import mlx_errors
+from glasshost.plugin import Frame, Launcher, Values, WriteCacheProblem
+
+
+def launcher(problem: WriteCacheProblem, frame: Frame) -> Launcher:
+    pages, page_size = problem.layouts["k_cache"].shape[:2]
+    dtype, slots_place = problem.result.dtype, frame.index("slots")
+    halves = [[frame.index(x + part) for part in ("", "_cache", "_scale", "_factor")] for x in "kv"]
+
+    def build(values: Values, stream: int) -> None:
+        if pages * page_size == 0:
+            return
+        with mlx_errors, on_gpu():
+            slots = values[slots_place].array.astype(mx.int64)
+            is_stored = (slots >= 0) & (slots < pages * page_size)
+            places = mx.stack(mx.divmod(slots, mx.array(page_size, mx.int64)), axis=1)
+            for half in halves:
+                new, cache, scale, factor = (values[i] for i in half)
+                tokens = _converted(new.array, scale.array, factor, dtype)
+                if cache.is_lazy:
+                    cache.array = _scattered(cache.array, tokens, places, is_stored)
+                else:
+                    cache.array, cache.dtype = tokens, dtype
+                    cache.places = mx.where(is_stored[:, None], places, -1)
+
+    return build
+
+
+def _converted(x: mx.array, scale: mx.array | None, factor: float, dtype: str) -> mx.array:
+    if scale is None and factor != 1:
+        # As bits, since mx.compile keeps only seven digits of a float constant.
+        scale = mx.array(np.array(factor, np.float32).view(np.uint32)).view(mx.float32)
+    if scale is not None:
+        x = x.astype(mx.float32) / scale.reshape(())
+    return to_fp8(x, dtype) if is_fp8(dtype) else x.astype(mlx_type(dtype))
+
+
+def _scattered(
+    cache: mx.array, tokens: mx.array, places: mx.array, is_stored: mx.array
+) -> mx.array:
+    """MLX's scatter can skip nothing, and checks no bounds.
+
+    Writing an old value back would need a read of the cache, after which MLX could not reuse its
+    buffer. So the bits are cleared and then set, by operands that change nothing for a skipped
+    token.
+    """
+    kind = mlx_type(f"uint{8 * cache.itemsize}")
+    zeros, ones = mx.array(0, kind), mx.array(256**cache.itemsize - 1, kind)
+    page, offset = mx.where(is_stored[:, None], places, 0).T
+    is_stored = is_stored[:, None, None]
+    cleared = cache.view(kind).at[page, offset].minimum(mx.where(is_stored, zeros, ones))
+    filled = cleared.at[page, offset].maximum(mx.where(is_stored, tokens.view(kind), zeros))
+    return filled.view(cache.dtype)
