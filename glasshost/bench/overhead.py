@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 import glasshost as gh
+from glasshost.bench.checking import check
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import Work, Workbench
 
@@ -42,7 +43,7 @@ def _in_new_process(program: str, argument: str, environment: Mapping[str, str])
 
 def _per_call(bench: Workbench) -> list[Row]:
     a, b, c = (bench.random((8, 8), "float32") for _ in range(3))
-    bench.check(gh.Gemm(a, b, out=c))
+    check(gh.Gemm(a, b, out=c))
     step, calls = gh.plan(gh.Gemm(a, b, out=c)), max(1, int(_CALLS * bench.scale))
 
     def seconds(work: Work) -> float:

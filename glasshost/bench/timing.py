@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from glasshost.arrays.torch_arrays import Torch, torch_device
+from glasshost.bench.checking import Checkable, check
 from glasshost.bench.rows import Bar, Row
-from glasshost.dispatch import explain, run, to_device
-from glasshost.ops import Gemm, Gemv
+from glasshost.dispatch import explain, run
 from glasshost.plugin import Device, UnifiedDevice
-from glasshost.verify import compare, reference
 
 Work = Callable[[], object]
 
@@ -24,7 +23,6 @@ _TURNS = 25
 # Copies that go ahead of the turns. If the device caught up with the host, it would wait between
 # an event and its kernel, and the host's time would pass for the device's.
 _HEAD_START = 20
-_CHECKED_ROWS = 48
 
 
 class Workbench:
@@ -44,6 +42,14 @@ class Workbench:
     def random(self, shape: Sequence[int], dtype: str) -> Any:
         return self.empty(shape, dtype).normal_(generator=self._generator)
 
+    def has_type(self, dtype: str) -> bool:
+        """Whether torch can convert to it on this device."""
+        try:
+            self.empty((1,), "float32").to(getattr(torch, dtype))
+        except (RuntimeError, TypeError):
+            return False
+        return True
+
     def times(self, works: Sequence[Work], turns: int = _TURNS) -> list[float]:
         """The median time of each, with a cold cache. They take turns, so drift hits all alike."""
         for work in works:
@@ -60,16 +66,20 @@ class Workbench:
     def race(
         self,
         title: str,
-        op: Gemm | Gemv,
+        op: Checkable,
         bars: Sequence[Bar],
         peers: Mapping[str, Work],
         candidate: str | None = None,
+        traffic: int | None = None,
     ) -> list[Row]:
-        """Check `op`, then time it beside each bar's peer."""
-        self.check(op, candidate)
+        """Check `op`, then time it beside each bar's peer.
+
+        `traffic` is the bytes that it must move: by default each input and the result, once.
+        """
+        check(op, candidate)
         works = {**peers, COPY: self._copy}
-        # Each input and the result count once.
-        traffic = sum(x.numel() * x.element_size() for x in op.arrays().values())
+        if traffic is None:
+            traffic = sum(x.numel() * x.element_size() for x in op.arrays().values())
         winner, rows = explain(op, candidate=candidate).candidate or "", []
         for bar in bars:
             # In pairs, so that each side always follows the other.
@@ -77,22 +87,6 @@ class Workbench:
             share = traffic / self.traffic_bytes if bar.peer == COPY else 1
             rows.append(Row.against(bar, title, winner, ours, theirs * share))
         return rows
-
-    def check(self, op: Gemm | Gemv, candidate: str | None = None) -> None:
-        """Against the reference, on a sample along the first axis that includes both ends."""
-        op.out.fill_(torch.nan)
-        run(op, candidate=candidate)
-        picks = (
-            torch.linspace(0, len(op.out) - 1, _CHECKED_ROWS, dtype=torch.float64).long().unique()
-        )
-        is_batched = op.a.ndim > 2
-        follows_out = {"a", "c", "out"} | ({op.operands[1]} if is_batched else set())
-        sample = {
-            name: x[picks] if name in follows_out and len(x) == len(op.out) else x
-            for name, x in op.arrays().items()
-        }
-        on_host = op.replacing({name: to_device(x, "cpu").numpy() for name, x in sample.items()})
-        compare(on_host.out, reference(on_host))
 
     @cached_property
     def _copy(self) -> Work:

@@ -21,7 +21,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="small, overhead, gemm or cpu; may repeat. Default: all that suit the device."
+            help="small, overhead, gemm, attention or cpu; may repeat. "
+            "Default: all that suit the device."
         ),
     ] = None,
     device: DeviceOption = "auto",

@@ -108,6 +108,8 @@ def _weighted(
 ) -> tuple[Values, Values]:
     """A NaN or Inf must reach the queries that see it, and may reach the others if it counts."""
     is_special = ~np.isfinite(v)
+    if not is_special.any():  # Products of booleans are slow.
+        return weights @ v, errors @ abs(v)
     ordinary = np.where(is_special, 0, v)
     reached = seen @ is_special
     values = np.where(

@@ -1,0 +1,92 @@
+"""A benchmark's result against the reference, on a sample that the host can afford."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from glasshost.dispatch import run, to_device
+from glasshost.ops import Gemm, Gemv, PagedAttention
+from glasshost.verify import Mismatch, compare, reference
+from glasshost.verify.attention_oracle import attention_reference
+
+Checkable = Gemm | Gemv | PagedAttention
+
+_PRODUCT_ROWS = 48
+_REQUESTS, _QUERIES = 3, 8
+
+
+def check(op: Checkable, candidate: str | None = None) -> None:
+    """Run `op` into an `out` of NaNs, and raise `Mismatch` if the result is wrong."""
+    op.out.fill_(torch.nan)
+    if isinstance(op, PagedAttention):
+        _check_attention(op, candidate)
+    else:
+        _check_product(op, candidate)
+
+
+def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
+    run(op, candidate=candidate)
+    picks = _spread(len(op.out), _PRODUCT_ROWS)
+    is_batched = op.a.ndim > 2
+    follows_out = {"a", "c", "out"} | ({op.operands[1]} if is_batched else set())
+    sample = {
+        name: _on_host(x[picks] if name in follows_out and len(x) == len(op.out) else x)
+        for name, x in op.arrays().items()
+    }
+    compare(sample["out"], reference(op.replacing(sample)))
+
+
+def _check_attention(op: PagedAttention, candidate: str | None) -> None:
+    # At the usual scale a long request averages so many values that its result is no larger than
+    # the error allowed. The scale is a run-time argument, so the kernels stay the same.
+    sharper = op.replacing({"scale": 2 * (op.scale or op.q.shape[-1] ** -0.5)})
+    run(sharper, candidate=candidate)
+    if op.out.isnan().any():
+        raise Mismatch("the result has NaNs, or was not all written")
+    for sample in _attention_samples(sharper):
+        compare(sample.out, attention_reference(sample))
+
+
+def _attention_samples(op: PagedAttention) -> Iterator[PagedAttention]:
+    """Each is a few queries of one head of one request, as an op of its own on the host."""
+    starts, kv_lens = op.cu_seqlens_q.tolist(), op.kv_lens.tolist()
+    requests, heads = _spread(len(kv_lens), _REQUESTS), op.q.shape[1]
+    for number, from_last in zip(requests, _spread(heads, _REQUESTS) * _REQUESTS, strict=False):
+        rows = range(starts[number], starts[number + 1])
+        # Causal queries see the same keys when the later queries and their keys are cut off.
+        for last in _spread(len(rows), 3) if op.causal else [len(rows) - 1]:
+            kept, kv_len = rows[: last + 1][-_QUERIES:], kv_lens[number] - len(rows) + last + 1
+            yield _one_head(op, number, kept, kv_len, heads - 1 - from_last)
+
+
+def _one_head(
+    op: PagedAttention, number: int, rows: range, kv_len: int, head: int
+) -> PagedAttention:
+    _, page_size, kv_heads, _ = op.k_cache.shape
+    pages = op.block_table[number, : -(-kv_len // page_size)].long()
+    kv_head = head * kv_heads // op.q.shape[1]
+    arrays = op.arrays()
+    for name in ("q", "out"):
+        arrays[name] = arrays[name][rows.start : rows.stop, head, None].contiguous()
+    for name in ("k_cache", "v_cache"):  # As bytes, since not every torch can index FP8.
+        cache = arrays[name][:, :, kv_head, None]
+        arrays[name] = cache.view(torch.uint8)[pages].view(cache.dtype)
+    for name in arrays.keys() & {"sinks", "alibi_slopes"}:
+        arrays[name] = arrays[name][head, None]
+    indices = {
+        "cu_seqlens_q": np.array([0, len(rows)]),
+        "kv_lens": np.array([kv_len]),
+        "block_table": np.arange(len(pages))[None],
+    }
+    return op.replacing({name: _on_host(x) for name, x in (arrays | indices).items()})
+
+
+def _spread(length: int, count: int) -> list[int]:
+    """Up to `count` indices, evenly apart, with both ends among them."""
+    return sorted({(length - 1) * i // (count - 1) for i in range(count)})
+
+
+def _on_host(x: Any) -> Any:
+    return to_device(x, "cpu").numpy()

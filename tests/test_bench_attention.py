@@ -1,0 +1,54 @@
+"""The attention suite's workloads, peers and checks. tests/test_cli.py runs it whole."""
+
+import pytest
+import torch
+
+import glasshost as gh
+from glasshost.bench import attention, checking
+from glasshost.bench.rows import Bar
+from glasshost.bench.timing import Workbench
+from glasshost.dispatch import find_device
+from glasshost.verify import Mismatch
+
+SMALL = {"heads": (4, 2), "head_size": 16}
+
+
+@pytest.fixture
+def bench():
+    return Workbench(find_device("cpu"), 1e-5)
+
+
+def test_traffic_counts_the_keys_that_are_seen(bench):
+    op = attention.paged(bench, [(1, 100), (2, 5)], cache_dtype="float8_e4m3fn", **SMALL)
+    q_and_out, key_and_value = 2 * 3 * 4 * 16 * 2, 2 * 2 * 16
+    assert attention.traffic(op) == q_and_out + 105 * key_and_value
+    op.window = 8
+    assert attention.traffic(op) == q_and_out + (8 + 5) * key_and_value
+
+
+@pytest.mark.parametrize("q_len", [1, 40])
+def test_the_peer_computes_the_same_and_is_named_for_what_it_is(bench, monkeypatch, q_len):
+    op = attention.paged(bench, [(q_len, 40)] * 3, dtype="float32", **SMALL)
+    monkeypatch.setattr(bench, "race", lambda title, op, bars, peers, _: peers[bars[0].peer]())
+    theirs = attention.race_sdpa(bench, "", op, Bar(attention.CUDNN))
+    torch.testing.assert_close(theirs.transpose(1, 2).flatten(0, 1), gh.run(op))
+    monkeypatch.undo()
+    assert attention.race_sdpa(bench, "", op, Bar(attention.CUDNN))[0].peer == "SDPA"
+
+
+FAULTS = {
+    "a long request loses some keys": lambda op: gh.run(
+        op.replacing({"kv_lens": op.kv_lens.clamp(max=30000)})
+    ),
+    "early queries see too much": lambda op: gh.run(op.replacing({"causal": False})),
+    "one element is not written": lambda op: gh.run(op)[12, 1, 0].fill_(torch.nan),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_passes_and_can_fail(bench, monkeypatch, fault):
+    op = attention.paged(bench, [(1, 32768), (40, 50)], sinks=torch.arange(4.0), **SMALL)
+    checking.check(op)
+    monkeypatch.setattr(checking, "run", lambda op, candidate: FAULTS[fault](op))
+    with pytest.raises(Mismatch):
+        checking.check(op)
