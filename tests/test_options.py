@@ -55,7 +55,9 @@ def test_a_bad_option_is_named(name):
         pass
 
 
-@pytest.mark.parametrize("name", ["GLASSHOST_PRECISION", "GLASSHOST_BATCH_INVARIANT"])
+@pytest.mark.parametrize(
+    "name", ["GLASSHOST_PRECISION", "GLASSHOST_BATCH_INVARIANT", "GLASSHOST_CHECKED"]
+)
 def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "maybe")
     with pytest.raises(gh.OpError, match=name):

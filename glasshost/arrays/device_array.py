@@ -61,13 +61,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work on the default stream has finished."""
-        layout, _, address, _ = self._view
-        low, high = layout.span
-        mirror = np.empty(high - low, np.uint8)
-        if mirror.size:
-            self.device.download(mirror.ctypes.data, address + low, mirror.size, DEFAULT_STREAM)
-        values = layout.view(mirror.ctypes.data - low, mirror)
-        return values if layout.is_contiguous else values.copy()
+        return read_back(self.device, self._view.layout, self._view.address, DEFAULT_STREAM)
 
     def copy_from(self, source: Array) -> None:
         """Overwrite the elements with those of a host array of this type, broadcast to fit."""
@@ -136,6 +130,16 @@ def empty(device: Memory, layout: Layout) -> DeviceArray:
     low, high = layout.span
     buffer = Buffer(device, high - low)
     return DeviceArray(device, layout, buffer.address - low, buffer)
+
+
+def read_back(device: Memory, layout: Layout, address: int, stream: int) -> NDArray[Any]:
+    """A copy on the host, once the work on `stream` has finished."""
+    low, high = layout.span
+    mirror = np.empty(high - low, np.uint8)
+    if mirror.size:
+        device.download(mirror.ctypes.data, address + low, mirror.size, stream)
+    values = layout.view(mirror.ctypes.data - low, mirror)
+    return values if layout.is_contiguous else values.copy()
 
 
 def restrided(array: DeviceArray, layout: Layout, offset: int = 0) -> DeviceArray:

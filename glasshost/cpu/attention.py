@@ -10,8 +10,12 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import FP8
 from glasshost.ops.attention_problem import AttentionProblem, PagedProblem, WriteCacheProblem
-from glasshost.ops.checks import positive
-from glasshost.ops.indices import paged_requests, visible_keys, written_tokens
+from glasshost.ops.indices import (
+    paged_requests,
+    require_positive_scales,
+    visible_keys,
+    written_tokens,
+)
 
 Floats = NDArray[Any]
 # The operands that are present, and the scalars, by name.
@@ -32,7 +36,7 @@ class _Request(NamedTuple):
 
 def attend(problem: AttentionProblem, x: Arguments) -> None:
     if isinstance(problem, PagedProblem):
-        _check_scales(x)
+        require_positive_scales(x)
         requests = _paged(problem, x)
         first, end = x["cu_seqlens_q"][[0, -1]]
         x["out"][:first] = x["out"][end:] = 0
@@ -44,7 +48,7 @@ def attend(problem: AttentionProblem, x: Arguments) -> None:
 
 
 def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
-    _check_scales(x)
+    require_positive_scales(x)
     pages, page_size = x["k_cache"].shape[:2]
     tokens = written_tokens(x["slots"], pages * page_size)
     places = np.divmod(x["slots"][tokens], page_size)
@@ -150,11 +154,6 @@ def _heads_first(x: Floats) -> Floats:
 
 def _finite_or_zero(peak: Floats) -> Floats:
     return np.where(peak == -np.inf, np.float32(0), peak)
-
-
-def _check_scales(x: Arguments) -> None:
-    for name in x.keys() & {"k_scale", "v_scale"}:
-        positive(name, x[name].item())
 
 
 def _cache_scale(x: Arguments, name: str) -> np.float32:

@@ -8,12 +8,13 @@ from glasshost.arrays import HOST, Array, Buffer
 from glasshost.arrays.library import ArrayLibrary
 from glasshost.arrays.lookup import library_of, matcher_for
 from glasshost.dispatch import trust
+from glasshost.dispatch.index_checks import with_index_checks
 from glasshost.dispatch.joining import Joined
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import DECLINED, registry
 from glasshost.dispatch.resolve import resolve, with_reasons
 from glasshost.dispatch.selector import Selector
-from glasshost.dispatch.settings import is_on_trial
+from glasshost.dispatch.settings import is_checked, is_on_trial
 from glasshost.errors import CompileError, DeviceError, UnsupportedError
 from glasshost.ops import Problem
 from glasshost.plugin import Declined, Device, Launcher, Recipe, Runner, Values
@@ -30,6 +31,7 @@ class Call:
         self.guard = operands.guard
         # The addresses that last passed the guard. Loops mostly reuse their buffers.
         self.guarded: Values = ()
+        self._is_checked = is_checked()
 
         libraries = {name: known_library(array) for name, array in operands.arrays.items()}
         lead = libraries[operands.op.operands[0]]
@@ -39,18 +41,23 @@ class Call:
         self.current_stream = lead.stream_getter(device.place)
 
         self.recipe, self.runner = _prepare(self.problem, device, selector, self.current_stream())
-        self.execute = registry().executor(self.recipe, self.runner)
+        self.execute = self._executor(self.runner)
         self.libraries = list(dict.fromkeys(libraries.values()))
         if device.place != HOST and len(self.libraries) > 1:
             self.execute = partial(_execute_joined, self.execute, Joined(device, self.libraries))
 
     def bind(self, operands: Operands, scratch: Buffer) -> Callable[[int], object]:
         """The launch on these very operands, `out` among them, as a function of the stream."""
-        execute = registry().executor(self.recipe, self.runner.owning(scratch))
-        return partial(execute, operands.values())
+        return partial(self._executor(self.runner.owning(scratch)), operands.values())
 
     def note_declined(self, declined: Declined) -> None:
         _note_declined(self.problem, self.device, self.recipe.candidate, declined)
+
+    def _executor(self, runner: Runner) -> Launcher:
+        execute = registry().executor(self.recipe, runner)
+        if self._is_checked:
+            return with_index_checks(execute, self.problem, self.device)
+        return execute
 
 
 def known_library(array: Array) -> ArrayLibrary:

@@ -27,6 +27,7 @@ _chosen = ContextVar("glasshost.options", default=_Chosen())  # noqa: B039 (it i
 _lookup = os.environ._data.get  # type: ignore[attr-defined]
 _PRECISION = os.environ.encodekey("GLASSHOST_PRECISION")
 _BATCH_INVARIANT = os.environ.encodekey("GLASSHOST_BATCH_INVARIANT")
+_CHECKED = os.environ.encodekey("GLASSHOST_CHECKED")
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def _choosing(**changes: Any) -> Iterator[None]:
 
 def options_key() -> Hashable:
     """Equal whenever the options in force are, and cheap enough for every call."""
-    return _chosen.get(), _lookup(_PRECISION), _lookup(_BATCH_INVARIANT)
+    return _chosen.get(), _lookup(_PRECISION), _lookup(_BATCH_INVARIANT), _lookup(_CHECKED)
 
 
 def current_numerics() -> Numerics:
@@ -85,9 +86,17 @@ def current_numerics() -> Numerics:
     precision = chosen.precision or os.environ.get("GLASSHOST_PRECISION") or "exact"
     if precision not in _PRECISIONS:
         raise OpError(f"GLASSHOST_PRECISION: expected 'exact' or 'fast'; got {precision!r}")
-    invariant = chosen.batch_invariant
-    if invariant is None:
-        text = os.environ.get("GLASSHOST_BATCH_INVARIANT") or "0"
-        if (invariant := _FLAGS.get(text.lower())) is None:
-            raise OpError(f"GLASSHOST_BATCH_INVARIANT: expected 1 or 0; got {text!r}")
-    return Numerics(precision, invariant)
+    return Numerics(precision, _flag(chosen.batch_invariant, "GLASSHOST_BATCH_INVARIANT"))
+
+
+def is_checked() -> bool:
+    return _flag(_chosen.get().checked, "GLASSHOST_CHECKED")
+
+
+def _flag(chosen: bool | None, variable: str) -> bool:
+    if chosen is not None:
+        return chosen
+    text = os.environ.get(variable) or "0"
+    if (flag := _FLAGS.get(text.lower())) is None:
+        raise OpError(f"{variable}: expected 1 or 0; got {text!r}")
+    return flag

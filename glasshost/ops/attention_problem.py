@@ -1,10 +1,13 @@
 """The problems that the attention ops come to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from glasshost.arrays import Layout
+from glasshost.arrays import Array, Layout
 from glasshost.arrays.dtypes import FP8
 from glasshost.ops.base import Problem
+from glasshost.ops.checks import SCALES
+from glasshost.ops.indices import paged_requests, require_positive_scales, written_tokens
 
 ATTENTION_TYPES = ("float32", "float16", "bfloat16")
 ATTENTION_FEATURES = frozenset(
@@ -86,6 +89,15 @@ class PagedProblem(AttentionProblem):
         *("sinks", "alibi_slopes", "k_scale", "v_scale", "out"),
     )
 
+    @property
+    def index_layouts(self) -> dict[str, Layout]:
+        names = ("cu_seqlens_q", "kv_lens", "block_table", *SCALES)
+        return {name: x for name, x in self.given if name in names}
+
+    def check_indices(self, arrays: Mapping[str, Array]) -> None:
+        require_positive_scales(arrays)
+        paged_requests(self, arrays["cu_seqlens_q"], arrays["kv_lens"], arrays["block_table"])
+
 
 @dataclass(frozen=True)
 class UnpagedProblem(AttentionProblem):
@@ -100,6 +112,15 @@ class WriteCacheProblem(_ProblemOnHeads):
 
     operands = ("k", "v", "k_cache", "v_cache", "slots", "k_scale", "v_scale")
     scalars = ("k_factor", "v_factor")
+
+    @property
+    def index_layouts(self) -> dict[str, Layout]:
+        return {name: x for name, x in self.given if name in ("slots", *SCALES)}
+
+    def check_indices(self, arrays: Mapping[str, Array]) -> None:
+        require_positive_scales(arrays)
+        pages, page_size = self.layouts["k_cache"].shape[:2]
+        written_tokens(arrays["slots"], pages * page_size)
 
     def __str__(self) -> str:
         tokens, heads, size = self.result.shape

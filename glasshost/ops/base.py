@@ -44,6 +44,14 @@ class Problem:
         """What a candidate must declare in order to be offered this problem."""
         return frozenset({"batch_invariant"} if self.numerics.batch_invariant else ())
 
+    @property
+    def index_layouts(self) -> dict[str, Layout]:
+        """The operands whose values can be invalid, by their names in `operands`."""
+        return {}
+
+    def check_indices(self, arrays: Mapping[str, Array]) -> None:
+        """Given those as NumPy arrays, raise `OpError` for an invalid value."""
+
 
 class Op(ABC):
     """Something to compute. Building one checks nothing, so that it is cheap."""

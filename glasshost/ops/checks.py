@@ -11,6 +11,7 @@ from glasshost.errors import OpError
 from glasshost.ops.activation import real_number
 
 INDICES = ("int32", "int64")
+SCALES = ("k_scale", "v_scale")
 _SMALLEST, _LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
 
 
@@ -72,6 +73,6 @@ def split_scale(name: str, value: object) -> tuple[Array, float]:
 
 
 def require_scales(layouts: Mapping[str, Layout]) -> None:
-    for name in layouts.keys() & {"k_scale", "v_scale"}:
+    for name in layouts.keys() & SCALES:
         if (x := layouts[name]).size != 1 or x.dtype != "float32":
             raise OpError(f"{name}: is {x.dtype} {x.shape}; expected a number, or one float32")

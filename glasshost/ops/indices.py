@@ -1,12 +1,16 @@
 """What index arrays mean, read on the host. A bad index raises `OpError`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glasshost.errors import OpError
-from glasshost.ops.attention_problem import AttentionProblem, PagedProblem
+from glasshost.ops.checks import SCALES, positive
+
+if TYPE_CHECKING:
+    from glasshost.ops.attention_problem import AttentionProblem, PagedProblem
 
 Indices = NDArray[Any]
 
@@ -17,7 +21,7 @@ class Request(NamedTuple):
     kv_len: int
 
 
-def visible_keys(problem: AttentionProblem, positions: range, kv_len: int) -> range:
+def visible_keys(problem: "AttentionProblem", positions: range, kv_len: int) -> range:
     """The keys that any query at those positions can see."""
     reach = problem.window or kv_len + abs(positions.start) + len(positions)
     ahead = 0 if "causal" in problem.uses else reach - 1
@@ -25,7 +29,7 @@ def visible_keys(problem: AttentionProblem, positions: range, kv_len: int) -> ra
 
 
 def paged_requests(
-    problem: PagedProblem, starts: Indices, kv_lens: Indices, table: Indices
+    problem: "PagedProblem", starts: Indices, kv_lens: Indices, table: Indices
 ) -> list[Request]:
     """Those that have queries. Lengths and pages that no query needs may be anything."""
     tokens = problem.result.shape[0]
@@ -54,6 +58,11 @@ def written_tokens(slots: Indices, capacity: int) -> Indices:
     if (counts > 1).any():
         raise OpError(f"slots: has {values[counts > 1][0]} twice; expected a slot for each token")
     return tokens
+
+
+def require_positive_scales(arrays: Mapping[str, Any]) -> None:
+    for name in filter(arrays.__contains__, SCALES):
+        positive(name, arrays[name].item())
 
 
 def _require_within(name: str, values: Indices, low: int, high: int, whose: str = "") -> None:
