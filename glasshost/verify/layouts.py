@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from glasshost.arrays import Layout
+from glasshost.arrays.dtypes import numpy_dtype
+from glasshost.arrays.layout import MAX_ALIGNMENT
 from glasshost.verify.oracle import Values
 
 
+def _junk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return np.full(shape, -1 << 30 if dtype.kind == "i" else np.nan, dtype)
+
+
 def _inside(values: Values, shape: tuple[int, ...], *index: slice) -> Values:
-    whole: Any = np.full(shape, -1 << 30 if values.dtype.kind == "i" else np.nan, values.dtype)
-    view: Values = whole[(..., *index)]
+    view: Values = _junk(shape, values.dtype)[(..., *index)]
     view[...] = values
     return view
 
@@ -42,6 +48,34 @@ def batch_innermost(x: Values) -> Values:
 def misaligned(x: Values) -> Values:
     """Contiguous, but one element past an aligned address."""
     return _inside(x.ravel(), (x.size + 1,), slice(1, None)).reshape(x.shape)
+
+
+def resembling(model: Layout, x: Values) -> Values:
+    """In the type and alignment of `model`, whose sizes may differ, and with strides like its."""
+    layout = Layout(x.shape, _strides_like(model, x.shape), model.dtype)
+    low, high = layout.span
+    first = -low + (model.alignment + low) % MAX_ALIGNMENT
+    whole = _junk(((first + high) // layout.itemsize,), numpy_dtype(model.dtype))
+    strides = [step * layout.itemsize for step in layout.strides]
+    view: Values = np.ndarray(x.shape, whole.dtype, whole, first, strides)
+    view[...] = x
+    return view
+
+
+def _strides_like(model: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In the same order, with the same signs and alignments, and with gaps where it has them."""
+    if model.is_contiguous:
+        return Layout.contiguous(shape, model.dtype).strides
+    sizes, steps = model.shape, [abs(step) for step in model.strides]
+    strides, unit = [0] * len(shape), MAX_ALIGNMENT // model.itemsize
+    reach = model_reach = 1
+    # An axis that is broadcast, or whose stride means nothing, goes outermost.
+    for axis in sorted(range(len(shape)), key=lambda i: (sizes[i] < 2 or not steps[i], steps[i])):
+        stride = reach + (steps[axis] != model_reach)
+        stride += (steps[axis] - stride) % unit
+        strides[axis] = -stride if model.strides[axis] < 0 else stride
+        reach, model_reach = stride * shape[axis], steps[axis] * sizes[axis]
+    return tuple(strides)
 
 
 LAYOUTS: dict[str, Callable[[Values], Values]] = {
