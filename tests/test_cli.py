@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+import glasshost as gh
 from glasshost import bench
 from glasshost.bench.rows import Bar, Row
 from glasshost.cli import main
@@ -52,6 +54,39 @@ def test_explain_passes_every_flag_on(glasshost):
     )
 
 
+def test_explain_takes_options_anywhere_and_names_in_any_case(glasshost):
+    text = glasshost("explain --device cpu GEMM --transpose-b 3X4x5 --json")[1]
+    assert json.loads(text)["problem"] == "gemm 3x4x5, float32, strided"
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("1x512", "paged_attention 1x512, batch 1, 32/32 heads of 128, bfloat16, causal"),
+        ("3x500 --unpaged", "attention 3x500, batch 1, 32/32 heads of 128, bfloat16"),
+        (
+            "3x64 --batch 5 --heads 6 --kv-heads 2 --head-size 80 --dtype fp16 --no-causal "
+            "--cache-dtype float8_e5m2 --window 9 --softcap 30 --sinks --alibi --batch-invariant",
+            "paged_attention 3x64, batch 5, 6/2 heads of 80, float16, alibi, batch_invariant, "
+            "float8_e5m2, mixed_types, sinks, softcap, window",
+        ),
+        (
+            "3x5 --unpaged --causal --out-dtype fp32",
+            "attention 3x5, batch 1, 32/32 heads of 128, bfloat16, causal, mixed_types",
+        ),
+    ],
+)
+def test_explain_attention(glasshost, flags, problem):
+    status, text, _ = glasshost(f"explain attention {flags} --device cpu --json")
+    assert (status, json.loads(text)["problem"]) == (0, problem)
+
+
+def test_explain_attention_sizes_the_cache(glasshost):
+    with mock.patch.object(gh, "explain", wraps=gh.explain) as explain:
+        glasshost("explain attention 1x100 --batch 3 --page-size 48 --device cpu")
+    assert explain.call_args.args[0].k_cache.shape == (9, 48, 32, 128)
+
+
 def test_explain_exits_with_1_when_nothing_would_run(glasshost):
     status, text, _ = glasshost("explain gemm 99x99x99 --arch sm_90 --candidate nvidia.simt")
     assert status == 1
@@ -64,6 +99,13 @@ def test_explain_exits_with_1_when_nothing_would_run(glasshost):
         ("explain gemm 32x32", "expected MxNxK"),
         ("explain gemv 3x3x3", "expected MxN"),
         ("explain conv 3x3", "conv"),
+        ("explain attention 3x3x3", "expected LqxLk"),
+        ("explain attention 3x3 --bias", "--bias: does not apply to attention"),
+        ("explain attention 3x3 --unpaged --page-size 16", "--page-size: does not apply"),
+        ("explain attention 3x3 --kv-heads 5", "expected a divisor"),
+        ("explain gemm 3x3x3 --no-causal", "--no-causal: does not apply to gemm"),
+        ("explain gemm 3x3x3 --window 0", "--window: does not apply to gemm"),
+        ("explain gemv 3x3 --transpose-b", "--transpose-b: does not apply to gemv"),
         ("explain gemm 3x3x3 --dtype float8", "unsupported type float8"),
         ("explain gemm 3x3x3 --arch sm_90 --device cpu", "not both"),
         ("check --device cpu --candidate nvidia", "has none named"),

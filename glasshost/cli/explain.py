@@ -1,36 +1,59 @@
 """`glasshost explain`."""
 
+import inspect
 import re
-from enum import StrEnum
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 import glasshost as gh
-from glasshost.arrays import Layout
+from glasshost.cli.described import OPS
 from glasshost.cli.output import JsonFlag, print_json
+from glasshost.ops import Op
+
+_FORMS = ", ".join(f"{x.form} for {name}" for name, x in OPS.items())
+# What `explain` itself takes. Every other option is for an op's builder.
+_COMMON = {"op", "size", "precision", "batch_invariant", "arch", "device", "candidate", "as_json"}
 
 
-class Kind(StrEnum):
-    GEMM = "gemm"
-    GEMV = "gemv"
+def _product(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Products")
+
+
+def _attention(text: str, *names: str, least: int | None = None) -> Any:
+    return typer.Option(*names, help=text, min=least, rich_help_panel="Attention")
 
 
 def explain(
-    op: Annotated[Kind, typer.Argument(case_sensitive=False)],
-    size: Annotated[str, typer.Argument(help="MxNxK for gemm, MxN for gemv.")],
-    batch: Annotated[int | None, typer.Option(min=0, help="How many such products.")] = None,
-    dtype: str = "float32",
+    context: typer.Context,
+    op: Annotated[str, typer.Argument(help=f"One of {', '.join(OPS)}.")],
+    size: Annotated[str, typer.Argument(help=f"{_FORMS}.")],
+    batch: Annotated[int | None, typer.Option(min=0, help="How many products or requests.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Default: float32, or bfloat16 for attention.")
+    ] = None,
     out_dtype: str | None = None,
     transpose_a: Annotated[
-        bool, typer.Option("--transpose-a", help="a is stored by columns.")
-    ] = False,
+        bool | None, _product("a is stored by columns.", "--transpose-a")
+    ] = None,
     transpose_b: Annotated[
-        bool, typer.Option("--transpose-b", help="b is stored by columns.")
-    ] = False,
-    c: Annotated[bool, typer.Option("--c", help="Add a matrix c.")] = False,
-    bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
-    activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_tanh or swish.")] = None,
+        bool | None, _product("b is stored by columns.", "--transpose-b")
+    ] = None,
+    c: Annotated[bool | None, _product("Add a matrix c.", "--c")] = None,
+    bias: Annotated[bool | None, _product("Add a bias.", "--bias")] = None,
+    activation: Annotated[str | None, _product("relu, gelu, gelu_tanh or swish.")] = None,
+    heads: Annotated[int | None, _attention("Query heads. Default: 32.", least=1)] = None,
+    kv_heads: Annotated[int | None, _attention("Default: as many as --heads.", least=1)] = None,
+    head_size: Annotated[int | None, _attention("Default: 128.", least=1)] = None,
+    unpaged: Annotated[bool | None, _attention("K and V are whole arrays.", "--unpaged")] = None,
+    page_size: Annotated[int | None, _attention("Default: 16.", least=1)] = None,
+    cache_dtype: Annotated[str | None, _attention("An FP8 type, such as float8_e4m3fn.")] = None,
+    causal: Annotated[bool | None, _attention("Default: causal, unless unpaged.")] = None,
+    window: Annotated[int | None, _attention("How many tokens a query sees.")] = None,
+    softcap: Annotated[float | None, _attention("The bound on the scores.")] = None,
+    sinks: Annotated[bool | None, _attention("Each head has a sink.", "--sinks")] = None,
+    alibi: Annotated[bool | None, _attention("Each head has an ALiBi slope.", "--alibi")] = None,
     precision: Annotated[str | None, typer.Option(help="exact or fast.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant")] = False,
     arch: Annotated[
@@ -42,38 +65,27 @@ def explain(
     candidate: Annotated[str | None, typer.Option(help="Force a candidate or selector.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say which candidate would run a product, and why no other. Status 1 if none would."""
-    form = "MxNxK" if op is Kind.GEMM else "MxN"
-    if not re.fullmatch(re.sub("[MNK]", "[0-9]{1,18}", form), size.lower()):
-        raise gh.OpError(
-            f"size: expected {form}, such as {re.sub('[MNK]', '32', form)}; got {size!r}"
-        )
-    sides = [int(side) for side in size.lower().split("x")]
-    leading = () if batch is None else (batch,)
-
-    def array(*shape: int, transposed: bool = False) -> Layout:
-        layout = gh.spec((*leading, *(shape[::-1] if transposed else shape)), dtype)
-        return layout.mT if transposed else layout
-
-    result = sides[:-1]
-    rest: dict[str, Any] = {
-        "c": array(*result) if c else None,
-        "bias": gh.spec(result[-1:], dtype) if bias else None,
-        "activation": activation,
-        "out_dtype": out_dtype,
-    }
-    a, k = array(sides[0], sides[-1], transposed=transpose_a), sides[-1]
-    if op is Kind.GEMM:
-        product: gh.Gemm | gh.Gemv = gh.Gemm(a, array(k, sides[1], transposed=transpose_b), **rest)
-    elif transpose_b:
-        raise gh.OpError("--transpose-b: a gemv has a vector there")
-    else:
-        product = gh.Gemv(a, array(k), **rest)
-
+    """Say which candidate would run an op, and why no other. Status 1 if none would."""
+    given = {name: x for name, x in context.params.items() if name not in _COMMON and x is not None}
+    built = _build(op.lower(), size, given)
     with gh.options(precision=precision, batch_invariant=batch_invariant or None):  # type: ignore[arg-type]
-        explanation = gh.explain(product, arch=arch, device=device, candidate=candidate)
+        explanation = gh.explain(built, arch=arch, device=device, candidate=candidate)
     if as_json:
         print_json(explanation.to_dict())
     else:
         print(explanation)
     raise typer.Exit(0 if explanation.candidate else 1)
+
+
+def _build(op: str, size: str, given: Mapping[str, object]) -> Op:
+    if op not in OPS:
+        raise gh.OpError(f"op: expected one of {', '.join(OPS)}; got {op!r}")
+    form, build = OPS[op]
+    count = len(form.split("x"))
+    if not re.fullmatch("x".join(["[0-9]{1,18}"] * count), size.lower()):
+        raise gh.OpError(f"size: expected {form}, such as {'x'.join(['32'] * count)}; got {size!r}")
+    for name, value in given.items():
+        if name not in inspect.signature(build).parameters:
+            flag = "--" + "no-" * (value is False) + name.replace("_", "-")
+            raise gh.OpError(f"{flag}: does not apply to {op}")
+    return build(*map(int, size.lower().split("x")), **given)

@@ -1,0 +1,128 @@
+"""The ops that `glasshost explain` knows, made of specs.
+
+A builder takes the sides, and as keywords just the options that apply to its op.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import glasshost as gh
+from glasshost.arrays import Layout
+from glasshost.ops import Op
+
+
+class Described(NamedTuple):
+    # The names of its sides, as they are typed.
+    form: str
+    build: Callable[..., Op]
+
+
+def _batched(batch: int | None, dtype: str, *shape: int, transposed: bool = False) -> Layout:
+    leading = () if batch is None else (batch,)
+    layout = gh.spec((*leading, *(shape[::-1] if transposed else shape)), dtype)
+    return layout.mT if transposed else layout
+
+
+def _gemm(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int | None = None,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    c: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+) -> Op:
+    return gh.Gemm(
+        _batched(batch, dtype, m, k, transposed=transpose_a),
+        _batched(batch, dtype, k, n, transposed=transpose_b),
+        c=_batched(batch, dtype, m, n) if c else None,
+        bias=gh.spec((n,), dtype) if bias else None,
+        activation=activation,
+        out_dtype=out_dtype,
+    )
+
+
+def _gemv(
+    m: int,
+    n: int,
+    *,
+    batch: int | None = None,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    c: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+) -> Op:
+    return gh.Gemv(
+        _batched(batch, dtype, m, n, transposed=transpose_a),
+        _batched(batch, dtype, n),
+        c=_batched(batch, dtype, m) if c else None,
+        bias=gh.spec((m,), dtype) if bias else None,
+        activation=activation,
+        out_dtype=out_dtype,
+    )
+
+
+def _attention(
+    q_len: int,
+    kv_len: int,
+    *,
+    batch: int = 1,
+    dtype: str = "bfloat16",
+    out_dtype: str | None = None,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    head_size: int = 128,
+    unpaged: bool = False,
+    page_size: int | None = None,
+    cache_dtype: str | None = None,
+    causal: bool | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: bool = False,
+    alibi: bool = False,
+) -> Op:
+    tokens = (batch, q_len) if unpaged else (batch * q_len,)
+    q, key = gh.spec((*tokens, heads, head_size), dtype), (kv_heads or heads, head_size)
+    common: dict[str, Any] = {
+        "causal": not unpaged if causal is None else causal,
+        "window": window,
+        "softcap": softcap,
+        "sinks": gh.spec((heads,)) if sinks else None,
+        "alibi_slopes": gh.spec((heads,)) if alibi else None,
+        "out": None if out_dtype is None else gh.spec(q.shape, out_dtype),
+    }
+    if unpaged:
+        for flag, value in (("--page-size", page_size), ("--cache-dtype", cache_dtype)):
+            if value is not None:
+                raise gh.OpError(f"{flag}: does not apply to attention --unpaged")
+        k = gh.spec((batch, kv_len, *key), dtype)
+        return gh.Attention(q, k, k, layout="blhd", **common)
+
+    page_size = page_size or 16
+    pages = -(-kv_len // page_size)
+    cache = gh.spec((batch * pages, page_size, *key), cache_dtype or dtype)
+    return gh.PagedAttention(
+        q,
+        cache,
+        cache,
+        cu_seqlens_q=gh.spec((batch + 1,), "int32"),
+        kv_lens=gh.spec((batch,), "int32"),
+        block_table=gh.spec((batch, pages), "int32"),
+        max_q_len=q_len,
+        max_kv_len=kv_len,
+        **common,
+    )
+
+
+OPS = {
+    "gemm": Described("MxNxK", _gemm),
+    "gemv": Described("MxN", _gemv),
+    "attention": Described("LqxLk", _attention),
+}
