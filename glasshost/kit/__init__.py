@@ -3,7 +3,6 @@
 from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_attention
 from glasshost.kit.attention_launch import whole_launch
 from glasshost.kit.attention_tiles import AttentionTile, Geometry
-from glasshost.kit.write_cache import CacheWriter
 from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
@@ -18,24 +17,22 @@ from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two
 from glasshost.kit.simt import Simt, is_small
 from glasshost.kit.source import TYPES, Atom, Dialect, TileShape, Type
 from glasshost.kit.tiled import Tiled
+from glasshost.kit.write_cache import CacheWriter
 
 __all__ = [
-    "Atom",
     "TYPES",
+    "Atom",
     "AttentionCandidate",
-    "Cohort",
-    "Path",
-    "unified_attention",
-    "whole_launch",
     "AttentionTile",
-    "Geometry",
     "CacheWriter",
-    "next_power_of_two",
+    "Cohort",
     "Dialect",
+    "Geometry",
     "KitCandidate",
     "LibraryCall",
     "LibraryRules",
     "Matmul",
+    "Path",
     "Simt",
     "TileShape",
     "Tiled",
@@ -49,4 +46,7 @@ __all__ = [
     "library_operands",
     "library_recipe",
     "library_refusal",
+    "next_power_of_two",
+    "unified_attention",
+    "whole_launch",
 ]

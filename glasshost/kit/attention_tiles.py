@@ -82,7 +82,9 @@ class Geometry:
     @property
     def strips(self) -> int:
         """As attention_call.h numbers them."""
-        return self.problem.tokens * self.problem.group // self.tile.rows + self.problem.requests + 2
+        return (
+            self.problem.tokens * self.problem.group // self.tile.rows + self.problem.requests + 2
+        )
 
     @property
     def segments(self) -> int:
@@ -121,7 +123,9 @@ def choose_geometry(
 
     tall, short = (list(fitting(table)) for table in tables)
     if problem.numerics.batch_invariant:  # A row's bits depend on where its tiles of keys end.
-        tall, short = ([x for x in each if x.tile.keys == short[0].tile.keys] for each in (tall, short))
+        tall, short = (
+            [x for x in each if x.tile.keys == short[0].tile.keys] for each in (tall, short)
+        )
     rows = problem.tokens * problem.group / max(problem.requests, 1)
     ranked = short + tall if rows <= 32 else tall + short
     if named := [x for x in ranked if wanted in (None, str(x.tile))]:

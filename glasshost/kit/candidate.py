@@ -3,10 +3,10 @@
 import hashlib
 from functools import cache
 from importlib.resources import files
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from glasshost.kit.source import Dialect, Headers
-from glasshost.plugin import GEMM_FEATURES, Candidate, GemmProblem, Problem, Target
+from glasshost.plugin import GEMM_FEATURES, Candidate, Problem, Target
 
 P = TypeVar("P", bound=Problem)
 

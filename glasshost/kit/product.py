@@ -3,7 +3,7 @@
 import math
 
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
-from glasshost.plugin import Constant, Declined, GemmProblem, Launch, Matrices, Value
+from glasshost.plugin import Constant, GemmProblem, Launch, Matrices, Value
 
 VECTOR_BYTES = 16
 

@@ -4,7 +4,7 @@ from glasshost.arrays import METAL, Buffer, Layout, Place, View
 from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
 from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem, Matrices, Problem
-from glasshost.ops.attention_problem import WriteCacheProblem
+from glasshost.ops.attention_problem import AttentionProblem, WriteCacheProblem
 from glasshost.plugin.base import Plugin, VendorPlugin
 from glasshost.plugin.cache import cached
 from glasshost.plugin.candidate import GENERIC, SPECIALISED, Candidate, Choice
@@ -12,6 +12,7 @@ from glasshost.plugin.compiler import RuntimeCompiler, library_build
 from glasshost.plugin.device import Absent, Device
 from glasshost.plugin.gpu import GpuApi, GpuDevice, GpuFleet
 from glasshost.plugin.kernel import (
+    Argument,
     ArgumentBlock,
     ArgumentBuffer,
     Constant,
@@ -33,8 +34,10 @@ __all__ = [
     "METAL",
     "SPECIALISED",
     "Absent",
+    "Argument",
     "ArgumentBlock",
     "ArgumentBuffer",
+    "AttentionProblem",
     "Buffer",
     "Candidate",
     "Choice",

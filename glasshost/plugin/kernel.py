@@ -75,8 +75,10 @@ class Launch:
 
     @property
     def addresses(self) -> list[str]:
-        """The names of the operands and the scratch that it takes, in order."""
-        return [x.name for x in self.arguments if isinstance(x, Value) and x.type == "address"]
+        """The names of the operands and the scratch that it takes, in order. A null's is empty."""
+        return [
+            x.name if isinstance(x, Value) else "" for x in self.arguments if x.type == "address"
+        ]
 
     def stride_axes(self, operand: str, shape: tuple[int, ...]) -> dict[int, int] | None:
         """The axis that each `Stride` of a lazy operand stands for, by its value.

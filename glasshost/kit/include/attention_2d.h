@@ -16,7 +16,8 @@ struct Attention2D {
     const AttentionCall call{arrays, params};
     const int kv_head = int(worker.block) % params.kv_heads;
     // A causal request's last strips are its longest, so they start first.
-    const Strip strip = call.strip(params.strips - 1 - int(worker.block) / params.kv_heads, Config::BM);
+    const Strip strip =
+        call.strip(params.strips - 1 - int(worker.block) / params.kv_heads, Config::BM);
     if (strip.rows <= 0) return;
 
     Softmax softmax(worker.index);
@@ -41,7 +42,8 @@ struct Attention2D {
     for (int j = 0; j < Softmax::Sums::kColumns; j += kSize) {
       Pack<Out, kSize> results;
       UNROLL
-      for (int e = 0; e < kSize; ++e) results.at[e] = weighing.result(softmax.sums.at(i, j + e));
+      for (int e = 0; e < kSize; ++e)
+        results.at[e] = static_cast<Out>(weighing.result(softmax.sums.at(i, j + e)));
       const int column = softmax.sums.column(j);
       if (Config::kHeadSize == Config::kWidth || column < Config::kHeadSize)
         store_pack(out + column * step, results);

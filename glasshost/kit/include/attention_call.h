@@ -126,8 +126,8 @@ struct AttentionCall {
   }
 
   // In q or out. Paged, the tokens of all requests are one axis.
-  FUNC int64 offset(THREAD const HeadStrides& strides, int request, int start_token,
-                    Query of) const THREAD {
+  FUNC int64 offset(THREAD const HeadStrides& strides, int request, int start_token, Query of) const
+      THREAD {
     return strides.offset(request, (params.is_paged ? start_token : 0) + of.token, of.head);
   }
 };

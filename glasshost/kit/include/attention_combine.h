@@ -10,6 +10,7 @@ template <typename Config>
 struct AttentionCombine {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
+  using Out = typename Config::Out;
   using Quad = Pack<float, 4>;
   // The partial results that a thread has in flight.
   CONST int kBatch = Config::kBatch;
@@ -69,12 +70,13 @@ struct AttentionCombine {
     }
 
     const Weighing<Config> weighing(call, head, combined.peak, combined.total);
-    GLOBAL typename Config::Out* out = static_cast<GLOBAL typename Config::Out*>(arrays.output) +
-                                       call.offset(params.out, request, start, {token - start, head});
+    GLOBAL Out* out = static_cast<GLOBAL Out*>(arrays.output) +
+                      call.offset(params.out, request, start, {token - start, head});
     UNROLL
     for (int e = 0; e < 4; ++e) {
       if (column + e < params.head_size)
-        out[(column + e) * params.out.element] = weighing.result(combined.sums.at[e]);
+        out[(column + e) * params.out.element] =
+            static_cast<Out>(weighing.result(combined.sums.at[e]));
     }
   }
 };

@@ -15,7 +15,8 @@ struct AttentionTiles {
   using Matrix = Tile<In, kPitch, kVector, false>;
 
   template <typename Spec, int kHeight>
-  using Loader = RowLoader<Spec, Matrix, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
+  using Loader =
+      RowLoader<Spec, Matrix, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
   using QueryLoader = Loader<typename Config::Q, Config::BM>;
   using KeyLoader = Loader<typename Config::KV, Config::BN>;
   static_assert(Config::BN <= Config::kThreads, "a thread looks up one key of a tile");
@@ -54,7 +55,8 @@ struct AttentionTiles {
     return slot;
   }
 
-  FUNC void publish(Slot slot, THREAD const HeadStrides& strides, SHARED int64* offsets) const THREAD {
+  FUNC void publish(Slot slot, THREAD const HeadStrides& strides, SHARED int64* offsets) const
+      THREAD {
     if (member >= Config::BN) return;
     offsets[member] = slot.page.is_below(call.params.pages)
                           ? strides.offset(slot.page.low, slot.token, kv_head)

@@ -64,7 +64,8 @@ struct KeyLoop {
       copy_commit();
 
       wait_for_oldest();
-      if (Config::has_mask && turn >= 0) clear_unseen(worker.index, ring(worker, true, turn), is_seen);
+      if (Config::has_mask && turn >= 0)
+        clear_unseen(worker.index, ring(worker, true, turn), is_seen);
       typename Tiles::KeyLoader keys = tiles.keys(ring(worker, false, ahead));
       if (wants_keys) keys.begin(k_offsets);
       tiles.publish(next, call.params.v, v_offsets);

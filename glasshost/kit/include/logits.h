@@ -35,8 +35,8 @@ struct Logits {
       : call(whole),
         strip(rows),
         kv_head(head),
-        scale(whole.params.scale *
-              whole.params.k_scale.at(whole.arrays.k_scale, 0, whole.params.k_factor)) {}
+        scale(whole.params.scale* whole.params.k_scale.at(whole.arrays.k_scale, 0,
+                                                          whole.params.k_factor)) {}
 
   // With a mask, it sets `is_seen` for each key of the tile that some row sees.
   FUNC void make(THREAD Scores& scores, int first_key, THREAD bool (&sees)[kRows],
@@ -52,14 +52,15 @@ struct Logits {
                                 : x * (scale * kUnit);
       }
     }
-    const bool is_inside = strip.common.has(first_key) && strip.common.has(first_key + Config::BN - 1);
+    const bool is_inside =
+        strip.common.has(first_key) && strip.common.has(first_key + Config::BN - 1);
     if (is_inside && !Config::has_alibi && !Config::has_mask) return;
     UNROLL
     for (int i = 0; i < kRows; ++i) sees[i] = bias_and_hide(scores, i, first_key, is_seen);
   }
 
-  FUNC bool bias_and_hide(THREAD Scores& scores, int i, int first_key,
-                          SHARED int* is_seen) const THREAD {
+  FUNC bool bias_and_hide(THREAD Scores& scores, int i, int first_key, SHARED int* is_seen) const
+      THREAD {
     THREAD const AttentionParams& params = call.params;
     const Query query = call.query(strip, kv_head, scores.row(i));
     const int position = strip.lag + query.token;

@@ -27,7 +27,8 @@ struct PlainAtom {
     B b;
     UNROLL
     for (int i = 0; i < 4; ++i) {
-      const A line = Source::kColumnMajor ? widened(tile, first, k + i) : widened(tile, first + i, k);
+      const A line =
+          Source::kColumnMajor ? widened(tile, first, k + i) : widened(tile, first + i, k);
       UNROLL
       for (int j = 0; j < 4; ++j) (Source::kColumnMajor ? b.at[j][i] : b.at[i][j]) = line.at[j];
     }

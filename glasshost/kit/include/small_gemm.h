@@ -25,8 +25,7 @@ struct SmallGemm {
   static_assert(Config::kProblems * Mma::kThreads <= Config::kThreads, "too few threads");
   static_assert(!SpecOut::kColumnMajor, "the host transposes such a problem");
 
-  static FUNC void run(Worker worker, Arrays operands,
-                       THREAD const Product<Config>& product) {
+  static FUNC void run(Worker worker, Arrays operands, THREAD const Product<Config>& product) {
     const StageOf<SpecA> a(worker, product.batch, product.a);
     const StageOf<SpecB> b(worker, product.batch, product.b);
     const StageOf<SpecC> c(worker, product.batch, product.c);

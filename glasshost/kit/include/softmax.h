@@ -34,9 +34,7 @@ struct Weighing {
     factor = decay / math::fma(total, decay, weight(sink, top)) * v_scale;
   }
 
-  FUNC typename Config::Out result(float sum) const THREAD {
-    return static_cast<typename Config::Out>(is_blind ? 0.0f : sum * factor);
-  }
+  FUNC float result(float sum) const THREAD { return is_blind ? 0 : sum * factor; }
 };
 
 // A BlockMma whose sums are addressed by a lane's own rows, and its own columns in each.
@@ -88,8 +86,8 @@ struct OnlineSoftmax {
   }
 
   // `sees` says whether the lane has any logit that is not hidden.
-  FUNC void weigh(THREAD Scores& logits, THREAD const bool (&sees)[kRows],
-                  THREAD Weights& weights) THREAD {
+  FUNC void weigh(THREAD Scores& logits, THREAD const bool (&sees)[kRows], THREAD Weights& weights)
+      THREAD {
     const int lane = sums.mma.lane;
     UNROLL
     for (int i = 0; i < kRows; ++i) {

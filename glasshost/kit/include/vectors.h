@@ -46,7 +46,8 @@ struct Reals {
 struct HeadStrides {
   int64 outer, token, head, element;
 
-  FUNC int64 offset(int64 outer_index, int64 token_index, int64 head_index, int64 element_index = 0) const THREAD {
+  FUNC int64 offset(int64 outer_index, int64 token_index, int64 head_index,
+                    int64 element_index = 0) const THREAD {
     return outer_index * outer + token_index * token + head_index * head + element_index * element;
   }
 };

@@ -46,7 +46,9 @@ def in_d256_decode_cohort(p: AttentionProblem) -> bool:
     return _is_plain(p) and p.head_size == 256 and p.max_q_len == 1
 
 
-def _geometry(p: AttentionProblem, target: Target, tile: AttentionTile, wanted: str | None) -> Geometry:
+def _geometry(
+    p: AttentionProblem, target: Target, tile: AttentionTile, wanted: str | None
+) -> Geometry:
     atom = HIP.attention_atom(target, p.dtype)
     if atom is None or wanted not in (None, str(tile)):
         raise Declined(f"has no tile {wanted} for it; it has {tile}")
@@ -60,7 +62,12 @@ class DensePipe(AttentionCandidate):
         description = "D = 64 or 128, no FP8, window, sinks or softcap, and 1 or over 768 queries"
         cohort = Cohort(("gfx942",), ("float16",), in_dense_pipe_cohort, description, _not_native)
         super().__init__(
-            HIP, select_path, "2d", algorithm="dense_pipe", spec_id="gfx942_dense_pipe", cohort=cohort
+            HIP,
+            select_path,
+            "2d",
+            algorithm="dense_pipe",
+            spec_id="gfx942_dense_pipe",
+            cohort=cohort,
         )
 
     def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> Geometry:

@@ -37,7 +37,7 @@ class MetalKernel:
     """A prepared launch. Calling it adds the kernel to MLX's graph, and evaluates nothing."""
 
     def __init__(self, launch: Launch, frame: Frame) -> None:
-        self._dtypes = frame.problem.dtypes | dict.fromkeys(frame.scratch, "uint8")
+        self._dtypes = frame.problem.dtypes | dict.fromkeys([*frame.scratch, ""], "uint8")
         shapes = {"out": frame.problem.result.shape}
         shapes |= {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
         *self._inputs, self._output = launch.addresses
@@ -46,7 +46,7 @@ class MetalKernel:
                 "a Metal kernel takes operands and scratch, and the last must be out or scratch"
             )
         self._launch, self._shape = launch, shapes[self._output]
-        self._places = {name: frame.index(name) for name in self._inputs}
+        self._places = {name: frame.index(name) for name in self._inputs if name}
         self._output_place = frame.index(self._output)
         numbers = [x for x in launch.arguments if x.type != "address"]
         self._block = ArgumentBlock(numbers, frame)
@@ -58,7 +58,7 @@ class MetalKernel:
 
     def __call__(self, values: Values, stream: int) -> None:
         slots = {name: values[place] for name, place in self._places.items()}
-        arrays = {name: slot.array for name, slot in slots.items()}
+        arrays = {"": None} | {name: slot.array for name, slot in slots.items()}
         lazy = {name: slot.array for name, slot in slots.items() if slot.is_lazy}
         with mlx_errors:
             numbers = self._packed(values)

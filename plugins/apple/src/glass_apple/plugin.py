@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from glass_apple.architectures import typical_target
-from glass_apple.candidates import AppleSimt, AppleTiled, TiledNax
+from glass_apple.architectures import METAL_DIALECT, typical_target
+from glass_apple.candidates import AppleSimt, AppleTiled, TiledNax, select_attention_path
 from glass_apple.discovery import find_devices
 from glass_apple.library import MlxMatmul
 from glass_apple.write_cache import MlxWriteCache
+from glasshost.kit import unified_attention
 from glasshost.plugin import Candidate, VendorPlugin
 
 _CANDIDATES: list[Candidate[Any]] = [
@@ -14,6 +15,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     AppleTiled(),
     TiledNax(),
     MlxMatmul(),
+    *unified_attention(METAL_DIALECT, select_attention_path),
     MlxWriteCache(),
 ]
 

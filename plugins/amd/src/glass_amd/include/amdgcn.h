@@ -35,7 +35,9 @@ FUNC void barrier() {
 }
 
 // The value of the lane whose number is `address` / 4.
-FUNC int ds_bpermute(int address, int value) { return __builtin_amdgcn_ds_bpermute(address, value); }
+FUNC int ds_bpermute(int address, int value) {
+  return __builtin_amdgcn_ds_bpermute(address, value);
+}
 
 // A subnormal result is flushed.
 FUNC float exp2(float x) { return __builtin_amdgcn_exp2f(x); }

@@ -48,7 +48,8 @@ struct Atom16 {
     static_assert(kDepthRun == kSums, "a lane's sums must be its runs along k");
     A a;
     UNROLL
-    for (int e = 0; e < kDepth / kN * kSums; ++e) a.runs[e / kSums].at[e % kSums] = T(sums[k / kN * kSums + e]);
+    for (int e = 0; e < kDepth / kN * kSums; ++e)
+      a.runs[e / kSums].at[e % kSums] = T(sums[k / kN * kSums + e]);
     return a;
   }
 

@@ -28,8 +28,8 @@ struct Entry {
 
 }  // namespace glass
 
-#define GLASS_ENTRY(name, Kernel, Config) \
-  template <typename... Arguments> \
-  FUNC void name(Arguments... arguments) { \
+#define GLASS_ENTRY(name, Kernel, Config)                      \
+  template <typename... Arguments>                             \
+  FUNC void name(Arguments... arguments) {                     \
     glass::Entry<Kernel<Config>, Config>::enter(arguments...); \
   }

@@ -45,7 +45,8 @@ struct Mma16 {
     const float* atom = sums + k / kN * kSums;
     A a;
     UNROLL
-    for (int q = 0; q < 4; ++q) a.quarters[q] = ptx::pair_from_f32<kBfloat>(atom[2 * q], atom[2 * q + 1]);
+    for (int q = 0; q < 4; ++q)
+      a.quarters[q] = ptx::pair_from_f32<kBfloat>(atom[2 * q], atom[2 * q + 1]);
     return a;
   }
 
@@ -69,7 +70,9 @@ struct PairDecoder {
     UNROLL
     for (int i = 0; i < 4; ++i) {
       const unsigned pair = Pairs::to_halves(words[i / 2] >> i % 2 * 16);
-      pairs.at[i] = kBfloat ? ptx::pair_from_f32<true>(ptx::f32_from_f16(pair), ptx::f32_from_f16(pair >> 16)) : pair;
+      pairs.at[i] =
+          kBfloat ? ptx::pair_from_f32<true>(ptx::f32_from_f16(pair), ptx::f32_from_f16(pair >> 16))
+                  : pair;
     }
     return bit_cast<Pack<To, 8>>(pairs);
   }
@@ -77,7 +80,9 @@ struct PairDecoder {
 
 // E5M2 is the upper half of a float16.
 struct E5M2Pairs {
-  static FUNC unsigned to_halves(ptx::uint16 codes) { return (codes & 0xffu) << 8 | (codes & 0xff00u) << 16; }
+  static FUNC unsigned to_halves(ptx::uint16 codes) {
+    return (codes & 0xffu) << 8 | (codes & 0xff00u) << 16;
+  }
 };
 
 template <>

@@ -10,11 +10,11 @@
 #define GLASS_LAUNCH_BOUNDS(threads) __launch_bounds__(threads)
 #endif
 
-#define GLASS_ENTRY(name, Kernel, Config)                                                 \
-  extern "C" __global__ void GLASS_LAUNCH_BOUNDS(Config::kThreads)                        \
+#define GLASS_ENTRY(name, Kernel, Config)                                              \
+  extern "C" __global__ void GLASS_LAUNCH_BOUNDS(Config::kThreads)                     \
       name(const Kernel<Config>::Arrays arrays, const Kernel<Config>::Params params) { \
-    extern __shared__ __align__(16) char shared[];                                        \
-    const int index = threadIdx.x;                                                        \
-    __builtin_assume(0 <= index && index < Config::kThreads);                             \
-    Kernel<Config>::run(glass::Worker{blockIdx.x, index, shared}, arrays, params);      \
+    extern __shared__ __align__(16) char shared[];                                     \
+    const int index = threadIdx.x;                                                     \
+    __builtin_assume(0 <= index && index < Config::kThreads);                          \
+    Kernel<Config>::run(glass::Worker{blockIdx.x, index, shared}, arrays, params);     \
   }
