@@ -73,7 +73,7 @@ def test_float64_is_refused_with_the_reason(op):
     explanation = gh.explain(op, arch="applegpu_g17s")
     assert explanation.candidate is None
     reasons = {why for name, why in explanation.refused.items() if name.startswith("apple.")}
-    reasons = {x for x in reasons if not x.startswith("does not compute")}
+    reasons.discard("does not compute gemm")
     assert reasons == {"metal devices have no float64; use float32, or the CPU"}
 
 

@@ -78,8 +78,9 @@ def test_our_erfc_over_the_whole_range_of_gelu(m3):
 
 
 def test_a_sample_on_mlx_arrays():
+    sample = [*CASES[5::9], next(case for case in CASES if case.op == "write_cache")]
     with mock_device("applegpu_g17s", macos="27.0") as device:
-        assert_conforms(verify.check(device, arrays="mlx", only=CASES[5::9], variants=False))
+        assert_conforms(verify.check(device, arrays="mlx", only=sample, variants=False))
         with pytest.raises(gh.OpError, match="arrays: expected one of glasshost, numpy, mlx"):
             verify.check(device, arrays="torch")
 
