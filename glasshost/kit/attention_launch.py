@@ -1,13 +1,13 @@
 """Launches of the attention kernels: the host's side of attention_call.h."""
 
-import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from glasshost.kit import operand_arguments as pack
-from glasshost.kit.attention_tiles import Geometry
-from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.attention_tiles import Geometry, has_vector_rows, head_run
+from glasshost.kit.product import ceil_div, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
-from glasshost.plugin import Argument, AttentionProblem, Launch, Layout, Stride, Value
+from glasshost.plugin import Argument, AttentionProblem, Launch, Stride, Value
 
 # Keys and rows are counted in 32 bits, with room for their sums and differences.
 MAX_COUNT = 2**30 - 2**12
@@ -28,7 +28,7 @@ def whole_launch(
 ) -> Launch:
     """One block for each strip and KV head. `kernel` may be a plugin's own, with that interface."""
     out = g.problem.layouts["out"]
-    config = {**_tile_config(g), "Out": TYPES[out.dtype], "kOutRun": _run_of(out)}
+    config = {**_tile_config(g), "Out": TYPES[out.dtype], "kOutRun": head_run(out)}
     return dialect.launch(
         kernel,
         config,
@@ -61,31 +61,45 @@ def split_launches(
         shared_memory=g.shared_memory,
     )
     finishing = given & {"cu_seqlens_q", "sinks", "v_scale"} | {"plan", "partials"}
+    items = p.heads * ceil_div(p.head_size, 4)
+    # Few tokens have many partial results each, and leave threads to spare.
+    team, batch = (8, 8) if p.tokens * items <= 128 * g.target.cores else (1, 4)
     combine = dialect.launch(
         "attention_combine",
-        {"BM": g.tile.rows, "kBatch": 8, "has_mask": "mask" in given, "Out": TYPES[p.result.dtype]},
+        {
+            "BM": g.tile.rows,
+            "kTeam": team,
+            "kBatch": batch,
+            "has_mask": "mask" in given,
+            "Out": TYPES[p.result.dtype],
+        },
         _arguments(g, finishing, "out", segments),
-        blocks=ceil_div(p.tokens * p.heads * ceil_div(p.head_size, 4), _COMBINE_THREADS),
+        blocks=p.tokens * ceil_div(items * team, _COMBINE_THREADS),
         threads=_COMBINE_THREADS,
     )
     records = (segments * g.tile.rows + p.tokens * p.group) * p.kv_heads
-    scratch = {"plan": 8 * (g.strips + 1), "partials": 4 * records * (round_up(p.head_size, 4) + 4)}
-    return (plan, partials, combine), scratch
+    scratch = {
+        "plan": 16 * (g.strips + 1),
+        "partials": 4 * records * (round_up(p.head_size, 4) + 4),
+    }
+    return (plan, *(replace(x, starts_early=True) for x in (partials, combine))), scratch
 
 
 def _tile_config(g: Geometry) -> Config:
     p, x = g.problem, g.problem.layouts
 
     def rows(*names: str) -> Config:
-        are_vectors = all(_run_of(x[name]) * x[name].itemsize == VECTOR_BYTES for name in names)
         # A lazy array's strides are known only to the kernel.
-        kind = "elements" if not are_vectors else "unknown" if g.target.is_functional else "vectors"
+        vectors = "unknown" if g.target.is_functional else "vectors"
+        kind = vectors if has_vector_rows(p, *names) else "elements"
         return {"T": TYPES[x[names[0]].dtype], "kRows": Enumerator(f"Rows::{kind}")}
 
     mask = x["mask"].dtype if "mask" in x else "bool"
     return {
         "In": TYPES[p.dtype],
-        "Atom": g.atom.type,
+        "Tiled": TYPES[g.tiled_dtype],
+        "ScoreAtom": g.atoms[0].type,
+        "ValueAtom": g.atoms[1].type,
         "Q": rows("q"),
         "KV": rows("k", "v"),
         "Mask": TYPES.get(mask, Type("bool")),
@@ -93,17 +107,12 @@ def _tile_config(g: Geometry) -> Config:
         "kWidth": g.width,
         "BM": g.tile.rows,
         "BN": g.tile.keys,
-        "kAtomsM": g.tile.warp_rows // g.atom.m,
+        "kAtomsM": g.tile.warp_rows // g.atoms[0].m,
         "kWarpsD": g.tile.column_warps,
         "kStages": g.tile.stages,
+        "kResident": g.resident,
         **{f"has_{name}": name in p.uses for name in ("softcap", "alibi", "mask")},
     }
-
-
-def _run_of(x: Layout) -> int:
-    """The elements in the widest aligned vector that never leaves a head."""
-    *outer, step = pack.strides_of(x, 4)
-    return math.gcd(x.alignment // x.itemsize, x.shape[-1], *outer) if step == 1 else 1
 
 
 def most_keys(p: AttentionProblem) -> int:
@@ -128,7 +137,8 @@ def _arguments(
         *pack.integers(g.strips, segments),
         *pack.integers(*(ceil_div(keys, g.tile.keys) for keys in (_LEAST_SHARE, _STRIP_OVERHEAD))),
         *(Stride(name, step) for name in _TOKENS for step in pack.strides_of(x[name], 4)),
-        *(each for name in ("mask", "out") for each in pack.head_strides(x.get(name))),
+        *(pack.head_strides(x.get("mask"))[axis] for axis in (0, 2, 1, 3)),
+        *pack.head_strides(x["out"]),
         *(each for name in (*_LENGTHS, "block_table") for each in pack.indices(x, name)),
         *(each for name in _ARRAYS[7:11] for each in pack.reals(x, name)),
     )

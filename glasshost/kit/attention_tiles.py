@@ -1,17 +1,22 @@
 """The attention kernels' tuning knobs: their tiles, and the number of segments."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from glasshost.arrays.dtypes import ITEMSIZE
+from glasshost.kit.operand_arguments import strides_of
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up
 from glasshost.kit.source import Atom, Dialect, Type
-from glasshost.plugin import AttentionProblem, Declined, Target
+from glasshost.plugin import AttentionProblem, Declined, Layout, Target
 
 # Rows are padded to this, which every atom's sides divide.
 _WIDTH_MULTIPLE = 32
 # A core holds this many warps, however many registers they use.
 _RESIDENT_WARPS = 8
+# The shared memory that a driver may take for each block.
+_RESERVED_BYTES = 1024
 
 
 class AttentionTile(NamedTuple):
@@ -54,8 +59,11 @@ class Geometry:
 
     problem: AttentionProblem
     target: Target
-    atom: Atom
     tile: AttentionTile
+    # For the scores, and for the sums of values.
+    atoms: tuple[Atom, Atom]
+    # The type of the keys and values in shared memory.
+    tiled_dtype: str
 
     @property
     def width(self) -> int:
@@ -69,15 +77,15 @@ class Geometry:
     def threads(self) -> int:
         return self.warps * self.target.warp_size
 
-    @property
-    def row_bytes(self) -> int:
-        return self.width * self.problem.layouts["q"].itemsize + VECTOR_BYTES
+    def row_bytes(self, dtype: str) -> int:
+        return self.width * ITEMSIZE[dtype] + VECTOR_BYTES
 
     @property
     def shared_memory(self) -> int:
         """As key_loop.h lays it out: the tiles, the rows' offsets, and a flag for each key."""
-        rows, keys, stages = self.tile.rows, self.tile.keys, self.tile.stages
-        return (rows + 2 * stages * keys) * self.row_bytes + 8 * (rows + 2 * keys) + 4 * keys
+        rows, keys = self.tile.rows, self.tile.keys
+        rings = 2 * self.tile.stages * keys * self.row_bytes(self.tiled_dtype)
+        return rows * self.row_bytes(self.problem.dtype) + rings + 8 * (rows + 2 * keys) + 4 * keys
 
     @property
     def strips(self) -> int:
@@ -87,26 +95,40 @@ class Geometry:
         )
 
     @property
+    def resident(self) -> int:
+        """The blocks that a core holds."""
+        by_memory = self.target.shared_memory // (self.shared_memory + _RESERVED_BYTES)
+        return max(min(_RESIDENT_WARPS // self.warps, by_memory), 1)
+
+    @property
     def segments(self) -> int:
         """As many as the device can work on at once."""
-        by_memory = self.target.shared_memory // self.shared_memory
-        resident = max(min(_RESIDENT_WARPS // self.warps, by_memory), 1)
-        return max(self.target.cores * resident // self.problem.kv_heads, 1)
+        return max(self.target.cores * self.resident // self.problem.kv_heads, 1)
 
     def fits(self, dialect: Dialect) -> bool:
-        tile, atom, cache = self.tile, self.atom, self.problem.layouts["k"]
-        if tile.warp_rows % atom.m or tile.keys % max(atom.n, atom.k):
+        tile, (scores, values), cache = self.tile, self.atoms, self.problem.layouts["k"]
+        if tile.warp_rows % scores.m or tile.keys % max(scores.n, values.k):
             return False
-        if self.width % (atom.n * tile.column_warps) or tile.keys > self.threads:
+        if self.width % (values.n * tile.column_warps) or tile.keys > self.threads:
             return False
         columns = self.width // tile.column_warps + tile.keys
         register_bytes = 4 * tile.warp_rows * columns // self.target.warp_size
-        if dialect.stages(self.target) == 2 or cache.dtype != self.problem.dtype:
+        if dialect.stages(self.target) == 2 or cache.dtype != self.tiled_dtype:
             register_bytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
         if self.problem.uses & {"mask", "alibi", "softcap"}:
             register_bytes += 4 * tile.warp_rows * tile.keys // self.target.warp_size
         has_registers = register_bytes <= dialect.sum_bytes_per_thread * 3 // 2
         return has_registers and self.shared_memory <= self.target.shared_memory
+
+
+def head_run(x: Layout) -> int:
+    """The elements in the widest aligned vector that never leaves a head."""
+    *outer, step = strides_of(x, 4)
+    return math.gcd(x.alignment // x.itemsize, x.shape[-1], *outer) if step == 1 else 1
+
+
+def has_vector_rows(p: AttentionProblem, *names: str) -> bool:
+    return all(head_run(p.layouts[x]) * p.layouts[x].itemsize == VECTOR_BYTES for x in names)
 
 
 def choose_geometry(
@@ -117,9 +139,20 @@ def choose_geometry(
     tables = (_TALL, _SHORT) if atom else (_PLAIN_TALL, _PLAIN_SHORT)
     atom = atom or Atom(Type("PlainAtom"), m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
+    fp8_atoms, cache = None, problem.dtypes["k"]
+    # They sum in another order than the tall tiles' atoms do.
+    if cache != problem.dtype and not problem.numerics.batch_invariant:
+        fp8_atoms = dialect.fp8_atoms(target, problem.dtype, cache)
+
     def fitting(tiles: Iterable[AttentionTile]) -> Iterator[Geometry]:
-        every = (Geometry(problem, target, atom, tile) for tile in tiles)
-        return (x for x in every if x.fits(dialect))
+        for tile in tiles:
+            # Where several warps read a tile, decoding it once is the cheaper.
+            if fp8_atoms and tile.rows == tile.warp_rows:
+                geometry = Geometry(problem, target, tile, fp8_atoms, cache)
+            else:
+                geometry = Geometry(problem, target, tile, (atom, atom), problem.dtype)
+            if geometry.fits(dialect):
+                yield geometry
 
     tall, short = (list(fitting(table)) for table in tables)
     if problem.numerics.batch_invariant:  # A row's bits depend on where its tiles of keys end.

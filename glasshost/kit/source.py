@@ -88,6 +88,10 @@ class Dialect(ABC):
         atom = self.atom(target, dtype)
         return atom if atom and atom.sum_bytes == 4 else None
 
+    def fp8_atoms(self, target: Target, dtype: str, fp8: str) -> tuple[Atom, Atom] | None:
+        """Atoms whose b is a tile of FP8 that runs along k, and across it, if there are any."""
+        return None
+
     def refusal(self, problem: Problem) -> str | None:
         """Why the platform cannot take the problem, whatever the kernel."""
         return None
@@ -113,7 +117,7 @@ class Dialect(ABC):
         """A launch of the kit's kernel `name`. `arguments` are its `Arrays`, then its `Params`."""
         if blocks > _MAX_BLOCKS:
             raise Declined(f"would need {blocks} blocks, more than one launch can have")
-        config, per_row = {"kThreads": threads, **config}, blocks
+        config, per_row = {"kThreads": threads, "kResident": 0, **config}, blocks
         if self.blocks_per_row:
             config["kBlocksPerRow"] = self.blocks_per_row
             per_row, arguments = min(blocks, self.blocks_per_row), (*arguments, Constant(blocks))

@@ -69,6 +69,8 @@ class Launch:
     shared_memory: int = 0
     # The grid is `blocks` wide and this high.
     block_rows: int = 1
+    # Where the device can, it begins before the step before it ends. The kernel waits by itself.
+    starts_early: bool = False
 
     def prepare(self, device: "Device", frame: Frame) -> Launcher:
         return device.launcher(self, ArgumentBlock(self.arguments, frame))

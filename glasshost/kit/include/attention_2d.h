@@ -16,8 +16,8 @@ struct Attention2D {
     const AttentionCall call{arrays, params};
     const int kv_head = int(worker.block) % params.kv_heads;
     // A causal request's last strips are its longest, so they start first.
-    const Strip strip =
-        call.strip(params.strips - 1 - int(worker.block) / params.kv_heads, Config::BM);
+    const int index = params.strips - 1 - int(worker.block) / params.kv_heads;
+    const Strip strip = call.strip(index, call.request_of_strip(index, Config::BM), Config::BM);
     if (strip.rows <= 0) return;
 
     Softmax softmax(worker.index);
@@ -32,7 +32,7 @@ struct Attention2D {
 
   static FUNC void store_row(THREAD const AttentionCall& call, THREAD const Strip& strip,
                              int kv_head, THREAD Softmax& softmax, int i) {
-    constexpr int kSize = smaller(int(Config::kOutRun), int(Config::Atom::kRun));
+    constexpr int kSize = smaller(int(Config::kOutRun), int(Softmax::Sums::kRun));
     const Query query = call.query(strip, kv_head, softmax.sums.row(i));
     const Weighing<Config> weighing(call, query.head, softmax.peak[i], softmax.total[i]);
     const int64 step = Config::kOutRun > 1 ? 1 : call.params.out.element;

@@ -14,17 +14,19 @@ struct Attention3D {
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const AttentionCall call{arrays, params};
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const Segments segments(call);
     const int segment = int(worker.block) / params.kv_heads;
     const int kv_head = int(worker.block) % params.kv_heads;
     const int64 end = smaller((segment + 1) * segments.share, segments.length);
 
     for (int64 place = segment * segments.share; place < end;) {
-      const int index = segments.strip_at(place);
-      const Strip strip = call.strip(index, Config::BM);
+      const int index = last_at_most(segments, {0, params.strips}, place);
+      const Strip strip = call.strip(index, int(segments.plan[index].request), Config::BM);
       const Span all = strip.tiles(Config::BN);
       // Counted from the strip's end, since its overhead comes first.
-      const int64 strip_end = segments.plan[index + 1];
+      const int64 strip_end = segments.at(index + 1);
       const Span own{larger(all.end - int(strip_end - place), all.first),
                      all.end - int(larger<int64>(strip_end - end, 0))};
       place = strip_end;
@@ -43,7 +45,7 @@ struct Attention3D {
   }
 
   static FUNC void store_row(GLOBAL float* record, THREAD Softmax& softmax, int i) {
-    constexpr int kSize = smaller(int(Config::Atom::kRun), 4);
+    constexpr int kSize = smaller(int(Softmax::Sums::kRun), 4);
     if (softmax.sums.column(0) == 0)
       store_pack(record, Pack<float, 4>{{softmax.peak[i], softmax.total[i]}});
     UNROLL

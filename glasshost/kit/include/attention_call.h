@@ -6,6 +6,7 @@
 // it is read, so a bad one gives a wrong result, but touches no other memory.
 #pragma once
 
+#include "search.h"
 #include "vectors.h"
 
 namespace glass {
@@ -41,12 +42,6 @@ struct AttentionParams {
   Reals sinks, slopes, k_scale, v_scale;
 };
 
-struct Span {
-  int first, end;
-
-  FUNC bool has(int x) const THREAD { return first <= x && x < end; }
-};
-
 struct Strip {
   int request, start;
   // In the request. A strip may have no rows at all.
@@ -72,39 +67,51 @@ struct AttentionCall {
 
   // Requests -1 and `requests` are the tokens before the first and after the last, with no keys.
   FUNC int start(int request) const THREAD {
-    if (request < 0) return 0;
-    if (request > params.requests) return params.tokens;
-    if (!params.is_paged) return request * params.q_len;
-    return params.starts.at(arrays.starts, request).clamped(params.tokens);
+    const int own = smaller(larger(request, 0), params.requests);
+    const int given =
+        params.is_paged ? params.starts.at(arrays.starts, own).low : own * params.q_len;
+    return request < 0     ? 0
+           : request > own ? params.tokens
+                           : smaller(larger(given, 0), params.tokens);
   }
 
   // One spare strip for each request gives every strip a number without a running sum.
   FUNC int first_strip(int request, int height) const THREAD {
-    return start(request) * params.group / height + request + 1;
+    return unsigned(start(request) * params.group) / height + request + 1;
   }
 
-  // Given a strip's height, the request that has strip `index`. Given 0, the one with that token.
-  FUNC int find_request(int index, int height) const THREAD {
-    Span among{-1, params.requests + 1};
-    while (among.end - among.first > 1) {
-      const int middle = among.first + (among.end - among.first) / 2;
-      const bool is_past = (height ? first_strip(middle, height) : start(middle)) > index;
-      among = is_past ? Span{among.first, middle} : Span{middle, among.end};
-    }
-    return among.first;
+  struct Starts {
+    THREAD const AttentionCall& call;
+    FUNC int at(int request) const THREAD { return call.start(request); }
+  };
+
+  struct FirstStrips {
+    THREAD const AttentionCall& call;
+    int height;
+    FUNC int at(int request) const THREAD { return call.first_strip(request, height); }
+  };
+
+  FUNC int request_of_token(int token) const THREAD {
+    return last_at_most(Starts{*this}, {-1, params.requests + 1}, token);
   }
 
-  FUNC Strip strip(int index, int height) const THREAD {
+  FUNC int request_of_strip(int index, int height) const THREAD {
+    return last_at_most(FirstStrips{*this, height}, {-1, params.requests + 1}, index);
+  }
+
+  FUNC Strip strip(int index, int request, int height) const THREAD {
+    const int given_keys =
+        !Span{0, params.requests}.has(request) ? 0
+        : params.is_paged ? params.kv_lens.at(arrays.kv_lens, request).clamped(params.most_keys)
+                          : params.most_keys;
     Strip it;
-    it.request = find_request(index, height);
-    it.start = start(it.request);
-    const int q_len = larger(start(it.request + 1) - it.start, 0);
-    it.first_row = (index - first_strip(it.request, height)) * height;
+    it.request = request;
+    it.start = start(request);
+    const int q_len = larger(start(request + 1) - it.start, 0);
+    it.first_row = (index - first_strip(request, height)) * height;
     it.rows = smaller(q_len * params.group - it.first_row, height);
 
-    int kv_len = it.rows > 0 && Span{0, params.requests}.has(it.request) ? params.most_keys : 0;
-    if (kv_len && params.is_paged)
-      kv_len = params.kv_lens.at(arrays.kv_lens, it.request).clamped(kv_len);
+    const int kv_len = it.rows > 0 ? given_keys : 0;
     it.lag = kv_len - q_len;
     const Span top = keys_seen(it.lag + it.first_row / params.group, kv_len);
     const Span bottom = keys_seen(it.lag + (it.first_row + it.rows - 1) / params.group, kv_len);

@@ -12,63 +12,78 @@ struct AttentionCombine {
   using Params = AttentionParams;
   using Out = typename Config::Out;
   using Quad = Pack<float, 4>;
-  // The partial results that a thread has in flight.
-  CONST int kBatch = Config::kBatch;
+  // A team's lanes take partial results in turn, and each has kBatch in flight.
+  CONST int kTeam = Config::kTeam, kBatch = Config::kBatch;
 
-  struct Combined {
+  struct Partial {
     float peak, total;
     Quad sums;
 
-    FUNC void add(GLOBAL const float* record, int64 stride, int column, int count) THREAD {
-      Pack<float, 2> heads[kBatch];
-      Quad parts[kBatch];
-      UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        heads[i] = i < count ? load_pack<Pack<float, 2>>(record + i * stride)
-                             : Pack<float, 2>{{minus_infinity(), 0}};
-        parts[i] = i < count ? load_pack<Quad>(record + i * stride + 4 + column) : Quad{};
-      }
-      float top = peak;
-      UNROLL
-      for (int i = 0; i < kBatch; ++i) top = math::max(top, heads[i].at[0]);
-      const float decay = Weighing<Config>::weight(peak, top);
+    static FUNC Partial nothing() { return {minus_infinity(), 0, {}}; }
+
+    FUNC void add(Partial other) THREAD {
+      const float top = math::max(peak, other.peak);
+      const float own = Weighing<Config>::weight(peak, top);
+      const float its = Weighing<Config>::weight(other.peak, top);
       peak = top;
-      total *= decay;
+      total = math::fma(its, other.total, own * total);
       UNROLL
-      for (int e = 0; e < 4; ++e) sums.at[e] *= decay;
+      for (int e = 0; e < 4; ++e) sums.at[e] = math::fma(its, other.sums.at[e], own * sums.at[e]);
+    }
+
+    FUNC Partial of_lane(int lane) const THREAD {
+      Partial its{shuffle(peak, lane), shuffle(total, lane), {}};
       UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = Weighing<Config>::weight(heads[i].at[0], top);
-        total = math::fma(weight, heads[i].at[1], total);
-        UNROLL
-        for (int e = 0; e < 4; ++e) sums.at[e] = math::fma(weight, parts[i].at[e], sums.at[e]);
-      }
+      for (int e = 0; e < 4; ++e) its.sums.at[e] = shuffle(sums.at[e], lane);
+      return its;
     }
   };
 
-  // A thread takes four neighbouring elements of the result.
+  // Of `count` records that lie `stride` apart.
+  static FUNC Partial team_sum(GLOBAL const float* records, int64 stride, int count, int column,
+                               int lane) {
+    Partial sum = Partial::nothing();
+    UNROLL_BY(1)
+    for (int first = lane % kTeam; first < count; first += kBatch * kTeam) {
+      Partial parts[kBatch];
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        GLOBAL const float* record = records + smaller(first + i * kTeam, count - 1) * stride;
+        const Pack<float, 2> head = load_pack<Pack<float, 2>>(record);
+        parts[i] = {head.at[0], head.at[1], load_pack<Quad>(record + 4 + column)};
+      }
+      UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        sum.add(first + i * kTeam < count ? parts[i] : Partial::nothing());
+    }
+    UNROLL
+    for (int bit = 1; bit < kTeam; bit *= 2) sum.add(sum.of_lane(lane ^ bit));
+    return sum;
+  }
+
+  // A team takes four neighbouring elements of the result, and a block lies within one token.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const AttentionCall call{arrays, params};
-    const int quads = ceil_div(params.head_size, 4), heads = params.kv_heads * params.group;
-    const int64 item = worker.block * Config::kThreads + worker.index;
-    const int column = int(item % quads) * 4, head = int(item / quads % heads);
-    const int token = int(item / quads / heads);
-    if (token >= params.tokens) return;
+    const unsigned quads = ceil_div(params.head_size, 4), heads = params.kv_heads * params.group;
+    const unsigned blocks_per_token = ceil_div<unsigned>(heads * quads, Config::kThreads / kTeam);
+    const int token = unsigned(worker.block) / blocks_per_token;
+    const unsigned team = unsigned(worker.block) % blocks_per_token * (Config::kThreads / kTeam) +
+                          worker.index / kTeam;
+    const int column = team % quads * 4, head = smaller(team / quads, heads - 1);
 
+    // The plan was complete before the previous kernel let this one start.
     const Segments segments(call);
-    const int request = call.find_request(token, 0), start = call.start(request);
+    const int request = call.request_of_token(token), start = call.start(request);
     const int row = token * params.group + head % params.group, kv_head = head / params.group;
     const Span own = segments.of(call.first_strip(request, Config::BM) +
                                  (row - start * params.group) / Config::BM);
+    GLOBAL const float* records = static_cast<GLOBAL const float*>(arrays.partials) +
+                                  segments.record(own.first, Config::BM, row, kv_head);
 
-    GLOBAL const float* partials = static_cast<GLOBAL const float*>(arrays.partials);
-    Combined combined{minus_infinity(), 0, {}};
-    UNROLL_BY(1)
-    for (int segment = own.first; segment < own.end; segment += kBatch) {
-      combined.add(partials + segments.record(segment, Config::BM, row, kv_head),
-                   segments.record(1, Config::BM, 0, 0), column, own.end - segment);
-    }
-
+    wait_for_previous_kernel();
+    const Partial combined = team_sum(records, segments.record(1, Config::BM, 0, 0),
+                                      own.end - own.first, column, worker.index % kWarp);
+    if (team >= heads * quads || worker.index % kTeam != 0) return;
     const Weighing<Config> weighing(call, head, combined.peak, combined.total);
     GLOBAL Out* out = static_cast<GLOBAL Out*>(arrays.output) +
                       call.offset(params.out, request, start, {token - start, head});

@@ -1,7 +1,7 @@
 // The plan of attention_segments.h: a running sum of the strips' costs, by one block.
 #pragma once
 
-#include "attention_call.h"
+#include "attention_segments.h"
 
 namespace glass {
 
@@ -13,15 +13,21 @@ struct AttentionPlan {
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const AttentionCall call{arrays, params};
-    GLOBAL int64* plan = static_cast<GLOBAL int64*>(arrays.output);
+    let_next_kernel_start();
+    GLOBAL PlanEntry* plan = static_cast<GLOBAL PlanEntry*>(arrays.output);
     SHARED int64* sums = worker.shared_at<int64>(0);
-    if (worker.index == 0) plan[0] = 0;
+    if (worker.index == 0) plan[0].place = 0;
 
     int64 before = 0;
     for (int first = 0; first < params.strips; first += kThreads) {
       const int count = smaller(params.strips - first, int(kThreads));
-      const bool has_strip = worker.index < count;
-      int64 sum = has_strip ? cost(call, first + worker.index) : 0;
+      const int strip = first + worker.index;
+      int64 sum = 0;
+      if (strip < params.strips) {
+        const int request = call.request_of_strip(strip, Config::BM);
+        plan[strip].request = request;
+        sum = cost(call.strip(strip, request, Config::BM).tiles(Config::BN), params);
+      }
       for (int reach = 1;; reach *= 2) {
         barrier();
         sums[worker.index] = sum;
@@ -29,15 +35,14 @@ struct AttentionPlan {
         if (reach >= count) break;
         if (worker.index >= reach) sum += sums[worker.index - reach];
       }
-      if (has_strip) plan[first + worker.index + 1] = before + sum;
+      if (strip < params.strips) plan[strip + 1].place = before + sum;
       before += sums[count - 1];
     }
   }
 
   // Starting on a strip takes as long as some tiles do.
-  static FUNC int cost(THREAD const AttentionCall& call, int strip) {
-    const Span tiles = call.strip(strip, Config::BM).tiles(Config::BN);
-    return tiles.first < tiles.end ? tiles.end - tiles.first + call.params.strip_overhead : 0;
+  static FUNC int cost(Span tiles, THREAD const Params& params) {
+    return tiles.first < tiles.end ? tiles.end - tiles.first + params.strip_overhead : 0;
   }
 };
 

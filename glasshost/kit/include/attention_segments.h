@@ -9,29 +9,28 @@
 
 namespace glass {
 
+// One for each strip, and one for the end of the line.
+struct PlanEntry {
+  int64 place, request;
+};
+
 struct Segments {
   THREAD const AttentionParams& params;
-  GLOBAL const int64* plan;
+  GLOBAL const PlanEntry* plan;
   int64 length, share;
 
   FUNC explicit Segments(THREAD const AttentionCall& call) THREAD
       : params(call.params),
-        plan(static_cast<GLOBAL const int64*>(call.arrays.plan)),
-        length(plan[params.strips]),
+        plan(static_cast<GLOBAL const PlanEntry*>(call.arrays.plan)),
+        length(at(params.strips)),
         share(larger<int64>(ceil_div<int64>(length, params.segments), params.least_share)) {}
 
-  FUNC int strip_at(int64 place) const THREAD {
-    Span among{0, params.strips};
-    while (among.end - among.first > 1) {
-      const int middle = among.first + (among.end - among.first) / 2;
-      among = plan[middle] > place ? Span{among.first, middle} : Span{middle, among.end};
-    }
-    return among.first;
-  }
+  // Where a strip starts.
+  FUNC int64 at(int strip) const THREAD { return plan[strip].place; }
 
   // Those that meet a strip.
   FUNC Span of(int strip) const THREAD {
-    const int64 first = plan[strip], end = plan[strip + 1];
+    const int64 first = at(strip), end = at(strip + 1);
     return first < end ? Span{int(first / share), int((end - 1) / share) + 1} : Span{0, 0};
   }
 

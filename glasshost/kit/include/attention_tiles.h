@@ -6,19 +6,23 @@
 
 namespace glass {
 
+// One vector of padding keeps neighbouring rows in different banks.
+template <typename T, int kWidth>
+using PaddedTile = Tile<T, kWidth + kVectorBytes / sizeof(T), kVectorBytes / sizeof(T), false>;
+
 template <typename Config>
 struct AttentionTiles {
-  using In = typename Config::In;
-  // One vector of padding keeps neighbouring rows in different banks.
-  CONST int kVector = kVectorBytes / sizeof(In), kPitch = Config::kWidth + kVector;
-  CONST int kRowBytes = kPitch * sizeof(In);
-  using Matrix = Tile<In, kPitch, kVector, false>;
+  // An FP8 cache is decoded on its way to its tiles, unless the atoms can read it as it is.
+  using QueryMatrix = PaddedTile<typename Config::In, Config::kWidth>;
+  using KeyMatrix = PaddedTile<typename Config::Tiled, Config::kWidth>;
+  CONST int kQueryRowBytes = Config::kWidth * sizeof(typename Config::In) + kVectorBytes;
+  CONST int kKeyRowBytes = Config::kWidth * sizeof(typename Config::Tiled) + kVectorBytes;
 
-  template <typename Spec, int kHeight>
+  template <typename Spec, typename Matrix, int kHeight>
   using Loader =
       RowLoader<Spec, Matrix, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
-  using QueryLoader = Loader<typename Config::Q, Config::BM>;
-  using KeyLoader = Loader<typename Config::KV, Config::BN>;
+  using QueryLoader = Loader<typename Config::Q, QueryMatrix, Config::BM>;
+  using KeyLoader = Loader<typename Config::KV, KeyMatrix, Config::BN>;
   static_assert(Config::BN <= Config::kThreads, "a thread looks up one key of a tile");
 
   struct Slot {
@@ -31,16 +35,16 @@ struct AttentionTiles {
   int kv_head, member;
 
   // It has landed after copy_commit, copy_wait and a barrier.
-  FUNC void load_queries(Matrix into, SHARED int64* offsets) const THREAD {
+  FUNC void load_queries(QueryMatrix into, SHARED int64* offsets) const THREAD {
     for (int row = member; row < Config::BM; row += Config::kThreads) {
       const Query query = call.query(strip, kv_head, row);
       offsets[row] =
           row < strip.rows ? call.offset(call.params.q, strip.request, strip.start, query) : kNoRow;
     }
     barrier();
-    QueryLoader loader(member, call.arrays.q, call.params.q.element, into);
-    loader.begin(offsets);
-    loader.end();
+    QueryLoader loader(member, call.arrays.q, call.params.q.element);
+    loader.begin(into, offsets);
+    loader.end(into);
   }
 
   // This thread's key of a tile. Table entries that no row needs are never read.
@@ -63,12 +67,12 @@ struct AttentionTiles {
                           : kNoRow;
   }
 
-  FUNC KeyLoader keys(Matrix into) const THREAD {
-    return KeyLoader(member, call.arrays.k, call.params.k.element, into);
+  FUNC KeyLoader keys() const THREAD {
+    return KeyLoader(member, call.arrays.k, call.params.k.element);
   }
 
-  FUNC KeyLoader values(Matrix into) const THREAD {
-    return KeyLoader(member, call.arrays.v, call.params.v.element, into);
+  FUNC KeyLoader values() const THREAD {
+    return KeyLoader(member, call.arrays.v, call.params.v.element);
   }
 };
 

@@ -12,67 +12,73 @@ namespace glass {
 template <typename Config>
 struct KeyLoop {
   using Tiles = AttentionTiles<Config>;
-  using Matrix = typename Tiles::Matrix;
+  using Matrix = typename Tiles::KeyMatrix;
   using Softmax = OnlineSoftmax<Config>;
   CONST int BM = Config::BM, BN = Config::BN, kStages = Config::kStages;
-  CONST int kTileBytes = (BM + 2 * kStages * BN) * Tiles::kRowBytes;
+  CONST int kQueryBytes = BM * Tiles::kQueryRowBytes, kTileBytes = BN * Tiles::kKeyRowBytes;
 
-  static FUNC Matrix rows_from(Worker worker, int row) {
-    return {worker.shared_at<typename Config::In>(row * Tiles::kRowBytes)};
-  }
+  // The keys or the values of `count` tiles, on their way through their ring.
+  struct Ring {
+    Worker worker;
+    int first_byte, count;
+    SHARED int64* offsets;
+    typename Tiles::KeyLoader loader;
 
-  static FUNC Matrix ring(Worker worker, bool of_values, unsigned turn) {
-    return rows_from(worker, BM + (turn % kStages * 2 + of_values) * BN);
-  }
+    FUNC Matrix at(unsigned tile) const THREAD {
+      return {worker.shared_at<typename Matrix::Element>(first_byte + tile % kStages * kTileBytes)};
+    }
+
+    FUNC void begin(int tile) THREAD {
+      if (0 <= tile && tile < count) loader.begin(at(tile), offsets);
+    }
+
+    FUNC void end(int tile) const THREAD {
+      if (0 <= tile && tile < count) loader.end(at(tile));
+      copy_commit();
+    }
+  };
 
   static FUNC void run(Worker worker, THREAD const AttentionCall& call, THREAD const Strip& strip,
                        int kv_head, Span span, THREAD Softmax& softmax) {
-    SHARED int64* k_offsets = worker.shared_at<int64>(kTileBytes);
-    SHARED int64* v_offsets = k_offsets + BN;
-    SHARED int64* q_offsets = v_offsets + BN;
-    SHARED int* is_seen = reinterpret_cast<SHARED int*>(q_offsets + BM);
+    SHARED int64* offsets = worker.shared_at<int64>(kQueryBytes + 2 * kStages * kTileBytes);
+    SHARED int* is_seen = reinterpret_cast<SHARED int*>(offsets + 2 * BN + BM);
     const Tiles tiles{call, strip, kv_head, worker.index};
     const Logits<Config> logits(call, strip, kv_head);
     const bool has_rows = softmax.sums.mma.first_row < strip.rows;
     const int count = span.end - span.first;
+    const typename Tiles::QueryMatrix queries{worker.shared_at<typename Config::In>(0)};
 
     typename Tiles::Slot next = tiles.look_up(span.first);
     if (Config::has_mask && worker.index < BN) is_seen[worker.index] = 0;
-    tiles.load_queries(rows_from(worker, 0), q_offsets);
+    tiles.load_queries(queries, offsets + 2 * BN);
 
-    // The first kStages turns only fill the rings.
+    // The turns before 0 only fill the rings.
     UNROLL_BY(1)
     for (int turn = -kStages; turn < count; ++turn) {
-      const int ahead = turn + kStages;
+      // Made in here, so that no loader's registers outlive a turn.
+      Ring keys{worker, kQueryBytes, count, offsets, tiles.keys()};
+      Ring values{worker, kQueryBytes + kStages * kTileBytes, count, offsets + BN, tiles.values()};
       const bool computes = turn >= 0 && has_rows;
-      const bool wants_values = 0 < ahead && ahead <= count, wants_keys = ahead < count;
-
       wait_for_oldest();
-      typename Tiles::KeyLoader values = tiles.values(ring(worker, true, ahead - 1));
-      if (wants_values) values.begin(v_offsets);
+      values.begin(turn + kStages - 1);
       typename Softmax::Weights weights;
       if (computes) {
         typename Softmax::Scores scores = Softmax::new_scores(worker.index);
-        scores.mma.template accumulate<Config::kWidth>(rows_from(worker, 0),
-                                                       ring(worker, false, turn));
+        scores.mma.template accumulate<Config::kWidth>(queries, keys.at(turn));
         bool sees[Softmax::kRows];
         logits.make(scores, (span.first + turn) * BN, sees, is_seen);
         softmax.weigh(scores, sees, weights);
       }
-      tiles.publish(next, call.params.k, k_offsets);
-      if (wants_values) values.end();
-      copy_commit();
+      tiles.publish(next, call.params.k, keys.offsets);
+      values.end(turn + kStages - 1);
 
       wait_for_oldest();
-      if (Config::has_mask && turn >= 0)
-        clear_unseen(worker.index, ring(worker, true, turn), is_seen);
-      typename Tiles::KeyLoader keys = tiles.keys(ring(worker, false, ahead));
-      if (wants_keys) keys.begin(k_offsets);
-      tiles.publish(next, call.params.v, v_offsets);
-      next = tiles.look_up(span.first + ahead + 1);
-      if (computes) softmax.add(weights, ring(worker, true, turn));
-      if (wants_keys) keys.end();
-      copy_commit();
+      if (Config::has_mask && turn >= 0) clear_unseen(worker.index, values.at(turn), is_seen);
+      keys.begin(turn + kStages);
+      tiles.publish(next, call.params.v, values.offsets);
+      next = tiles.look_up(span.first + turn + kStages + 1);
+      if (computes) softmax.add(weights, values.at(turn));
+      keys.end(turn + kStages);
     }
   }
 
@@ -84,7 +90,7 @@ struct KeyLoop {
   // A value that the mask hides from every row may be NaN, which a weight of zero would not stop.
   static FUNC void clear_unseen(int key, Matrix values, SHARED int* is_seen) {
     if (key < BN) {
-      using Vector = Pack<typename Config::In, Tiles::kVector>;
+      using Vector = Pack<typename Matrix::Element, Matrix::kVector>;
       if (!is_seen[key]) {
         for (int e = 0; e < Config::kWidth; e += Vector::kSize) values.store(key, e, Vector{});
       }

@@ -71,21 +71,24 @@ struct Logits {
         static_cast<GLOBAL const typename Config::Mask*>(call.arrays.mask) +
         params.mask.offset(strip.request, query.token, query.head);
 
-    bool sees_any = false;
+    const int first_own = first_key + scores.column(0) - visible.first;
+    const unsigned count = visible.first < visible.end ? visible.end - visible.first : 0;
+    bool sees_any = !Config::has_mask &&
+                    larger(visible.first, first_key) < smaller(visible.end, first_key + Config::BN);
     UNROLL
     for (int j = 0; j < Scores::kColumns; ++j) {
       const int key = first_key + scores.column(j);
       THREAD float& x = scores.at(i, j);
-      bool sees = visible.has(key);
+      bool sees = unsigned(first_own + (scores.column(j) - scores.column(0))) < count;
       if (Config::has_alibi) x = math::fma(slope, float(key - position), x);
       if (Config::has_mask && sees) {
         const float bias = bias_of(mask + key * params.mask.element);
         x += bias;
         sees = bias != minus_infinity();
         if (sees) is_seen[scores.column(j)] = 1;
+        sees_any |= sees;
       }
       if (!sees) x = minus_infinity();
-      sees_any |= sees;
     }
     return sees_any;
   }

@@ -9,6 +9,8 @@ namespace glass {
 // The offset of a row that is not to be read. The tile gets zeros.
 CONST int64 kNoRow = -(int64(1) << 62);
 
+FUNC bool is_row(int64 offset) { return int(offset >> 32) != int(kNoRow >> 32); }
+
 // One vector on its way to shared memory, with the interface of Copy. Bytes are decoded.
 template <typename From, typename To>
 struct Transfer {
@@ -16,6 +18,8 @@ struct Transfer {
   CONST int kPiece = kVectorBytes / sizeof(To);
 
   Words words;
+
+  static FUNC To element(GLOBAL const From* from) { return static_cast<To>(read_real(from)); }
 
   FUNC void begin(SHARED To*, GLOBAL const From* from, bool valid) THREAD {
     words = valid ? load_pack<Words>(reinterpret_cast<GLOBAL const unsigned*>(from)) : Words{};
@@ -31,6 +35,8 @@ struct Transfer {
 template <typename T>
 struct Transfer<T, T> {
   Copy<Pack<T, kVectorBytes / sizeof(T)>> copy;
+
+  static FUNC T element(GLOBAL const T* from) { return *from; }
 
   FUNC void begin(SHARED T* to, GLOBAL const T* from, bool valid) THREAD {
     copy.begin(to, from, valid);
@@ -50,54 +56,58 @@ struct RowLoader {
 
   // The threads cover a patch, and repeat it down and along. It is as wide as the banks at most.
   CONST int kAcross = common_power_of_two(kWidth / kRun, 128 / int(kRun * sizeof(To)));
-  CONST int kDown = kThreads / kAcross;
-  CONST int kPatchesDown = (kHeight + kDown - 1) / kDown, kPatchesAlong = kWidth / kRun / kAcross;
+  CONST int kDown = kThreads / kAcross, kPatch = kAcross * kRun;
+  CONST int kPatchesDown = (kHeight + kDown - 1) / kDown, kPatchesAlong = kWidth / kPatch;
 
   GLOBAL const From* source;
   int64 element_stride;
-  Matrix tile;
-  int member;
+  unsigned member;
   Transfer<From, To> transfers[kPatchesDown][kPatchesAlong];
 
-  FUNC RowLoader(int own_index, GLOBAL const void* array, int64 stride, Matrix into) THREAD
+  FUNC RowLoader(int own_index, GLOBAL const void* array, int64 stride) THREAD
       : source(static_cast<GLOBAL const From*>(array)),
         element_stride(stride),
-        tile(into),
+
         member(own_index) {}
 
   // `offsets` says where each row starts. Work between this and `end` hides the loads.
-  FUNC void begin(SHARED const int64* offsets) THREAD {
-    if (!moves_vectors()) return copy_elements(offsets);
+  FUNC void begin(Matrix tile, SHARED const int64* offsets) THREAD {
+    if (!moves_vectors()) return copy_elements(tile, offsets);
+    // All are read before the first copy, which for all the compiler knows could alias them.
+    int64 own[kPatchesDown];
+    UNROLL
+    for (int i = 0; i < kPatchesDown; ++i)
+      own[i] = takes_part(i) ? (offsets + row())[i * kDown] : 0;
     UNROLL
     for (int i = 0; i < kPatchesDown; ++i) {
       if (!takes_part(i)) continue;
-      const int64 offset = offsets[row(i)];
+      GLOBAL const From* from = source + column() + own[i];
       UNROLL
       for (int j = 0; j < kPatchesAlong; ++j) {
-        const bool valid = offset > kNoRow && (kLength == kWidth || column(j) < kLength);
-        transfers[i][j].begin(tile.at(row(i), column(j)), source + offset + column(j), valid);
+        const bool is_in_row = kLength == kWidth || column() + j * kPatch < kLength;
+        transfers[i][j].begin(place(tile, i, j), from + j * kPatch, is_row(own[i]) && is_in_row);
       }
     }
   }
 
-  FUNC void end() const THREAD {
+  FUNC void end(Matrix tile) const THREAD {
     if (!moves_vectors()) return;
     UNROLL
     for (int i = 0; i < kPatchesDown; ++i) {
       if (!takes_part(i)) continue;
       UNROLL
-      for (int j = 0; j < kPatchesAlong; ++j) transfers[i][j].end(tile.at(row(i), column(j)));
+      for (int j = 0; j < kPatchesAlong; ++j) transfers[i][j].end(place(tile, i, j));
     }
   }
 
-  FUNC void copy_elements(SHARED const int64* offsets) const THREAD {
+  FUNC void copy_elements(Matrix tile, SHARED const int64* offsets) const THREAD {
     UNROLL_BY(4)
     for (unsigned e = member; e < kHeight * kWidth; e += kThreads) {
       const int64 offset = offsets[e / kWidth];
       const int along = e % kWidth;
-      const bool valid = offset > kNoRow && along < kLength;
+      const bool valid = is_row(offset) && along < kLength;
       *tile.at(e / kWidth, along) =
-          static_cast<To>(valid ? read_real(source + offset + along * element_stride) : 0.0f);
+          valid ? Transfer<From, To>::element(source + offset + along * element_stride) : To{};
     }
   }
 
@@ -105,10 +115,13 @@ struct RowLoader {
     return Spec::kRows == Rows::vectors || (Spec::kRows == Rows::unknown && element_stride == 1);
   }
 
-  FUNC int row(int patch) const THREAD { return patch * kDown + member / kAcross; }
-  FUNC int column(int patch) const THREAD { return (patch * kAcross + member % kAcross) * kRun; }
-  FUNC bool takes_part(int patch) const THREAD {
-    return kHeight % kDown == 0 || row(patch) < kHeight;
+  FUNC int row() const THREAD { return member / kAcross; }
+  FUNC int column() const THREAD { return member % kAcross * kRun; }
+  FUNC SHARED To* place(Matrix tile, int i, int j) const THREAD {
+    return tile.at(row(), column(), i * kDown, j * kPatch);
+  }
+  FUNC bool takes_part(int i) const THREAD {
+    return kHeight % kDown == 0 || row() + i * kDown < kHeight;
   }
 };
 

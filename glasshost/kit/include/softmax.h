@@ -62,8 +62,8 @@ struct RowWiseMma {
 // scores, and a share of the result's columns.
 template <typename Config>
 struct OnlineSoftmax {
-  using Atom = typename Config::Atom;
-  using Scores = RowWiseMma<Atom, Config::BM, Config::BN, Config::kAtomsM, 1>;
+  using Atom = typename Config::ValueAtom;
+  using Scores = RowWiseMma<typename Config::ScoreAtom, Config::BM, Config::BN, Config::kAtomsM, 1>;
   using Sums = RowWiseMma<Atom, Config::BM, Config::kWidth, Config::kAtomsM, Config::kWarpsD>;
   CONST int kRows = Sums::kRows, kSteps = Config::BN / Atom::kK;
   static_assert(Sums::Mma::kThreads == Config::kThreads, "every warp has its place");
@@ -85,7 +85,7 @@ struct OnlineSoftmax {
     return Scores(member / kWarp / Config::kWarpsD * kWarp + member % kWarp);
   }
 
-  // `sees` says whether the lane has any logit that is not hidden.
+  // `sees` says whether a row has a logit that is not hidden. One lane's word is enough.
   FUNC void weigh(THREAD Scores& logits, THREAD const bool (&sees)[kRows], THREAD Weights& weights)
       THREAD {
     const int lane = sums.mma.lane;
@@ -111,7 +111,7 @@ struct OnlineSoftmax {
     for (int e = 0; e < kSteps * Config::kAtomsM; ++e) {
       const int step = e % kSteps, atom = e / kSteps;
       weights.at[step][atom] =
-          Atom::to_a(&logits.at(atom * Atom::kLaneRows, 0), step * Atom::kK, lane);
+          Config::ScoreAtom::to_a(&logits.at(atom * Atom::kLaneRows, 0), step * Atom::kK, lane);
     }
   }
 

@@ -24,6 +24,12 @@ struct Tile {
     return kColumnMajor ? in_line(column, row) : in_line(row, column);
   }
 
+  // The same, a step further on. In this form a constant step folds into the instruction.
+  FUNC SHARED T* at(int row, int column, int down, int across) const THREAD {
+    if (kSwizzled) return at(row + down, column + across);
+    return at(row, column) + (kColumnMajor ? across * kPitch + down : down * kPitch + across);
+  }
+
   FUNC SHARED T* in_line(unsigned line, unsigned along) const THREAD {
     return data + line * kPitch +
            (kSwizzled ? along ^ (line * kPermuted / 8 % kPermuted * kVector) : along);

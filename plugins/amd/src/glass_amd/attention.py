@@ -52,7 +52,7 @@ def _geometry(
     atom = HIP.attention_atom(target, p.dtype)
     if atom is None or wanted not in (None, str(tile)):
         raise Declined(f"has no tile {wanted} for it; it has {tile}")
-    return Geometry(p, target, atom, tile)
+    return Geometry(p, target, tile, (atom, atom), p.dtype)
 
 
 class DensePipe(AttentionCandidate):
@@ -79,7 +79,7 @@ class DensePipe(AttentionCandidate):
 
     def whole(self, geometry: Geometry) -> Launch:
         rows, keys = geometry.tile.rows, geometry.tile.keys
-        lds = max(rows, 4 * keys) * geometry.row_bytes + 8 * (rows + 4 * keys)
+        lds = max(rows, 4 * keys) * geometry.row_bytes(geometry.tiled_dtype) + 8 * (rows + 4 * keys)
         return whole_launch(HIP, geometry, "dense_pipe", lds)
 
 

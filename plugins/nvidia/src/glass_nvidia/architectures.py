@@ -1,6 +1,6 @@
 """What differs between NVIDIA's architectures, as far as a choice of kernel goes."""
 
-from glasshost.kit import Atom, Dialect, Type
+from glasshost.kit import TYPES, Atom, Dialect, Type
 from glasshost.plugin import Target
 
 OLDEST = 75
@@ -55,6 +55,15 @@ class Cuda(Dialect):
     def atom(self, target: Target, dtype: str) -> Atom | None:
         number = capability(target.arch)
         return _WIDE.get((number, dtype), _SIXTEEN_BIT.get(dtype)) if number >= 80 else None
+
+    def fp8_atoms(self, target: Target, dtype: str, fp8: str) -> tuple[Atom, Atom] | None:
+        if capability(target.arch) < 80 or dtype not in _SIXTEEN_BIT:
+            return None
+        arguments = f"<{TYPES[fp8]}, {str(dtype == 'bfloat16').lower()}>"
+        return (
+            Atom(Type(f"MmaBytesAlong{arguments}"), m=16, n=16, k=32, pitches=(16, 16)),
+            Atom(Type(f"MmaBytesAcross{arguments}"), m=16, n=32, k=16, pitches=(16, 16)),
+        )
 
     def stages(self, target: Target) -> int:
         return 3 if capability(target.arch) >= 80 else 2

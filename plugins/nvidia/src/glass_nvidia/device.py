@@ -121,13 +121,14 @@ class CudaDevice(GpuDevice):
             cuda.cuLaunchKernelEx,
         )
         thread = threading.local()
+        starts_early = launch.starts_early and capability(self.arch) >= 90
 
         # The hot path: every line here is a few per cent of a small call.
         def launcher(values: Values, stream: int) -> None:
             try:
                 request = thread.request
             except AttributeError:
-                request = thread.request = _Request(launch, arguments)
+                request = thread.request = _Request(launch, arguments, starts_early)
             if values != request.values:
                 request.fill(values)
             if stream != request.stream:
@@ -159,10 +160,15 @@ class CudaDevice(GpuDevice):
 class _Request(ArgumentBuffer):
     """All that one thread needs for a launch, ready for the next."""
 
-    def __init__(self, launch: Launch, arguments: ArgumentBlock) -> None:
+    def __init__(self, launch: Launch, arguments: ArgumentBlock, starts_early: bool) -> None:
         super().__init__(arguments, end_tag=0)
         self.config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, launch.block_rows, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_memory
+        if starts_early:
+            early, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
+            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
         self.stream = 0

@@ -11,11 +11,11 @@ namespace glass {
 template <typename Config>
 struct PipelinedLoop {
   using Tiles = AttentionTiles<Config>;
-  using Matrix = typename Tiles::Matrix;
+  using Matrix = typename Tiles::KeyMatrix;
   using Softmax = OnlineSoftmax<Config>;
   using Scores = typename Softmax::Scores;
   using Fragments = typename Scores::Mma::Fragments;
-  CONST int BM = Config::BM, BN = Config::BN, kStep = Config::Atom::kK;
+  CONST int BM = Config::BM, BN = Config::BN, kStep = Config::ScoreAtom::kK;
   CONST int kSteps = Config::kWidth / kStep;
   static_assert(!Config::has_mask, "nothing here clears the values that a mask hides");
 
@@ -25,9 +25,9 @@ struct PipelinedLoop {
   static FUNC void run(Worker worker, const AttentionCall& call, const Strip& strip, int kv_head,
                        Span span, Softmax& softmax) {
     const auto rows_from = [&](int row) {
-      return Matrix{worker.shared_at<typename Config::In>(row * Tiles::kRowBytes)};
+      return Matrix{worker.shared_at<typename Config::In>(row * Tiles::kKeyRowBytes)};
     };
-    int64* offsets = worker.shared_at<int64>(larger(BM, 4 * BN) * Tiles::kRowBytes);
+    int64* offsets = worker.shared_at<int64>(larger(BM, 4 * BN) * Tiles::kKeyRowBytes);
     const Tiles tiles{call, strip, kv_head, worker.index};
     const Logits<Config> logits(call, strip, kv_head);
     const auto publish = [&](typename Tiles::Slot slot, int turn) {
@@ -48,10 +48,10 @@ struct PipelinedLoop {
     for (int turn = 0; turn <= span.end - span.first; ++turn) {
       barrier();
       const auto next = tiles.look_up(span.first + turn + 1);
-      auto keys = tiles.keys(rows_from(first_row(turn, false)));
-      auto values = tiles.values(rows_from(first_row(turn, true)));
-      keys.begin(offsets + first_row(turn, false));
-      values.begin(offsets + first_row(turn, true));
+      const int k_row = first_row(turn, false), v_row = first_row(turn, true);
+      auto keys = tiles.keys(), values = tiles.values();
+      keys.begin(rows_from(k_row), offsets + k_row);
+      values.begin(rows_from(v_row), offsets + v_row);
       if (turn > 0) {
         Scores scores = Softmax::new_scores(worker.index);
         UNROLL
@@ -65,8 +65,8 @@ struct PipelinedLoop {
         softmax.weigh(scores, sees, weights);
         softmax.add(weights, rows_from(first_row(turn - 1, true)));
       }
-      keys.end();
-      values.end();
+      keys.end(rows_from(k_row));
+      values.end(rows_from(v_row));
       publish(next, turn + 1);
     }
   }

@@ -1,7 +1,7 @@
 // NVIDIA's matrix instructions, as the atoms of the kit's block_mma.h.
 #pragma once
 
-#include "float8.h"
+#include "prelude.h"
 
 #if __CUDA_ARCH__ >= 800
 
@@ -23,21 +23,20 @@ struct Mma16 {
   // Lanes 8q to 8q + 7 point at the lines of quarter q. The two operands order them differently.
   template <typename Source>
   static FUNC A load_a(Source tile, int row, int k, int lane) {
-    return load(tile, row + lane / 8 % 2 * 8, k + lane / 16 * 8, lane % 8);
+    return load(tile, row, k, lane / 8 % 2 * 8, lane / 16 * 8, lane % 8);
   }
 
   template <typename Source>
   static FUNC B load_b(Source tile, int column, int k, int lane) {
-    return load(tile, column + lane / 16 * 8, k + lane / 8 % 2 * 8, lane % 8);
+    return load(tile, column, k, lane / 16 * 8, lane / 8 % 2 * 8, lane % 8);
   }
 
   template <typename Source>
-  static FUNC Fragment load(Source tile, int index, int k, int line) {
+  static FUNC Fragment load(Source tile, int index, int k, int own_index, int own_k, int line) {
     static_assert(Source::kVector == 8, "ldmatrix reads lines of 16 aligned bytes");
+    (Source::kColumnMajor ? own_k : own_index) += line;
     Fragment fragment;
-    ptx::ldmatrix_x4<Source::kColumnMajor>(fragment.quarters, Source::kColumnMajor
-                                                                  ? tile.at(index, k + line)
-                                                                  : tile.at(index + line, k));
+    ptx::ldmatrix_x4<Source::kColumnMajor>(fragment.quarters, tile.at(own_index, own_k, index, k));
     return fragment;
   }
 
@@ -61,47 +60,6 @@ struct Mma16 {
 
 using MmaHalf = Mma16<false>;
 using MmaBfloat = Mma16<true>;
-
-// Two at a time, by way of float16. Every FP8 value is exact in both 16-bit types.
-template <typename Pairs, typename To, bool kBfloat>
-struct PairDecoder {
-  static FUNC Pack<To, 8> run(const unsigned* words) {
-    Pack<unsigned, 4> pairs;
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const unsigned pair = Pairs::to_halves(words[i / 2] >> i % 2 * 16);
-      pairs.at[i] =
-          kBfloat ? ptx::pair_from_f32<true>(ptx::f32_from_f16(pair), ptx::f32_from_f16(pair >> 16))
-                  : pair;
-    }
-    return bit_cast<Pack<To, 8>>(pairs);
-  }
-};
-
-// E5M2 is the upper half of a float16.
-struct E5M2Pairs {
-  static FUNC unsigned to_halves(ptx::uint16 codes) {
-    return (codes & 0xffu) << 8 | (codes & 0xff00u) << 16;
-  }
-};
-
-template <>
-struct Decoder<E5M2, half> : PairDecoder<E5M2Pairs, half, false> {};
-template <>
-struct Decoder<E5M2, bfloat> : PairDecoder<E5M2Pairs, bfloat, true> {};
-
-#if __CUDA_ARCH__ >= 890
-
-struct E4M3Pairs {
-  static FUNC unsigned to_halves(ptx::uint16 codes) { return ptx::f16x2_from_e4m3x2(codes); }
-};
-
-template <>
-struct Decoder<E4M3, half> : PairDecoder<E4M3Pairs, half, false> {};
-template <>
-struct Decoder<E4M3, bfloat> : PairDecoder<E4M3Pairs, bfloat, true> {};
-
-#endif
 
 struct MmaDouble {
   using Sum = double;
@@ -163,5 +121,7 @@ struct MmaWide {
 #endif
 
 }  // namespace glass
+
+#include "float8_atoms.h"
 
 #endif

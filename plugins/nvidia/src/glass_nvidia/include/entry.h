@@ -3,15 +3,17 @@
 
 #include "basics.h"
 
-// Left to itself, the compiler spills on Ampere and Ada to fit one more block on a core.
+// The second bound is the blocks that must fit on a core, or 0 for the compiler's choice. Left to
+// itself, that spills on Ampere and Ada to fit one more.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
-#define GLASS_LAUNCH_BOUNDS(threads) __launch_bounds__(threads, 1)
+#define GLASS_LAUNCH_BOUNDS(Config) \
+  __launch_bounds__(Config::kThreads, glass::larger(Config::kResident, 1))
 #else
-#define GLASS_LAUNCH_BOUNDS(threads) __launch_bounds__(threads)
+#define GLASS_LAUNCH_BOUNDS(Config) __launch_bounds__(Config::kThreads, Config::kResident)
 #endif
 
 #define GLASS_ENTRY(name, Kernel, Config)                                              \
-  extern "C" __global__ void GLASS_LAUNCH_BOUNDS(Config::kThreads)                     \
+  extern "C" __global__ void GLASS_LAUNCH_BOUNDS(Config)                               \
       name(const Kernel<Config>::Arrays arrays, const Kernel<Config>::Params params) { \
     extern __shared__ __align__(16) char shared[];                                     \
     const int index = threadIdx.x;                                                     \

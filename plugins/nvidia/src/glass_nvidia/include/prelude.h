@@ -95,4 +95,14 @@ FUNC void copy_wait() {}
 
 #endif
 
+// A launch that `starts_early` may begin once every block of the one before has let it, and must
+// wait before it touches what that one writes.
+#if __CUDA_ARCH__ >= 900
+FUNC void let_next_kernel_start() { ptx::griddepcontrol_launch_dependents(); }
+FUNC void wait_for_previous_kernel() { ptx::griddepcontrol_wait(); }
+#else
+FUNC void let_next_kernel_start() {}
+FUNC void wait_for_previous_kernel() {}
+#endif
+
 }  // namespace glass

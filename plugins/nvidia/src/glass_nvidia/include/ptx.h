@@ -122,6 +122,14 @@ __device__ __forceinline__ uint32 f16x2_from_e4m3x2(uint16 codes) {
 
 #if __CUDA_ARCH__ >= 900
 
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ __forceinline__ void griddepcontrol_wait() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 __device__ __forceinline__ void mma_m16n8k8(double* d, const double* a, const double* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "

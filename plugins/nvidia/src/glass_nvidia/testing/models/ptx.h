@@ -47,6 +47,10 @@ void cp_async(void* to, const void* from, int source_bytes) {
   emulator::copy_begin(to, from, kBytes, source_bytes);
 }
 
+// Launches run one after the other.
+inline void griddepcontrol_launch_dependents() {}
+inline void griddepcontrol_wait() {}
+
 inline void cp_async_commit() { emulator::copy_commit(); }
 
 template <int kPending>
