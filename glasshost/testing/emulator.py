@@ -8,15 +8,20 @@ from functools import cache
 from importlib.resources import files
 
 from glasshost.plugin import Kernel
-from glasshost.testing.native_build import load_library
+from glasshost.testing.native_build import arithmetic_flags, load_library
 
 Dim3 = tuple[int, int, int]
 
+_COMMON_FLAGS = ("-fno-strict-aliasing", "-ffp-contract=off", "-fno-plt")
+_RUNTIME_FLAGS = ("-O2", "-fopenmp-simd", "-fno-semantic-interposition", "-fcf-protection=none")
 _KERNEL_FLAGS = (
     "-Og",  # Most kernels take longer to build than to run.
+    "-pipe",
+    "-fno-exceptions",
+    "-fno-asynchronous-unwind-tables",
+    # Reading the standard libraries is a third of a build, and the runtime has them loaded.
+    "-nostdlib",
     "-fvisibility=hidden",
-    "-fno-strict-aliasing",
-    "-ffp-contract=off",
     # A GPU faults on a misaligned vector, and x86 does not.
     "-fsanitize=alignment,bounds",
     "-fsanitize-undefined-trap-on-error",
@@ -53,9 +58,10 @@ def _native(name: str) -> str:
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    sources = {name: _native(name) for name in ("emulator.h", "fiber.h")}
+    sources = {name: _native(name) for name in ("emulator.h", "fiber.h", "matrix.h")}
     sources["main.cpp"] = _native("emulator.cpp")
-    library = load_library(sources, ["-O2", "-fcf-protection=none"], ctypes.RTLD_GLOBAL)
+    flags = [*_COMMON_FLAGS, *_RUNTIME_FLAGS, *arithmetic_flags()]
+    library = load_library(sources, flags, ctypes.RTLD_GLOBAL)
     library.emulator_launch.restype = ctypes.c_char_p
     return library
 
@@ -93,7 +99,8 @@ class EmulatedKernel:
         rewritten = {
             name: _DYNAMIC_SHARED.sub(_SHARED_POINTER, sources[name]) for name in sorted(sources)
         }
-        self._library = load_library(rewritten, [*_KERNEL_FLAGS, *flags], compiler=compiler)
+        flags = [*_COMMON_FLAGS, *_KERNEL_FLAGS, *arithmetic_flags(), *flags]
+        self._library = load_library(rewritten, flags, compiler=compiler)
         self._warp_size = warp_size
 
     def launch(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:

@@ -37,6 +37,17 @@ def _version(compiler: str) -> str:
     return subprocess.check_output([compiler, "--version"], text=True)
 
 
+@cache
+def arithmetic_flags() -> tuple[str, ...]:
+    """For x86's float16 conversions and fused multiply-adds, if this CPU has them.
+
+    Unlike -march=native, they tell the compile cache what a library needs.
+    """
+    info = Path("/proc/cpuinfo")
+    features = info.read_text(errors="replace").split() if info.exists() else []
+    return tuple(f"-m{name}" for name in ("f16c", "fma") if name in features)
+
+
 def load_library(
     files: Mapping[str, str],
     flags: Sequence[str] = (),
@@ -46,7 +57,8 @@ def load_library(
     """Build `main.cpp`, among `files`, into a shared library, and load it."""
     compiler = compiler or _usual_compiler()
     version = _version(compiler)
-    command = ["-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", *flags, "main.cpp"]
+    # libgcc converts float16 where the CPU cannot, and -nostdlib would leave it out.
+    command = ["-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", *flags, "main.cpp", "-lgcc"]
     with tempfile.TemporaryDirectory(prefix="glasshost-") as name:
         library = Path(name, "library.so")
 

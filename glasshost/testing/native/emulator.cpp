@@ -10,9 +10,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_map>
 #include <vector>
 
 #include "fiber.h"
+#include "matrix.h"
 
 namespace emulator {
 
@@ -21,7 +23,9 @@ Dim3 thread_index, block_index, block_size, grid_size;
 namespace {
 
 constexpr int kMaxThreads = 1024, kMaxWarp = 64;
-constexpr size_t kStackBytes = 256 << 10, kMaxShared = 512 << 10, kGuardBytes = 1 << 20;
+// Not a power of two, or the tops of all the stacks would compete for one set of the CPU's cache.
+constexpr size_t kStackBytes = (256 << 10) + 320;
+constexpr size_t kMaxShared = 512 << 10, kGuardBytes = 1 << 20;
 constexpr int kPoison = 0xff;  // A NaN in every floating-point type.
 constexpr int kFaults[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
 
@@ -37,7 +41,10 @@ struct PendingCopy {
 struct Thread {
   Fiber fiber;
   State state;
-  int exchanges, committed_groups;
+  Dim3 index;
+  int lane, exchanges, committed_groups;
+  // What it waits for at an exchange, if that is a matrix instruction.
+  const MatrixInstruction* instruction;
   std::vector<PendingCopy> copies;
 };
 
@@ -51,11 +58,14 @@ struct Launch {
 
 Launch launch;
 Thread threads[kMaxThreads];
-int current;
+// The running thread, the last of its warp to run, and the way from one to the other.
+int current, final_lane, direction;
 Fiber scheduler;
 char *stacks, *shared_end;
 // Two sets, since a lane may reach its next exchange before the others have read this one.
 alignas(16) char exchange_slots[2][kMaxWarp * kExchangeBytes];
+Registers registers[kMaxWarp];
+std::unordered_map<const MatrixInstruction*, MatrixUnit> matrix_units;
 
 thread_local bool in_kernel;
 sigjmp_buf abort_point;
@@ -77,9 +87,19 @@ void on_fault(int signal) {
            : "misaligned access, or an index past an array's end");
 }
 
-void pause_thread(State state) {
-  threads[current].state = state;
-  threads[current].fiber.switch_to(scheduler);
+void resume(int thread, Fiber& from) {
+  current = thread;
+  thread_index = threads[thread].index;
+  from.switch_to(threads[thread].fiber);
+}
+
+// Straight to the next lane, which paused at the same place, so that the CPU predicts its returns.
+void pause_thread(State state, const MatrixInstruction* instruction = nullptr) {
+  Thread& thread = threads[current];
+  thread.state = state;
+  thread.instruction = instruction;
+  if (current == final_lane) return thread.fiber.switch_to(scheduler);
+  resume(current + direction, thread.fiber);
 }
 
 void thread_main() {
@@ -92,20 +112,28 @@ int count_in(State state, int first, int last) {
                        [&](const Thread& thread) { return thread.state == state; });
 }
 
+void run_matrix_instruction(int first, int last) {
+  const MatrixInstruction* instruction = threads[first].instruction;
+  for (int i = first; i < last; ++i) {
+    if (threads[i].instruction != instruction)
+      fail("the lanes of a warp reached different warp-wide instructions");
+  }
+  if (!instruction) return;
+  if (last - first != launch.warp_size) fail("a matrix instruction needs a whole warp");
+  matrix_units.try_emplace(instruction, *instruction).first->second.run(registers);
+}
+
 // Until all its lanes have finished or wait at the block's barrier.
 void run_warp(int first, int last, bool backwards) {
+  direction = backwards ? -1 : 1;
+  final_lane = backwards ? first : last - 1;
   for (;;) {
-    for (int i = first; i < last; ++i) {
-      current = backwards ? first + last - 1 - i : i;
-      const unsigned index = current;
-      thread_index = {index % block_size.x, index / block_size.x % block_size.y,
-                      index / block_size.x / block_size.y};
-      scheduler.switch_to(threads[current].fiber);
-    }
+    resume(backwards ? last - 1 : first, scheduler);
     const int exchanging = count_in(State::at_exchange, first, last);
     if (exchanging == 0) return;
     if (exchanging != last - first)
       fail("only some lanes of a warp reached a warp-wide instruction");
+    run_matrix_instruction(first, last);
   }
 }
 
@@ -132,6 +160,11 @@ void run_block(bool backwards) {
 void run_grid() {
   grid_size = launch.grid;
   block_size = launch.block;
+  for (unsigned i = 0; i < block_size.x * block_size.y * block_size.z; ++i) {
+    threads[i].index = {i % block_size.x, i / block_size.x % block_size.y,
+                        i / block_size.x / block_size.y};
+    threads[i].lane = i % launch.warp_size;
+  }
   bool backwards = false;
   for (block_index.z = 0; block_index.z < grid_size.z; ++block_index.z) {
     for (block_index.y = 0; block_index.y < grid_size.y; ++block_index.y) {
@@ -145,7 +178,7 @@ void run_grid() {
 
 }  // namespace
 
-int lane() { return current % launch.warp_size; }
+int lane() { return threads[current].lane; }
 
 char* shared_memory() { return shared_end - (launch.shared_bytes + 15) / 16 * 16; }
 
@@ -185,6 +218,11 @@ const char* exchange_bytes(const void* mine, size_t bytes) {
   std::memcpy(slots + lane() * kExchangeBytes, mine, bytes);
   pause_thread(State::at_exchange);
   return slots;
+}
+
+void multiply(const MatrixInstruction& instruction, void* sums, const void* a, const void* b) {
+  registers[lane()] = {sums, a, b};
+  pause_thread(State::at_exchange, &instruction);
 }
 
 // Returns null, or what went wrong. One launch at a time.

@@ -37,7 +37,7 @@ template <typename T>
 struct Lanes {
   const char* slots;
 
-  const T& operator[](int lane) const {
+  __attribute__((always_inline)) const T& operator[](int lane) const {
     return *reinterpret_cast<const T*>(slots + lane * kExchangeBytes);
   }
 };
@@ -48,8 +48,32 @@ Lanes<T> exchange(const T& mine) {
   return {exchange_bytes(&mine, sizeof(T))};
 }
 
+// How a matrix instruction's operand is stored. A tf32 is a float whose last 13 bits are ignored.
+enum class Format { float16, bfloat16, tf32, float32, float64 };
+
+// Where an element of a matrix is kept: by which lane, and where in that lane's array.
+struct Slot {
+  int lane, element;
+};
+
+// Sums (m x n) += A (m x k) B (k x n), in order of k. They are doubles for float64, else floats.
+struct MatrixInstruction {
+  struct Operand {
+    Format format;
+    Slot (*slot)(int row, int column);
+  };
+
+  int m, n, k;
+  Operand a, b;
+  Slot (*sum_slot)(int row, int column);
+};
+
+// Every lane of the warp passes its own arrays. `instruction` must be static: it is known by its
+// address.
+void multiply(const MatrixInstruction& instruction, void* sums, const void* a, const void* b);
+
 template <typename To, typename From>
-To bit_cast(From value) {
+__attribute__((always_inline)) inline To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
   To result;
   __builtin_memcpy(&result, &value, sizeof(To));

@@ -29,35 +29,38 @@ inline float erfc(float x) { return ::erfcf(x); }
 inline double erfc(double x) { return ::erfc(x); }
 inline double exp(double x) { return ::exp(x); }
 
-// D += A B. A's rows and B's columns lie alike, at Layout::index.
-template <typename Layout, bool kBfloat>
-__attribute__((noinline)) void multiply(float* d, const void* a, const void* b) {
-  struct Operands {
-    float a[Layout::kElements], b[Layout::kElements];
-  } mine;
-  auto widen = [](const void* operand, int e) -> float {
-    const unsigned short bits = static_cast<const unsigned short*>(operand)[e];
-    return kBfloat ? emulator::bit_cast<float>(unsigned(bits) << 16)
-                   : emulator::bit_cast<_Float16>(bits);
-  };
-  for (int e = 0; e < Layout::kElements; ++e) mine.a[e] = widen(a, e), mine.b[e] = widen(b, e);
-  const auto lanes = emulator::exchange(mine);
+// A layout the other way round: from an element's place to the lane that holds it.
+template <typename Layout>
+struct Slots {
+  static_assert(Layout::index(16) == 0 && Layout::column(16) == 0, "the searches step by 16 lanes");
 
-  // Lanes 16 apart hold the same index, so one pass over them visits every k.
-  static_assert(Layout::index(16) == 0 &&
-                Layout::kLanes / 16 * Layout::kElements == Layout::kDepth);
-  for (int r = 0; r < Layout::kSums; ++r) {
-    float left[Layout::kDepth], right[Layout::kDepth];
-    for (int group = 0; group < Layout::kLanes; group += 16) {
-      const int row_lane = group + Layout::row(emulator::lane(), r);
-      const int column_lane = group + Layout::column(emulator::lane());
-      for (int e = 0; e < Layout::kElements; ++e) {
-        left[Layout::k(row_lane, e)] = lanes[row_lane].a[e];
-        right[Layout::k(column_lane, e)] = lanes[column_lane].b[e];
-      }
+  static emulator::Slot a(int index, int k) {
+    for (int lane = index; lane < Layout::kLanes; lane += 16) {
+      for (int e = 0; e < Layout::kElements; ++e)
+        if (Layout::index(lane) == index && Layout::k(lane, e) == k) return {lane, e};
     }
-    for (int k = 0; k < Layout::kDepth; ++k) d[r] += left[k] * right[k];
+    emulator::fail("no lane holds an element of an operand");
   }
+
+  static emulator::Slot b(int k, int index) { return a(index, k); }
+
+  static emulator::Slot sum(int row, int column) {
+    for (int lane = column; lane < Layout::kLanes; lane += 16) {
+      for (int r = 0; r < Layout::kSums; ++r)
+        if (Layout::row(lane, r) == row && Layout::column(lane) == column) return {lane, r};
+    }
+    emulator::fail("no lane holds one of the sums");
+  }
+};
+
+// D += A B.
+template <typename Layout, bool kBfloat>
+void multiply(float* d, const void* a, const void* b) {
+  using Where = Slots<Layout>;
+  constexpr auto kFormat = kBfloat ? emulator::Format::bfloat16 : emulator::Format::float16;
+  static constexpr emulator::MatrixInstruction kInstruction{
+      16, 16, Layout::kDepth, {kFormat, Where::a}, {kFormat, Where::b}, Where::sum};
+  emulator::multiply(kInstruction, d, a, b);
 }
 
 template <bool kBfloat>

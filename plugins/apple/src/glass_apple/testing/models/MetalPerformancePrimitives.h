@@ -39,17 +39,21 @@ struct CooperativeTensor {
   T elements[8 * kFragments];
 
   T& operator[](int e) { return elements[e]; }
-
-  static int lane_holding(int row, int column) {
-    return (row & 4) << 2 | (column & 8) | (row & 3) << 1 | (column & 4) >> 2;
-  }
-
-  // With relaxed precision, a float keeps only TF32's bits.
-  float operand(int row, int column) const {
-    const float value = elements[column / 16 * 8 + row / 8 * 4 + column % 4];
-    return emulator::bit_cast<float>(emulator::bit_cast<uint>(value) & 0xffffe000);
-  }
 };
+
+inline emulator::Slot cooperative_slot(int row, int column) {
+  return {(row & 4) << 2 | (column & 8) | (row & 3) << 1 | (column & 4) >> 2,
+          column / 16 * 8 + row / 8 * 4 + column % 4};
+}
+
+// With relaxed precision, a float keeps only TF32's bits.
+constexpr emulator::Format format_of(float*) { return emulator::Format::tf32; }
+constexpr emulator::Format format_of(half*) { return emulator::Format::float16; }
+constexpr emulator::Format format_of(bfloat*) { return emulator::Format::bfloat16; }
+
+template <typename T>
+constexpr emulator::MatrixInstruction::Operand kOperand{format_of(static_cast<T*>(nullptr)),
+                                                        cooperative_slot};
 
 template <bool kIsModelled, typename Scope>
 struct matmul2d {
@@ -70,22 +74,12 @@ struct matmul2d {
     return {};
   }
 
-  template <typename Left, typename Right>
-  void run(Left& left, Right& right, CooperativeTensor<float, 2>& result) {
-    struct Both {
-      Left a;
-      Right b;
-    };
-    const auto lanes = emulator::exchange(Both{left, right});
-    const int lane = emulator::lane();
-    for (int e = 0; e < 16; ++e) {
-      const int row = (e & 4) << 1 | (lane >> 2 & 4) | (lane >> 1 & 3);
-      const int column = (e & 8) << 1 | (lane & 8) | (lane & 1) << 2 | (e & 3);
-      for (int k = 0; k < 16; ++k) {
-        result[e] += lanes[Left::lane_holding(row, k)].a.operand(row, k) *
-                     lanes[Right::lane_holding(k, column)].b.operand(k, column);
-      }
-    }
+  template <typename A, typename B>
+  void run(CooperativeTensor<A, 1>& left, CooperativeTensor<B, 2>& right,
+           CooperativeTensor<float, 2>& result) {
+    static constexpr emulator::MatrixInstruction kInstruction{
+        16, 32, 16, kOperand<A>, kOperand<B>, cooperative_slot};
+    emulator::multiply(kInstruction, result.elements, left.elements, right.elements);
   }
 };
 

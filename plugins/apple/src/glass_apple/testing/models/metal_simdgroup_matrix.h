@@ -14,27 +14,19 @@ struct simdgroup_matrix {
 };
 
 // From a place to its lane, which is the other way round from the kernels.
-inline int lane_holding(int row, int column) {
-  return (row & 4) << 2 | (column & 4) << 1 | (row & 3) << 1 | (column & 2) >> 1;
+inline emulator::Slot simdgroup_slot(int row, int column) {
+  return {(row & 4) << 2 | (column & 4) << 1 | (row & 3) << 1 | (column & 2) >> 1, column % 2};
 }
 
-template <typename T>
-void simdgroup_multiply_accumulate(simdgroup_matrix<T, 8, 8>& d, simdgroup_matrix<T, 8, 8> a,
-                                   simdgroup_matrix<T, 8, 8> b, simdgroup_matrix<T, 8, 8> c) {
-  struct Both {
-    simdgroup_matrix<T, 8, 8> a, b;
-  };
-  const auto lanes = emulator::exchange(Both{a, b});
-  const int lane = emulator::lane();
-  const int row = (lane >> 2 & 4) | (lane >> 1 & 3), first = (lane >> 1 & 4) | (lane << 1 & 2);
-  for (int e = 0; e < 2; ++e) {
-    T sum = c.elements[e];
-    for (int k = 0; k < 8; ++k) {
-      sum += lanes[lane_holding(row, k)].a.elements[k % 2] *
-             lanes[lane_holding(k, first)].b.elements[e];
-    }
-    d.elements[e] = sum;
-  }
+inline void simdgroup_multiply_accumulate(simdgroup_matrix<float, 8, 8>& d,
+                                          simdgroup_matrix<float, 8, 8> a,
+                                          simdgroup_matrix<float, 8, 8> b,
+                                          simdgroup_matrix<float, 8, 8> c) {
+  constexpr emulator::MatrixInstruction::Operand kFloats{emulator::Format::float32, simdgroup_slot};
+  static constexpr emulator::MatrixInstruction kInstruction{8,       8,       8,
+                                                            kFloats, kFloats, simdgroup_slot};
+  d = c;
+  emulator::multiply(kInstruction, d.elements, a.elements, b.elements);
 }
 
 }  // namespace metal

@@ -5,6 +5,8 @@ namespace ptx {
 
 using uint16 = unsigned short;
 using uint32 = unsigned int;
+using emulator::Format;
+using emulator::Slot;
 
 inline float f32_from_f16(uint16 bits) { return emulator::bit_cast<_Float16>(bits); }
 inline uint16 f16_from_f32(float value) { return emulator::bit_cast<uint16>(_Float16(value)); }
@@ -47,63 +49,47 @@ __attribute__((noinline)) void ldmatrix_x4(uint32 (&to)[4], const void* line) {
   const auto rows = emulator::exchange(*static_cast<const Row*>(line));
   const int group = emulator::lane() / 4, pair = emulator::lane() % 4 * 2;
   for (int q = 0; q < 4; ++q) {
-    auto element = [&](int i) {
-      return kTranspose ? rows[8 * q + pair + i].at[group] : rows[8 * q + group].at[pair + i];
-    };
-    to[q] = element(0) | uint32(element(1)) << 16;
+    const uint16 low = kTranspose ? rows[8 * q + pair].at[group] : rows[8 * q + group].at[pair];
+    const uint16 high =
+        kTranspose ? rows[8 * q + pair + 1].at[group] : rows[8 * q + group].at[pair + 1];
+    to[q] = low | uint32(high) << 16;
   }
 }
 
-// With g = lane / 4 and t = lane % 4, register i of A holds row g + 8 (i % 2) at k = 2t + 8 (i / 2)
-// and the next; register i of B holds column g at k = 2t + 8i and the next; and sum i is at row
-// g + 8 (i / 2), column 2t + i % 2.
+// With g = lane / 4 and t = lane % 4, sum i is at row g + 8 (i / 2), column 2t + i % 2.
+inline Slot sum_slot(int row, int column) {
+  return {row % 8 * 4 + column / 2, row / 8 * 2 + column % 2};
+}
+
+// Register i of A holds row g + 8 (i % 2) at k = 2t + 8 (i / 2) and the next; register i of B holds
+// column g at k = 2t + 8i and the next.
+inline Slot narrow_a_slot(int row, int k) {
+  return {row % 8 * 4 + k % 8 / 2, (row / 8 + k / 8 * 2) * 2 + k % 2};
+}
+inline Slot narrow_b_slot(int k, int column) { return {column * 4 + k % 8 / 2, k / 8 * 2 + k % 2}; }
+
 template <bool kBfloat>
-__attribute__((noinline)) void mma_m16n8k16(float* d, const uint32* a, const uint32* b) {
-  struct Fragments {
-    float a[4][2], b[2][2];
-  } mine;
-  auto widen = [](uint32 pair, int i) {
-    const uint16 bits = pair >> 16 * i;
-    return kBfloat ? __uint_as_float(uint32(bits) << 16) : f32_from_f16(bits);
-  };
-  for (int i = 0; i < 8; ++i) mine.a[i / 2][i % 2] = widen(a[i / 2], i % 2);
-  for (int i = 0; i < 4; ++i) mine.b[i / 2][i % 2] = widen(b[i / 2], i % 2);
-  const auto lanes = emulator::exchange(mine);
-  for (int i = 0; i < 4; ++i) {
-    const int row = emulator::lane() / 4 + i / 2 * 8, column = emulator::lane() % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k) {
-      d[i] += lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2][k % 2] *
-              lanes[column * 4 + k % 8 / 2].b[k / 8][k % 2];
-    }
-  }
+void mma_m16n8k16(float* d, const uint32* a, const uint32* b) {
+  constexpr Format kFormat = kBfloat ? Format::bfloat16 : Format::float16;
+  static constexpr emulator::MatrixInstruction kInstruction{
+      16, 8, 16, {kFormat, narrow_a_slot}, {kFormat, narrow_b_slot}, sum_slot};
+  emulator::multiply(kInstruction, d, a, b);
 }
 
-// A lane holds A at (g, t) and B at (t, g); sum i is at row g, column 2t + i.
-__attribute__((noinline)) inline void mma_m8n8k4(double* d, double a, double b) {
-  struct Fragments {
-    double a, b;
-  };
-  const auto lanes = emulator::exchange(Fragments{a, b});
-  for (int i = 0; i < 2; ++i) {
-    const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2 + i;
-    for (int k = 0; k < 4; ++k) d[i] = fma(lanes[row * 4 + k].a, lanes[column * 4 + k].b, d[i]);
-  }
+// Element i of A is at (g + 8 (i % 2), t + 4 (i / 2)), and of B at (t + 4i, g).
+inline Slot wide_a_slot(int row, int k) { return {row % 8 * 4 + k % 4, row / 8 + k / 4 * 2}; }
+inline Slot wide_b_slot(int k, int column) { return {column * 4 + k % 4, k / 4}; }
+
+inline void mma_m8n8k4(double* d, double a, double b) {
+  static constexpr emulator::MatrixInstruction kInstruction{
+      8, 8, 4, {Format::float64, wide_a_slot}, {Format::float64, wide_b_slot}, sum_slot};
+  emulator::multiply(kInstruction, d, &a, &b);
 }
 
-// Element i of A is at (g + 8 (i % 2), t + 4 (i / 2)), and of B at (t + 4i, g); the sums lie as
-// those of m16n8k16.
-__attribute__((noinline)) inline void mma_m16n8k8(double* d, const double* a, const double* b) {
-  struct Fragments {
-    double a[4], b[2];
-  };
-  const auto lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
-  for (int i = 0; i < 4; ++i) {
-    const int row = emulator::lane() / 4 + i / 2 * 8, column = emulator::lane() % 4 * 2 + i % 2;
-    for (int k = 0; k < 8; ++k) {
-      d[i] = fma(lanes[row % 8 * 4 + k % 4].a[row / 8 + k / 4 * 2],
-                 lanes[column * 4 + k % 4].b[k / 4], d[i]);
-    }
-  }
+inline void mma_m16n8k8(double* d, const double* a, const double* b) {
+  static constexpr emulator::MatrixInstruction kInstruction{
+      16, 8, 8, {Format::float64, wide_a_slot}, {Format::float64, wide_b_slot}, sum_slot};
+  emulator::multiply(kInstruction, d, a, b);
 }
 
 }  // namespace ptx
