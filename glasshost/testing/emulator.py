@@ -15,7 +15,7 @@ Dim3 = tuple[int, int, int]
 _COMMON_FLAGS = ("-fno-strict-aliasing", "-ffp-contract=off", "-fno-plt")
 _RUNTIME_FLAGS = ("-O2", "-fopenmp-simd", "-fno-semantic-interposition", "-fcf-protection=none")
 _KERNEL_FLAGS = (
-    "-Og",  # Most kernels take longer to build than to run.
+    "-O1",  # The least that inlines. Most kernels take longer to build than to run.
     "-pipe",
     "-fno-exceptions",
     "-fno-asynchronous-unwind-tables",

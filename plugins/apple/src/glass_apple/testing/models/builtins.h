@@ -26,11 +26,12 @@ struct alignas(16) uint4 {
   uint x, y, z, w;
 };
 
-// clang calls this to narrow a float, and older runtime libraries lack it.
-extern "C" __attribute__((used)) inline bfloat __truncsfbf2(float value) {
+// clang calls this to narrow a float, and older runtime libraries lack it. The bits go back in a
+// float's register, which is a bfloat's too: the optimiser would make a bfloat by calling this.
+extern "C" __attribute__((used)) inline float __truncsfbf2(float value) {
   const uint wide = emulator::bit_cast<uint>(value);
-  const unsigned short bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  return emulator::bit_cast<bfloat>(bits);
+  const uint bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  return emulator::bit_cast<float>(bits);
 }
 
 // Metal copies a struct out of any address space, and C++ only out of the default one.
