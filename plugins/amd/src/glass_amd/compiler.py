@@ -39,6 +39,6 @@ def unusable() -> str | None:
     return None
 
 
-def compile_kernel(kernel: Kernel, target_id: str) -> bytes:
+def compile_kernel(kernel: Kernel, target_id: str, *more_flags: str) -> bytes:
     """The kernel's code object, from the cache if it is there."""
-    return COMPILER.build(kernel, (f"--offload-arch={target_id}", *_FLAGS))
+    return COMPILER.build(kernel, (f"--offload-arch={target_id}", *_FLAGS, *more_flags))

@@ -48,9 +48,9 @@ def unusable(arch: str, driver_version: int) -> str | None:
     return None
 
 
-def compile_kernel(kernel: Kernel, arch: str) -> bytes:
+def compile_kernel(kernel: Kernel, arch: str, *more_flags: str) -> bytes:
     """The kernel's cubin, from the cache if it is there."""
-    flags = [f"--gpu-architecture={arch}", *_FLAGS]
+    flags = [f"--gpu-architecture={arch}", *_FLAGS, *more_flags]
     if COMPILER.version() >= (12, 9):
         flags.append("--no-cache")  # Its own cache would only repeat ours, and starts the driver.
     return COMPILER.build(kernel, flags)

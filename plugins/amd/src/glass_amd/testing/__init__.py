@@ -9,6 +9,7 @@ from rocm.bindings.util import paths
 
 from glass_amd import discovery
 from glass_amd.architectures import typical_target
+from glass_amd.compiler import compile_kernel
 from glass_amd.device import HipDevice
 from glass_amd.testing.fake_hip import FakeHip
 from glass_amd.testing.fake_hipblaslt import FakeHipblasLt
@@ -19,6 +20,9 @@ from glasshost.testing import EmulatedKernel
 from glasshost.testing.fake_gpu import Card
 
 __all__ = ["MockDevice", "mock_device"]
+
+# A mock's code object never runs. -O0 is slower than this, since it leaves the back end more code.
+_QUICK_FLAGS = ("-O1", "-mllvm", "-unroll-count=1", "-Wno-pass-failed")
 
 
 @cache
@@ -35,7 +39,7 @@ class MockDevice(HipDevice):
         self.card, self.hipblaslt = card, hipblaslt
 
     def compile(self, kernel: Kernel) -> bytes:
-        code_object = super().compile(kernel)
+        code_object = compile_kernel(kernel, self._target_id, *_QUICK_FLAGS)
         self.card.binaries[code_object] = kernel.entry, _emulated(kernel, self.target)
         return code_object
 

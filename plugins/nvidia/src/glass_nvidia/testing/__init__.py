@@ -8,7 +8,7 @@ from cuda.bindings import nvrtc
 
 from glass_nvidia import discovery
 from glass_nvidia.architectures import capability, typical_target
-from glass_nvidia.compiler import INSTALL_HINT
+from glass_nvidia.compiler import COMPILER, INSTALL_HINT, compile_kernel
 from glass_nvidia.device import CudaDevice
 from glass_nvidia.testing.fake_cublaslt import FakeCublasLt
 from glass_nvidia.testing.fake_driver import FakeDriver
@@ -18,6 +18,10 @@ from glasshost.testing import EmulatedKernel, is_loaded
 from glasshost.testing.fake_gpu import Card
 
 __all__ = ["MockDevice", "mock_device"]
+
+# A mock's cubin never runs. "max" is slower than "mid", since it leaves ptxas more code. Flags are
+# in the cache's key, so a real card never gets such a cubin.
+_QUICK_FLAGS = ("--Ofast-compile=mid", "--minimal")
 
 
 @cache
@@ -38,7 +42,8 @@ class MockDevice(CudaDevice):
         return super().lacks(library)
 
     def compile(self, kernel: Kernel) -> bytes:
-        cubin = super().compile(kernel)
+        flags = _QUICK_FLAGS if COMPILER.version() >= (12, 9) else ()
+        cubin = compile_kernel(kernel, self.arch, *flags)
         self.card.binaries[cubin] = kernel.entry, _emulated(kernel, self.arch)
         return cubin
 
