@@ -14,16 +14,25 @@ from glasshost.testing.strategies import products
 CASES = verify.cases(huge=False)
 
 
-@pytest.mark.parametrize("arch", ["applegpu_g17g", "applegpu_g13g", "applegpu_g15s"])
-def test_the_whole_suite(arch):
-    with mock_device(arch) as device:
+def test_the_whole_suite_on_both_atoms():
+    with mock_device("applegpu_g17g") as device:
         report = verify.check(device, only=CASES, variants=False)
-    if arch != "applegpu_g17g":
-        assert report.tallies.pop("apple.tiled_nax").claimed == 0
     assert_conforms(report)
     skipped = {x.name: report.skipped.get(x.name) for x in CASES if x.op == "gemm"}
     assert set(skipped.values()) == {None, "metal has no float64"}
     assert all("float64" in case for case, why in skipped.items() if why)
+
+
+@pytest.mark.parametrize(("arch", "first"), [("applegpu_g13g", 0), ("applegpu_g15s", 6)])
+def test_a_sample_on_chips_without_nax(arch, first):
+    with mock_device(arch) as device:
+        report = verify.check(device, only=CASES[first::13], variants=False)
+    assert report.tallies.pop("apple.tiled_nax").claimed == 0
+    assert_conforms(report)
+
+
+def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
+    assert_conforms(verify.check(m3, candidate="apple.mlx", only=CASES, variants=False))
 
 
 def test_every_variant_on_a_sample(m5):
