@@ -13,8 +13,9 @@ done
   .venv/bin/pip install -q --no-deps --target .venv/cuda12 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12
 
 export GLASSHOST_CACHE="${GLASSHOST_CACHE:-$PWD/.venv/glasshost-cache}"
-parallel=(-n 2 --dist worksteal)
+# The workers fill the cores already, and BLAS's idle threads would spin.
+parallel=(env OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal)
 # A process can hold the real driver or a fake one, so each kind of test gets its own.
-.venv/bin/pytest "${parallel[@]}" tests --ignore tests/mocked
+"${parallel[@]}" tests --ignore tests/mocked
 .venv/bin/pytest plugins/*/tests/card
-.venv/bin/pytest "${parallel[@]}" tests/mocked plugins/*/tests --ignore-glob '*/card'
+"${parallel[@]}" tests/mocked plugins/*/tests --ignore-glob '*/card'
