@@ -3,6 +3,8 @@
 import pytest
 
 from glasshost import verify
+from glasshost.plugin import Kernel
+from glasshost.testing import EmulatedKernel, KernelFault
 from glasshost.testing.helpers import planted_fault
 
 SMALL, LARGE = "sums: gemm 14x7x14 batch 19 float32", "sums: gemm 136x128x520 float16"
@@ -69,3 +71,23 @@ def test_it_is_caught(vendor, device, fault):
     assert "compile" not in reason
     assert "build" not in reason
     assert verify.check(device, candidate=selector, only=only).ok
+
+
+@pytest.mark.parametrize(
+    ("odd_lanes", "threads", "complaint"),
+    [
+        ("return", 32, "only some lanes"),
+        ("__syncwarp()", 32, "different warp-wide instructions"),
+        ("ptx::mma_m8n8k4(sums, 1, 1)", 16, "needs a whole warp"),
+    ],
+)
+def test_a_matrix_instruction_needs_every_lane(odd_lanes, threads, complaint):
+    source = f"""
+#include "ptx.h"
+void kernel() {{
+  double sums[2] = {{}};
+  if (threadIdx.x % 2) {odd_lanes}; else ptx::mma_m8n8k4(sums, 1, 1);
+}}"""
+    kernel = EmulatedKernel(Kernel("kernel", source), "glass_nvidia.testing", {}, warp_size=32)
+    with pytest.raises(KernelFault, match=complaint):
+        kernel.launch((1, 1, 1), (threads, 1, 1), 0, b"")

@@ -10,6 +10,7 @@ import pytest
 import glasshost as gh
 from glass_amd.architectures import typical_target
 from glass_amd.compiler import compile_kernel
+from glass_amd.device import HipDevice
 from glasshost.testing.helpers import launches_for, typical_ops
 from glasshost.testing.native_build import find_clang
 
@@ -62,6 +63,13 @@ def test_matrix_instructions_spills_and_lds(inspect, arch):
         )
         expected = {INSTRUCTIONS[arch]} if multiplies_halves and INSTRUCTIONS[arch] else set()
         assert set(re.findall(r"v_(?:mfma|wmma)_f32_\d+x\d+x\d+", listing)) == expected
+
+
+def test_a_real_card_never_gets_a_mocks_quick_code_object(mi300):
+    a = gh.spec((1000, 6, 6))
+    (launch,) = launches_for(gh.Gemm(a, a), "gfx942", "amd.simt")
+    quick, optimised = mi300.compile(launch.kernel), HipDevice.compile(mi300, launch.kernel)
+    assert optimised == compile_kernel(launch.kernel, "gfx942:sramecc+:xnack-") != quick
 
 
 def test_the_loads_of_the_next_tile_overlap_the_multiplies(inspect):

@@ -13,6 +13,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 import glasshost as gh
 from glass_nvidia.compiler import compile_kernel
+from glass_nvidia.device import CudaDevice
 from glasshost.testing.helpers import launches_for, typical_ops
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -51,6 +52,15 @@ def test_every_kind_of_kernel_compiles_without_spills(inspect, arch):
         assert [
             x.source for x, text in zip(kernels, usage, strict=True) if "STACK:0 " not in text
         ] == []
+
+
+def test_a_real_card_never_gets_a_mocks_quick_cubin(hopper):
+    a = gh.spec((1000, 6, 6))
+    (launch,) = launches_for(gh.Gemm(a, a), "sm_90", "nvidia.simt")
+    quick = hopper.compile(launch.kernel)
+    assert (
+        CudaDevice.compile(hopper, launch.kernel) == compile_kernel(launch.kernel, "sm_90") != quick
+    )
 
 
 def test_cuda_12s_compiler_takes_them_too():
