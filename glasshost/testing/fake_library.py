@@ -60,7 +60,7 @@ class FakeLibrary:
         methods = {name: getattr(self, name) for name in dir(self) if name.startswith(self.prefix)}
         parameters = {name: _parameters(method) for name, method in methods.items()}
         source = "\n".join(_forwarder(name, types) for name, types in parameters.items())
-        self.library = load_library({"main.cpp": source}, [f"-Wl,-soname,{soname}"])
+        self.library = load_library({"main.cpp": source}, ["-nostdlib", f"-Wl,-soname,{soname}"])
         self._callbacks = []
         for name, method in methods.items():
             signature = ctypes.CFUNCTYPE(ctypes.c_long, *(ctype for ctype, _ in parameters[name]))

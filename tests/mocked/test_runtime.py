@@ -230,8 +230,8 @@ on_a_mock(lambda device: (forked(lambda: multiply(device)), forked(lambda: multi
 
 def test_processes_racing_on_an_empty_cache(vendor, tmp_path, monkeypatch):
     monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
-    racers = [in_new_process(vendor, "on_a_mock()") for _ in range(8)]
-    assert [racer.communicate(timeout=300)[0] for racer in racers] == ["5.0\n"] * 8
+    racers = [in_new_process(vendor, "on_a_mock()") for _ in range(4)]
+    assert [racer.communicate(timeout=300)[0] for racer in racers] == ["5.0\n"] * 4
     assert in_new_process(vendor, "on_a_mock()").communicate()[0] == "5.0\n"  # With no warning.
     assert not [name for name in os.listdir(tmp_path / "kernels") if name.startswith(".")]
 

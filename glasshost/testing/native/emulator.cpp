@@ -10,7 +10,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <unordered_map>
+#include <map>
 #include <vector>
 
 #include "fiber.h"
@@ -65,7 +65,7 @@ char *stacks, *shared_end;
 // Two sets, since a lane may reach its next exchange before the others have read this one.
 alignas(16) char exchange_slots[2][kMaxWarp * kExchangeBytes];
 Registers registers[kMaxWarp];
-std::unordered_map<const MatrixInstruction*, MatrixUnit> matrix_units;
+std::map<const MatrixInstruction*, MatrixUnit> matrix_units;
 
 thread_local bool in_kernel;
 sigjmp_buf abort_point;

@@ -1,7 +1,6 @@
 // Matrix instructions, computed once for a whole warp.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -68,7 +67,7 @@ class MatrixUnit {
   }
 
   static float add_product(float sum, float a, float b) { return sum + a * b; }
-  static double add_product(double sum, double a, double b) { return std::fma(a, b, sum); }
+  static double add_product(double sum, double a, double b) { return __builtin_fma(a, b, sum); }
 
   template <typename Sum>
   void run_in(const Registers* lanes) const {
