@@ -37,7 +37,7 @@ struct Attention2D {
     const Weighing<Config> weighing(call, query.head, softmax.peak[i], softmax.total[i]);
     const int64 step = Config::kOutRun > 1 ? 1 : call.params.out.element;
     GLOBAL Out* out = static_cast<GLOBAL Out*>(call.arrays.output) +
-                      call.offset(call.params.out, strip.request, strip.start, query);
+                      call.offset(call.params.out, strip.request, query);
     UNROLL
     for (int j = 0; j < Softmax::Sums::kColumns; j += kSize) {
       Pack<Out, kSize> results;

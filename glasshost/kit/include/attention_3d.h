@@ -29,6 +29,7 @@ struct Attention3D {
       const int64 strip_end = segments.at(index + 1);
       const Span own{larger(all.end - int(strip_end - place), all.first),
                      all.end - int(larger<int64>(strip_end - end, 0))};
+      const int first_row = call.start(strip.request) * params.group + strip.first_row;
       place = strip_end;
 
       Softmax softmax(worker.index);
@@ -36,7 +37,7 @@ struct Attention3D {
       softmax.finish();
       UNROLL
       for (int i = 0; i < Softmax::kRows; ++i) {
-        const int row = strip.start * params.group + strip.first_row + softmax.sums.row(i);
+        const int row = first_row + softmax.sums.row(i);
         GLOBAL float* record = static_cast<GLOBAL float*>(arrays.output) +
                                segments.record(segment, Config::BM, row, kv_head);
         if (softmax.sums.row(i) < strip.rows) store_row(record, softmax, i);

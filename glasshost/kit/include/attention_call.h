@@ -43,7 +43,7 @@ struct AttentionParams {
 };
 
 struct Strip {
-  int request, start;
+  int request;
   // In the request. A strip may have no rows at all.
   int first_row, rows;
   // The position of the request's first query.
@@ -106,8 +106,7 @@ struct AttentionCall {
                           : params.most_keys;
     Strip it;
     it.request = request;
-    it.start = start(request);
-    const int q_len = larger(start(request + 1) - it.start, 0);
+    const int q_len = larger(start(request + 1) - start(request), 0);
     it.first_row = (index - first_strip(request, height)) * height;
     it.rows = smaller(q_len * params.group - it.first_row, height);
 
@@ -133,9 +132,8 @@ struct AttentionCall {
   }
 
   // In q or out. Paged, the tokens of all requests are one axis.
-  FUNC int64 offset(THREAD const HeadStrides& strides, int request, int start_token, Query of) const
-      THREAD {
-    return strides.offset(request, (params.is_paged ? start_token : 0) + of.token, of.head);
+  FUNC int64 offset(THREAD const HeadStrides& strides, int request, Query of) const THREAD {
+    return strides.offset(request, (params.is_paged ? start(request) : 0) + of.token, of.head);
   }
 };
 

@@ -86,7 +86,7 @@ struct AttentionCombine {
     if (team >= heads * quads || worker.index % kTeam != 0) return;
     const Weighing<Config> weighing(call, head, combined.peak, combined.total);
     GLOBAL Out* out = static_cast<GLOBAL Out*>(arrays.output) +
-                      call.offset(params.out, request, start, {token - start, head});
+                      call.offset(params.out, request, {token - start, head});
     UNROLL
     for (int e = 0; e < 4; ++e) {
       if (column + e < params.head_size)

@@ -38,8 +38,7 @@ struct AttentionTiles {
   FUNC void load_queries(QueryMatrix into, SHARED int64* offsets) const THREAD {
     for (int row = member; row < Config::BM; row += Config::kThreads) {
       const Query query = call.query(strip, kv_head, row);
-      offsets[row] =
-          row < strip.rows ? call.offset(call.params.q, strip.request, strip.start, query) : kNoRow;
+      offsets[row] = row < strip.rows ? call.offset(call.params.q, strip.request, query) : kNoRow;
     }
     barrier();
     QueryLoader loader(member, call.arrays.q, call.params.q.element);
