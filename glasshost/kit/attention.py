@@ -98,7 +98,7 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         return settings.get("path") or (self.rule(problem, target) if problem.result.size else "2d")
 
     def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> Geometry:
-        return choose_geometry(problem, target, self.dialect, tile)
+        return choose_geometry(problem, target, self.dialect, self.path == "3d", tile)
 
     def whole(self, geometry: Geometry) -> Launch:
         """The launch of the 2d path."""

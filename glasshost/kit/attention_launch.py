@@ -18,6 +18,7 @@ _ARRAYS = (
     *(*_TOKENS, *_LENGTHS, "block_table", "mask", "sinks", "alibi_slopes"),
     *("k_scale", "v_scale", "plan", "partials"),
 )
+_PLAN_ENTRY_BYTES = 40
 _PLAN_THREADS, _COMBINE_THREADS = 512, 128
 # In keys: the least that is worth a segment, and what starting on a strip costs.
 _LEAST_SHARE, _STRIP_OVERHEAD = 128, 64
@@ -68,6 +69,7 @@ def split_launches(
         "attention_combine",
         {
             "BM": g.tile.rows,
+            "kResident": 4 if team > 1 else 8,
             "kTeam": team,
             "kBatch": batch,
             "has_mask": "mask" in given,
@@ -79,7 +81,7 @@ def split_launches(
     )
     records = (segments * g.tile.rows + p.tokens * p.group) * p.kv_heads
     scratch = {
-        "plan": 16 * (g.strips + 1),
+        "plan": _PLAN_ENTRY_BYTES * (g.strips + 1),
         "partials": 4 * records * (round_up(p.head_size, 4) + 4),
     }
     return (plan, *(replace(x, starts_early=True) for x in (partials, combine))), scratch
@@ -109,6 +111,9 @@ def _tile_config(g: Geometry) -> Config:
         "BN": g.tile.keys,
         "kAtomsM": g.tile.warp_rows // g.atoms[0].m,
         "kWarpsD": g.tile.column_warps,
+        "kSwizzled": g.is_swizzled,
+        "kQueryRowBytes": g.row_bytes(p.dtype),
+        "kKeyRowBytes": g.row_bytes(g.tiled_dtype),
         "kStages": g.tile.stages,
         "kResident": g.resident,
         **{f"has_{name}": name in p.uses for name in ("softcap", "alibi", "mask")},

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.kit.operand_arguments import strides_of
-from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.product import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import Atom, Dialect, Type
 from glasshost.plugin import AttentionProblem, Declined, Layout, Target
 
@@ -17,6 +17,7 @@ _WIDTH_MULTIPLE = 32
 _RESIDENT_WARPS = 8
 # The shared memory that a driver may take for each block.
 _RESERVED_BYTES = 1024
+_PLAIN_ATOM = Type("PlainAtom")
 
 
 class AttentionTile(NamedTuple):
@@ -26,12 +27,14 @@ class AttentionTile(NamedTuple):
     # The warps that share rows, and divide the result's columns.
     column_warps: int = 1
     stages: int = 1
+    # The warps that a core should hold. More than the default leaves each fewer registers.
+    resident_warps: int = _RESIDENT_WARPS
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.keys}"
 
 
-# Each table is in order of preference, as measured on an H100. The later ones are for large
+# Each table is in order of preference, as measured on an H200. The later ones are for large
 # heads, and for devices with less shared memory or fewer registers.
 _TALL = (
     AttentionTile(128, 64, 32),
@@ -41,14 +44,15 @@ _TALL = (
     AttentionTile(32, 16, 8),
 )
 _SHORT = (
-    AttentionTile(16, 32, 16),
+    AttentionTile(16, 64, 16, 2),
     AttentionTile(16, 32, 16, 2),
-    AttentionTile(16, 32, 16, 4),
-    AttentionTile(16, 16, 16),
-    AttentionTile(16, 16, 8, 2),
+    AttentionTile(16, 32, 16),
     AttentionTile(16, 16, 16, 2),
+    AttentionTile(16, 16, 8, 2),
     AttentionTile(8, 8, 8, 2),
 )
+# A warp on its own computes no score twice, and many such blocks fit on a core.
+_LONE_WARP = AttentionTile(16, 32, 16, resident_warps=12)
 _PLAIN_TALL = (AttentionTile(64, 16, 16), AttentionTile(32, 16, 16, 2))
 _PLAIN_SHORT = (AttentionTile(8, 16, 8, 2), AttentionTile(16, 16, 16, 2))
 
@@ -64,6 +68,7 @@ class Geometry:
     atoms: tuple[Atom, Atom]
     # The type of the keys and values in shared memory.
     tiled_dtype: str
+    has_async_copies: bool = False
 
     @property
     def width(self) -> int:
@@ -77,8 +82,14 @@ class Geometry:
     def threads(self) -> int:
         return self.warps * self.target.warp_size
 
+    @property
+    def is_swizzled(self) -> bool:
+        """Asynchronous copies into padded rows are split, which costs 7% of the bandwidth."""
+        return self.has_async_copies and self.atoms[0].type != _PLAIN_ATOM
+
     def row_bytes(self, dtype: str) -> int:
-        return self.width * ITEMSIZE[dtype] + VECTOR_BYTES
+        nbytes = self.width * ITEMSIZE[dtype]
+        return next_power_of_two(nbytes) if self.is_swizzled else nbytes + VECTOR_BYTES
 
     @property
     def shared_memory(self) -> int:
@@ -98,7 +109,7 @@ class Geometry:
     def resident(self) -> int:
         """The blocks that a core holds."""
         by_memory = self.target.shared_memory // (self.shared_memory + _RESERVED_BYTES)
-        return max(min(_RESIDENT_WARPS // self.warps, by_memory), 1)
+        return max(min(self.tile.resident_warps // self.warps, by_memory), 1)
 
     @property
     def segments(self) -> int:
@@ -113,11 +124,12 @@ class Geometry:
             return False
         columns = self.width // tile.column_warps + tile.keys
         register_bytes = 4 * tile.warp_rows * columns // self.target.warp_size
-        if dialect.stages(self.target) == 2 or cache.dtype != self.tiled_dtype:
+        if not self.has_async_copies or cache.dtype != self.tiled_dtype:
             register_bytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
         if self.problem.uses & {"mask", "alibi", "softcap"}:
             register_bytes += 4 * tile.warp_rows * tile.keys // self.target.warp_size
-        has_registers = register_bytes <= dialect.sum_bytes_per_thread * 3 // 2
+        budget = dialect.sum_bytes_per_thread * 3 // 2 * _RESIDENT_WARPS // tile.resident_warps
+        has_registers = register_bytes <= budget
         return has_registers and self.shared_memory <= self.target.shared_memory
 
 
@@ -132,33 +144,42 @@ def has_vector_rows(p: AttentionProblem, *names: str) -> bool:
 
 
 def choose_geometry(
-    problem: AttentionProblem, target: Target, dialect: Dialect, wanted: str | None
+    problem: AttentionProblem, target: Target, dialect: Dialect, is_split: bool, wanted: str | None
 ) -> Geometry:
     """The best tile for the rows that a request has on average, or the one named `wanted`."""
     atom = dialect.attention_atom(target, problem.dtype)
     tables = (_TALL, _SHORT) if atom else (_PLAIN_TALL, _PLAIN_SHORT)
-    atom = atom or Atom(Type("PlainAtom"), m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
+    atom = atom or Atom(_PLAIN_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
     fp8_atoms, cache = None, problem.dtypes["k"]
     # They sum in another order than the tall tiles' atoms do.
     if cache != problem.dtype and not problem.numerics.batch_invariant:
         fp8_atoms = dialect.fp8_atoms(target, problem.dtype, cache)
 
+    is_async = dialect.stages(target) > 2
+
     def fitting(tiles: Iterable[AttentionTile]) -> Iterator[Geometry]:
         for tile in tiles:
             # Where several warps read a tile, decoding it once is the cheaper.
             if fp8_atoms and tile.rows == tile.warp_rows:
-                geometry = Geometry(problem, target, tile, fp8_atoms, cache)
+                geometry = Geometry(problem, target, tile, fp8_atoms, cache, is_async)
             else:
-                geometry = Geometry(problem, target, tile, (atom, atom), problem.dtype)
+                geometry = Geometry(problem, target, tile, (atom, atom), problem.dtype, is_async)
             if geometry.fits(dialect):
                 yield geometry
 
-    tall, short = (list(fitting(table)) for table in tables)
+    tall = list(fitting(tables[0]))
+    # One block on a core would leave the memory idle while it computes.
+    short = sorted(fitting(tables[1]), key=lambda x: x.resident < 2)
     if problem.numerics.batch_invariant:  # A row's bits depend on where its tiles of keys end.
-        tall, short = (
-            [x for x in each if x.tile.keys == short[0].tile.keys] for each in (tall, short)
-        )
+        keys = short[0].tile.keys
+        tall, short = ([x for x in each if x.tile.keys == keys] for each in (tall, short))
+    elif atom.type != _PLAIN_ATOM:
+        lone = list(fitting([_LONE_WARP]))
+        fills_device = problem.requests * problem.kv_heads >= _RESIDENT_WARPS * target.cores
+        has_short_rows = problem.head_size * ITEMSIZE[cache] <= 128
+        is_better = has_short_rows if is_split else fills_device
+        short = lone + short if is_better else short + lone
     rows = problem.tokens * problem.group / max(problem.requests, 1)
     ranked = short + tall if rows <= 32 else tall + short
     if named := [x for x in ranked if wanted in (None, str(x.tile))]:

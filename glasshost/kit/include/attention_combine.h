@@ -21,14 +21,28 @@ struct AttentionCombine {
 
     static FUNC Partial nothing() { return {minus_infinity(), 0, {}}; }
 
-    FUNC void add(Partial other) THREAD {
-      const float top = math::max(peak, other.peak);
-      const float own = Weighing<Config>::weight(peak, top);
-      const float its = Weighing<Config>::weight(other.peak, top);
+    // The same, relative to a peak that is no lower.
+    FUNC void raise(float top) THREAD {
+      const float decay = Weighing<Config>::weight(peak, top);
       peak = top;
-      total = math::fma(its, other.total, own * total);
+      total *= decay;
       UNROLL
-      for (int e = 0; e < 4; ++e) sums.at[e] = math::fma(its, other.sums.at[e], own * sums.at[e]);
+      for (int e = 0; e < 4; ++e) sums.at[e] *= decay;
+    }
+
+    template <int kCount>
+    FUNC void add(THREAD Partial (&others)[kCount]) THREAD {
+      float top = peak;
+      UNROLL
+      for (int i = 0; i < kCount; ++i) top = math::max(top, others[i].peak);
+      raise(top);
+      UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        others[i].raise(top);
+        total += others[i].total;
+        UNROLL
+        for (int e = 0; e < 4; ++e) sums.at[e] += others[i].sums.at[e];
+      }
     }
 
     FUNC Partial of_lane(int lane) const THREAD {
@@ -53,11 +67,16 @@ struct AttentionCombine {
         parts[i] = {head.at[0], head.at[1], load_pack<Quad>(record + 4 + column)};
       }
       UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        sum.add(first + i * kTeam < count ? parts[i] : Partial::nothing());
+      for (int i = 1; i < kBatch; ++i) {
+        if (first + i * kTeam >= count) parts[i] = Partial::nothing();
+      }
+      sum.add(parts);
     }
-    UNROLL
-    for (int bit = 1; bit < kTeam; bit *= 2) sum.add(sum.of_lane(lane ^ bit));
+    UNROLL_BY(1)
+    for (int bit = 1; bit < kTeam; bit *= 2) {
+      Partial peer[] = {sum.of_lane(lane ^ bit)};
+      sum.add(peer);
+    }
     return sum;
   }
 
@@ -79,14 +98,14 @@ struct AttentionCombine {
                                  (row - start * params.group) / Config::BM);
     GLOBAL const float* records = static_cast<GLOBAL const float*>(arrays.partials) +
                                   segments.record(own.first, Config::BM, row, kv_head);
+    GLOBAL Out* out = static_cast<GLOBAL Out*>(arrays.output) +
+                      call.offset(params.out, request, {token - start, head});
 
     wait_for_previous_kernel();
     const Partial combined = team_sum(records, segments.record(1, Config::BM, 0, 0),
                                       own.end - own.first, column, worker.index % kWarp);
     if (team >= heads * quads || worker.index % kTeam != 0) return;
     const Weighing<Config> weighing(call, head, combined.peak, combined.total);
-    GLOBAL Out* out = static_cast<GLOBAL Out*>(arrays.output) +
-                      call.offset(params.out, request, {token - start, head});
     UNROLL
     for (int e = 0; e < 4; ++e) {
       if (column + e < params.head_size)

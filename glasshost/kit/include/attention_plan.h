@@ -17,6 +17,11 @@ struct AttentionPlan {
     GLOBAL PlanEntry* plan = static_cast<GLOBAL PlanEntry*>(arrays.output);
     SHARED int64* sums = worker.shared_at<int64>(0);
     if (worker.index == 0) plan[0].place = 0;
+    // The search would meet these misses one after the other.
+    if (params.is_paged && worker.index < params.requests) {
+      prefetch(params.starts.entry(arrays.starts, worker.index));
+      prefetch(params.kv_lens.entry(arrays.kv_lens, worker.index));
+    }
 
     int64 before = 0;
     for (int first = 0; first < params.strips; first += kThreads) {
@@ -24,9 +29,9 @@ struct AttentionPlan {
       const int strip = first + worker.index;
       int64 sum = 0;
       if (strip < params.strips) {
-        const int request = call.request_of_strip(strip, Config::BM);
-        plan[strip].request = request;
-        sum = cost(call.strip(strip, request, Config::BM).tiles(Config::BN), params);
+        const Strip own = call.strip(strip, call.request_of_strip(strip, Config::BM), Config::BM);
+        plan[strip].strip = own;
+        sum = cost(own.tiles(Config::BN), params);
       }
       for (int reach = 1;; reach *= 2) {
         barrier();

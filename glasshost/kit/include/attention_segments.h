@@ -11,7 +11,8 @@ namespace glass {
 
 // One for each strip, and one for the end of the line.
 struct PlanEntry {
-  int64 place, request;
+  int64 place;
+  Strip strip;
 };
 
 struct Segments {

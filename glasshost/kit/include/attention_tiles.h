@@ -6,21 +6,20 @@
 
 namespace glass {
 
-// One vector of padding keeps neighbouring rows in different banks.
-template <typename T, int kWidth>
-using PaddedTile = Tile<T, kWidth + kVectorBytes / sizeof(T), kVectorBytes / sizeof(T), false>;
-
 template <typename Config>
 struct AttentionTiles {
-  // An FP8 cache is decoded on its way to its tiles, unless the atoms can read it as it is.
-  using QueryMatrix = PaddedTile<typename Config::In, Config::kWidth>;
-  using KeyMatrix = PaddedTile<typename Config::Tiled, Config::kWidth>;
-  CONST int kQueryRowBytes = Config::kWidth * sizeof(typename Config::In) + kVectorBytes;
-  CONST int kKeyRowBytes = Config::kWidth * sizeof(typename Config::Tiled) + kVectorBytes;
+  // A swizzle, or else one vector of padding, keeps neighbouring rows in different banks.
+  template <typename T, int kRowBytes>
+  using Matrix = Tile<T, kRowBytes / sizeof(T), kVectorBytes / sizeof(T), false, Config::kSwizzled>;
 
-  template <typename Spec, typename Matrix, int kHeight>
+  // An FP8 cache is decoded on its way to its tiles, unless the atoms can read it as it is.
+  CONST int kQueryRowBytes = Config::kQueryRowBytes, kKeyRowBytes = Config::kKeyRowBytes;
+  using QueryMatrix = Matrix<typename Config::In, kQueryRowBytes>;
+  using KeyMatrix = Matrix<typename Config::Tiled, kKeyRowBytes>;
+
+  template <typename Spec, typename Into, int kHeight>
   using Loader =
-      RowLoader<Spec, Matrix, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
+      RowLoader<Spec, Into, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
   using QueryLoader = Loader<typename Config::Q, QueryMatrix, Config::BM>;
   using KeyLoader = Loader<typename Config::KV, KeyMatrix, Config::BN>;
   static_assert(Config::BN <= Config::kThreads, "a thread looks up one key of a tile");

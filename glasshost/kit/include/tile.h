@@ -26,8 +26,13 @@ struct Tile {
 
   // The same, a step further on. In this form a constant step folds into the instruction.
   FUNC SHARED T* at(int row, int column, int down, int across) const THREAD {
-    if (kSwizzled) return at(row + down, column + across);
-    return at(row, column) + (kColumnMajor ? across * kPitch + down : down * kPitch + across);
+    const int lines = kColumnMajor ? across : down, along = kColumnMajor ? down : across;
+    // The permutation repeats every eight lines, and every kPermuted vectors.
+    const int odd_lines = kSwizzled ? lines & 7 : 0;
+    const int odd_along = kSwizzled ? along & (kPermuted * kVector - 1) : 0;
+    return in_line((kColumnMajor ? column : row) + odd_lines,
+                   (kColumnMajor ? row : column) + odd_along) +
+           ((lines - odd_lines) * kPitch + (along - odd_along));
   }
 
   FUNC SHARED T* in_line(unsigned line, unsigned along) const THREAD {

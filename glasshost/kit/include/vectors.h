@@ -21,10 +21,13 @@ struct Index {
 struct Indices {
   int64 words, row_stride, column_stride;
 
+  FUNC GLOBAL const int* entry(GLOBAL const void* array, int64 row, int64 column = 0) const THREAD {
+    return static_cast<GLOBAL const int*>(array) + row * row_stride + column * column_stride;
+  }
+
   FUNC Index at(GLOBAL const void* array, int64 row, int64 column = 0) const THREAD {
-    GLOBAL const int* entry =
-        static_cast<GLOBAL const int*>(array) + row * row_stride + column * column_stride;
-    return {entry[0], words == 2 ? entry[1] : 0};
+    GLOBAL const int* own = entry(array, row, column);
+    return {own[0], words == 2 ? own[1] : 0};
   }
 };
 

@@ -1,4 +1,4 @@
-"""Which attention path a problem takes. The limits were measured on an H100."""
+"""Which attention path a problem takes. The limits were measured on an H200."""
 
 from glasshost.kit import Path, ceil_div
 from glasshost.plugin import AttentionProblem, Target
@@ -13,8 +13,10 @@ def select_path(p: AttentionProblem, target: Target) -> Path:
     if keys <= _FEW_KEYS:
         return "2d"
     rows = p.tokens * p.group
-    if rows <= 32 * p.requests:  # Decoding: only splitting can even out the lengths.
-        return "3d"
+    if rows <= 32 * p.requests:
+        # Decoding. Only splitting evens out the lengths, but many short ones even out themselves.
+        are_many = p.requests * p.kv_heads >= 2 * target.cores
+        return "2d" if are_many and keys <= 2 * _FEW_KEYS else "3d"
     # Unsplit, nothing ends before the longest strip does.
     blocks = ceil_div(rows, _TALL_ROWS) * p.kv_heads
     assured_keys = keys if p.requests == 1 else min(keys, 4 * p.max_q_len)

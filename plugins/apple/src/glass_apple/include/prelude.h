@@ -94,7 +94,8 @@ FUNC void copy_commit() {}
 template <int kPending>
 FUNC void copy_wait() {}
 
-// Kernels never overlap here.
+// Hints that have no effect here.
+FUNC void prefetch(GLOBAL const void*) {}
 FUNC void let_next_kernel_start() {}
 FUNC void wait_for_previous_kernel() {}
 

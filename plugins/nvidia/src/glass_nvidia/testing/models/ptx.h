@@ -49,6 +49,8 @@ void cp_async(void* to, const void* from, int source_bytes) {
   emulator::copy_begin(to, from, kBytes, source_bytes);
 }
 
+inline void prefetch_l1(const void*) {}
+
 // Launches run one after the other.
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() {}
