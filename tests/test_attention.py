@@ -1,6 +1,7 @@
-"""The attention ops on the CPU, beyond what the conformance suite holds them to."""
+"""The attention ops and their dispatch, beyond what the conformance suite holds them to."""
 
 import tracemalloc
+from itertools import product
 
 import jax.numpy as jnp
 import mlx.core as mx
@@ -11,8 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import glasshost as gh
 from glasshost import verify
+from glasshost.arrays.dtypes import FP8
 from glasshost.cpu import attention
 from glasshost.dispatch.plugins import CALLS
+from glasshost.testing.helpers import launches_for, paged_spec
 from glasshost.verify.attention_oracle import attention_reference
 from glasshost.verify.paging import ramp
 
@@ -148,10 +151,45 @@ def test_a_bad_argument_is_named_even_after_a_good_call(op, name, value, message
         gh.run(op.replacing({name: value}))
 
 
-def test_a_gpu_says_that_it_has_no_kernel():
-    explanation = gh.explain(PAGED, arch="sm_90")
-    assert explanation.candidate is None
-    assert explanation.refused["nvidia.simt"] == "does not compute paged_attention"
+@pytest.mark.parametrize(
+    "arch", ["sm_75", "sm_89", "sm_90", "gfx942", "gfx1250", "gfx1100", "gfx908", "applegpu_g13g"]
+)
+def test_every_architecture_serves_every_head_size_and_type(arch):
+    types = [("float16", None), ("float32", None), ("bfloat16", FP8[0]), ("float32", FP8[1])]
+    for size, (dtype, cache), invariant in product(range(32, 257, 32), types, (False, True)):
+        op = paged_spec(1, 1, 8192, head_size=size, dtype=dtype, cache_dtype=cache, softcap=5)
+        with gh.options(batch_invariant=invariant):
+            explanation = gh.explain(op, arch=arch)
+        assert explanation.details.get("path") == ("2d" if invariant else "3d"), str(explanation)
+    refused = gh.explain(paged_spec(1, 1, 16, head_size=257), arch=arch).refused
+    assert "takes heads of up to 256 elements, not 257" in refused.values()
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "applegpu_g15s"])
+def test_growing_lengths_meet_one_set_of_kernels_on_each_path(arch):
+    plugin = gh.explain(paged_spec(1, 1, 1), arch=arch).candidate.partition(".")[0]
+    kernels = {
+        tuple(x.kernel for x in launches_for(paged_spec(8, 1, 3**n), arch, plugin))
+        for n in range(12)
+    }
+    assert sorted(map(len, kernels)) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "path"),
+    [
+        ((1, 1, 32768), "3d"),
+        ((32, 1, 32768), "3d"),
+        ((4, 1, 512), "2d"),
+        ((256, 1, 1024), "2d"),
+        ((4, 4096, 4096), "2d"),
+        ((1, 64, 32768), "3d"),
+    ],
+)
+def test_nvidia_splits_the_keys_where_that_fills_the_card(lengths, path):
+    explanation = gh.explain(paged_spec(*lengths), arch="sm_90")
+    assert explanation.candidate == f"nvidia.attention_unified_{path}"
+    assert explanation.details["identity"] == (path, 128, 16)
 
 
 def ignoring(name):

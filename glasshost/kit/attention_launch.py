@@ -18,7 +18,7 @@ _ARRAYS = (
     *(*_TOKENS, *_LENGTHS, "block_table", "mask", "sinks", "alibi_slopes"),
     *("k_scale", "v_scale", "plan", "partials"),
 )
-_PLAN_ENTRY_BYTES = 40
+_PLAN_ENTRY_BYTES = 48
 _PLAN_THREADS, _COMBINE_THREADS = 512, 128
 # In keys: the least that is worth a segment, and what starting on a strip costs.
 _LEAST_SHARE, _STRIP_OVERHEAD = 128, 64

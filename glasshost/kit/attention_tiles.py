@@ -1,8 +1,8 @@
 """The attention kernels' tuning knobs: their tiles, and the number of segments."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
@@ -31,7 +31,7 @@ class AttentionTile(NamedTuple):
     resident_warps: int = _RESIDENT_WARPS
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.keys}"
+        return f"{self.rows}x{self.keys}" + f"/{self.column_warps}" * (self.column_warps > 1)
 
 
 # Each table is in order of preference, as measured on an H200. The later ones are for large
@@ -46,15 +46,19 @@ _TALL = (
 _SHORT = (
     AttentionTile(16, 64, 16, 2),
     AttentionTile(16, 32, 16, 2),
-    AttentionTile(16, 32, 16),
-    AttentionTile(16, 16, 16, 2),
+    AttentionTile(16, 32, 16, 4),
     AttentionTile(16, 16, 8, 2),
+    AttentionTile(16, 16, 16, 2),
     AttentionTile(8, 8, 8, 2),
 )
 # A warp on its own computes no score twice, and many such blocks fit on a core.
 _LONE_WARP = AttentionTile(16, 32, 16, resident_warps=12)
 _PLAIN_TALL = (AttentionTile(64, 16, 16), AttentionTile(32, 16, 16, 2))
-_PLAIN_SHORT = (AttentionTile(8, 16, 8, 2), AttentionTile(16, 16, 16, 2))
+_PLAIN_SHORT = (
+    AttentionTile(8, 16, 8, 2),
+    AttentionTile(16, 16, 8, 2),
+    AttentionTile(16, 16, 16, 2),
+)
 
 
 @dataclass(frozen=True)
@@ -116,21 +120,26 @@ class Geometry:
         """As many as the device can work on at once."""
         return max(self.target.cores * self.resident // self.problem.kv_heads, 1)
 
-    def fits(self, dialect: Dialect) -> bool:
-        tile, (scores, values), cache = self.tile, self.atoms, self.problem.layouts["k"]
-        if tile.warp_rows % scores.m or tile.keys % max(scores.n, values.k):
-            return False
-        if self.width % (values.n * tile.column_warps) or tile.keys > self.threads:
-            return False
-        columns = self.width // tile.column_warps + tile.keys
-        register_bytes = 4 * tile.warp_rows * columns // self.target.warp_size
+    @property
+    def is_possible(self) -> bool:
+        tile, (scores, values) = self.tile, self.atoms
+        misfits = (
+            tile.warp_rows % scores.m,
+            tile.keys % max(scores.n, values.k),
+            self.width % (values.n * tile.column_warps),
+            tile.keys > self.threads,
+        )
+        return not any(misfits) and self.shared_memory <= self.target.shared_memory
+
+    def register_load(self, dialect: Dialect, is_split: bool) -> float:
+        """How much of what a thread can spare it takes. Above 1 it may spill."""
+        tile, cache = self.tile, self.problem.layouts["k"]
+        is_shaped = bool(self.problem.uses & {"mask", "alibi", "softcap"})
+        columns = self.width // tile.column_warps + tile.keys * (1 + is_shaped)
+        nbytes = 4 * tile.warp_rows * columns // self.target.warp_size + 32 * is_split
         if not self.has_async_copies or cache.dtype != self.tiled_dtype:
-            register_bytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
-        if self.problem.uses & {"mask", "alibi", "softcap"}:
-            register_bytes += 4 * tile.warp_rows * tile.keys // self.target.warp_size
-        budget = dialect.sum_bytes_per_thread * 3 // 2 * _RESIDENT_WARPS // tile.resident_warps
-        has_registers = register_bytes <= budget
-        return has_registers and self.shared_memory <= self.target.shared_memory
+            nbytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
+        return nbytes / (1.5 * dialect.sum_bytes_per_thread * _RESIDENT_WARPS / tile.resident_warps)
 
 
 def head_run(x: Layout) -> int:
@@ -148,7 +157,7 @@ def choose_geometry(
 ) -> Geometry:
     """The best tile for the rows that a request has on average, or the one named `wanted`."""
     atom = dialect.attention_atom(target, problem.dtype)
-    tables = (_TALL, _SHORT) if atom else (_PLAIN_TALL, _PLAIN_SHORT)
+    tables = (_TALL, _SHORT, [_LONE_WARP]) if atom else (_PLAIN_TALL, _PLAIN_SHORT, [])
     atom = atom or Atom(_PLAIN_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
     fp8_atoms, cache = None, problem.dtypes["k"]
@@ -156,33 +165,50 @@ def choose_geometry(
     if cache != problem.dtype and not problem.numerics.batch_invariant:
         fp8_atoms = dialect.fp8_atoms(target, problem.dtype, cache)
 
-    is_async = dialect.stages(target) > 2
-
-    def fitting(tiles: Iterable[AttentionTile]) -> Iterator[Geometry]:
+    def possible(tiles: Iterable[AttentionTile]) -> dict[Geometry, float]:
+        loads = {}
         for tile in tiles:
+            g = Geometry(
+                problem, target, tile, (atom, atom), problem.dtype, dialect.stages(target) > 2
+            )
             # Where several warps read a tile, decoding it once is the cheaper.
             if fp8_atoms and tile.rows == tile.warp_rows:
-                geometry = Geometry(problem, target, tile, fp8_atoms, cache, is_async)
-            else:
-                geometry = Geometry(problem, target, tile, (atom, atom), problem.dtype, is_async)
-            if geometry.fits(dialect):
-                yield geometry
+                g = replace(g, atoms=fp8_atoms, tiled_dtype=cache)
+            if g.is_possible:
+                loads[g] = g.register_load(dialect, is_split)
+        return loads
 
-    tall = list(fitting(tables[0]))
-    # One block on a core would leave the memory idle while it computes.
-    short = sorted(fitting(tables[1]), key=lambda x: x.resident < 2)
-    if problem.numerics.batch_invariant:  # A row's bits depend on where its tiles of keys end.
-        keys = short[0].tile.keys
-        tall, short = ([x for x in each if x.tile.keys == keys] for each in (tall, short))
-    elif atom.type != _PLAIN_ATOM:
-        lone = list(fitting([_LONE_WARP]))
-        fills_device = problem.requests * problem.kv_heads >= _RESIDENT_WARPS * target.cores
-        has_short_rows = problem.head_size * ITEMSIZE[cache] <= 128
-        is_better = has_short_rows if is_split else fills_device
-        short = lone + short if is_better else short + lone
-    rows = problem.tokens * problem.group / max(problem.requests, 1)
-    ranked = short + tall if rows <= 32 else tall + short
+    tall, short, lone = map(possible, tables)
+    bearable = max(1, min(short.values(), default=1))
+    ranked = _ranked(
+        problem,
+        target,
+        is_split,
+        *([g for g in x if x[g] <= bearable] for x in (tall, short, lone)),
+    )
     if named := [x for x in ranked if wanted in (None, str(x.tile))]:
         return named[0]
-    names = dict.fromkeys(str(x.tile) for x in ranked)
-    raise Declined(f"has no tile {wanted} for it; it has {', '.join(names) or 'none'}")
+    names = ", ".join(str(x.tile) for x in ranked)
+    raise Declined(
+        f"has no tile {wanted} for it; it has {names}" if names else "has no tile that fits"
+    )
+
+
+def _ranked(
+    p: AttentionProblem,
+    target: Target,
+    is_split: bool,
+    tall: list[Geometry],
+    short: list[Geometry],
+    lone: list[Geometry],
+) -> list[Geometry]:
+    # One block on a core would leave the memory idle while it computes.
+    short = sorted(short, key=lambda x: x.resident < 2)
+    fills_device = p.requests * p.kv_heads >= _RESIDENT_WARPS * target.cores
+    has_small_rows = p.head_size * p.layouts["k"].itemsize <= 128
+    prefers_lone = has_small_rows if is_split else fills_device
+    decoding = lone + short if prefers_lone else short + lone
+    ranked = decoding + tall if p.tokens * p.group <= 32 * p.requests else tall + decoding
+    if p.numerics.batch_invariant and short:  # A row's bits depend on where its tiles of keys end.
+        return [x for x in ranked if x.tile.keys == short[0].tile.keys]
+    return ranked

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 from glasshost import verify
@@ -14,7 +15,7 @@ from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
 from glasshost.kit import Dialect
 from glasshost.kit.source import Headers
-from glasshost.ops import Gemm, Gemv, Op
+from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
 from glasshost.plugin import Device, Launch
 
 
@@ -32,7 +33,9 @@ def assert_conforms(report: verify.Report) -> None:
         raise AssertionError("\n".join(failures + idle))
 
 
-def check_op(op: Gemm | Gemv, device: str | Device, candidate: str | None = None) -> None:
+def check_op(
+    op: Gemm | Gemv | Attention | PagedAttention, device: str | Device, candidate: str | None = None
+) -> None:
     """Hold one op on NumPy arrays to the contract."""
     case = verify.Case("one op", lambda trial: trial.check(op))
     with on_trial():
@@ -48,8 +51,43 @@ def launches_for(op: Op, arch: str, candidate: str) -> list[Launch]:
     return [step for step in (recipe.steps if recipe else ()) if isinstance(step, Launch)]
 
 
+def paged_spec(
+    batch: int,
+    q_len: int,
+    kv_len: int,
+    *,
+    heads: tuple[int, int] = (32, 8),
+    head_size: int = 128,
+    page_size: int = 16,
+    dtype: str = "bfloat16",
+    cache_dtype: str | None = None,
+    **rest: Any,
+) -> PagedAttention:
+    """Equal requests, on specs."""
+    pages = -(-kv_len // page_size)
+    cache = spec((batch * pages, page_size, heads[1], head_size), cache_dtype or dtype)
+    return PagedAttention(
+        spec((batch * q_len, heads[0], head_size), dtype),
+        cache,
+        cache,
+        cu_seqlens_q=spec((batch + 1,), "int32"),
+        kv_lens=spec((batch,), "int32"),
+        block_table=spec((batch, pages), "int32"),
+        **{"max_q_len": q_len, "max_kv_len": kv_len, **rest},
+    )
+
+
+def typical_attention(plugin: str) -> Iterator[tuple[Op, str]]:
+    """As `typical_ops`, for the attention kernels."""
+    yield paged_spec(4, 4096, 4096), plugin
+    yield (decode := paged_spec(8, 1, 4096)), plugin
+    yield paged_spec(8, 1, 4096, cache_dtype="float8_e4m3fn"), plugin
+    new = spec((8, 8, 128), "bfloat16")
+    yield WriteCache(new, new, decode.k_cache, decode.v_cache, decode.kv_lens), plugin
+
+
 def typical_ops(plugin: str) -> Iterator[tuple[Op, str]]:
-    """Ops on specs, each with a candidate, that between them reach every kernel of the kit."""
+    """Ops on specs, each with a candidate, that between them reach every GEMM kernel of the kit."""
     for dtype in ("float16", "bfloat16", "float32", "float64"):
         large, batch = spec((4096, 4096), dtype), spec((1000, 64, 64), dtype)
         yield Gemm(large, large.mT), f"{plugin}.tiled"

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from glasshost.arrays.dtypes import FLOATS, numpy_dtype
-from glasshost.ops import Clamp, Gemm, Gemv
+from glasshost.arrays.dtypes import FLOATS, FP8, numpy_dtype
+from glasshost.ops import Clamp, Gemm, Gemv, PagedAttention
 from glasshost.verify.layouts import LAYOUTS
 from glasshost.verify.oracle import Values
+from glasshost.verify.paging import paged
 
 # Mostly within 2 of the edge of some tile.
 _SIDES = st.one_of(
@@ -51,3 +52,34 @@ def products(draw: st.DrawFn) -> Gemm | Gemv:
     rest["out"] = array(result, out_dtype) if draw(st.booleans()) else None
     a, b = array((*a_batch, m, k), dtype), array((*b_batch, *b_sides), dtype)
     return Gemv(a, b, **rest) if is_gemv else Gemm(a, b, **rest)
+
+
+@st.composite
+def paged_attentions(draw: st.DrawFn) -> PagedAttention:
+    """A valid `PagedAttention` on NumPy arrays."""
+    random = np.random.default_rng(draw(st.integers(0, 2**16)))
+
+    def pick(*values: Any) -> Any:
+        return draw(st.sampled_from(values))
+
+    lengths = st.tuples(st.just(1) | _SIDES, _SIDES | st.integers(0, 700))
+    kv_heads = pick(1, 2, 3)
+    heads = kv_heads * pick(1, 4, 7, 20)
+    per_head = random.standard_normal(heads).astype(np.float32)
+    return paged(
+        draw(st.lists(lengths, min_size=1, max_size=4)),
+        *[random.standard_normal] * 3,
+        heads=(heads, kv_heads),
+        head_size=draw(st.sampled_from([64, 128, 96, 160, 192, 256]) | st.integers(1, 256)),
+        page_size=pick(16, 1, 5, 48, 1000),
+        dtype=pick(*FLOATS[:0:-1]),
+        cache_dtype=pick(None, None, None, *FP8),
+        index_dtype=pick("int32", "int64"),
+        padding=pick(0, 3),
+        causal=pick(True, False),
+        scale=pick(None, -0.2, 0),
+        window=pick(None, None, 1, 64, 100, 2**40),
+        softcap=pick(None, None, 3, 1e6),
+        sinks=pick(None, per_head),
+        alibi_slopes=pick(None, None, per_head / 16),
+    )

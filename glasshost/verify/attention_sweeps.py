@@ -11,7 +11,7 @@ from glasshost.arrays.dtypes import FP8, numpy_dtype
 from glasshost.dispatch import options
 from glasshost.ops import Attention, PagedAttention, WriteCache
 from glasshost.ops.attention_problem import ATTENTION_TYPES
-from glasshost.verify.layouts import LAYOUTS
+from glasshost.verify.layouts import LAYOUTS, padded
 from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.paging import paged, zeros
 from glasshost.verify.trial import Case, Trial
@@ -29,6 +29,13 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "ALiBi": {"alibi_slopes": np.exp2(-np.arange(1, 7, dtype=np.float32))},
 }
 _EVERY_FEATURE = {key: x for each in _FEATURES.values() for key, x in each.items()}
+# What models mostly ask for, and so what specialised candidates are written for.
+_PLAIN = (
+    ("float16", 128, [(1, 300), (1, 31), (1, 65)]),
+    ("bfloat16", 256, _DECODE),
+    ("float16", 64, [(790, 800), (1, 70)]),
+    ("float16", 128, [(770, 770)]),
+)
 _GEOMETRIES = ((1, 1), (5, 7), (32, 33), (128, 64), (256, 16), (72, 256))
 
 
@@ -80,6 +87,14 @@ def _long_mask(trial: Trial) -> None:
     trial.check(Attention(q, k, v, layout="bhld", mask=mask, causal=True))
 
 
+def _lowest_mask(trial: Trial) -> None:
+    """It hides a key beside others, but a row that has nothing else is their mean."""
+    q, k = np.zeros((1, 1, 2, 16), np.float16), np.zeros((1, 1, 3, 16), np.float16)
+    v = k + np.array([[1], [2], [6]], np.float16)
+    mask = np.array([[0, 0, 1], [1, 1, 1]], np.float32) * np.finfo(np.float32).min
+    trial.check(Attention(q, k, v, layout="bhld", mask=mask), equals=[[1.5], [3]])
+
+
 def _nothing_to_do(trial: Trial) -> None:
     for lengths in ([], [(0, 5)]):
         trial.check(_random(trial, lengths, padding=0))
@@ -92,8 +107,36 @@ def _nan_that_counts(trial: Trial) -> None:
     trial.check(op)
 
 
-def _batch_invariant(trial: Trial, others: list[tuple[int, int]]) -> None:
-    together = _random(trial, [(1, 4097), *others], dtype="bfloat16", heads=(2, 1), head_size=32)
+def _wild_indices(trial: Trial, index_dtype: str) -> None:
+    """Only a guard page or a sanitizer can see a stray read."""
+    op = _random(trial, _MIXED[2:], index_dtype=index_dtype)
+    op.out = padded(np.full_like(op.q, np.nan))
+    limits = np.iinfo(index_dtype)
+    wild = np.array([-1, limits.max, len(op.k_cache), limits.min, 1 << 20, 3], index_dtype)
+    for first, name in enumerate(("cu_seqlens_q", "kv_lens", "block_table") * 2):
+        spoilt = np.resize(np.roll(wild, first), getattr(op, name).shape)
+        trial.survives(op.replacing({name: spoilt}))
+
+
+def _every_fp8_code(trial: Trial, fp8: str, dtype: str) -> None:
+    """A lone key's value is the result."""
+    codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(fp8)).astype(np.float32)
+    rest: dict[str, Any] = {"dtype": dtype, "cache_dtype": fp8}
+    trial.check(paged([(1, 1)], zeros, zeros, lambda _: codes.reshape(4, 64), heads=(4, 4), **rest))
+
+
+def _write_every_value(trial: Trial, fp8: str, dtype: str) -> None:
+    bits = np.arange(1 << 16, dtype=np.uint16).reshape(64, 4, 256)
+    k, v = bits.view(numpy_dtype(dtype)), np.zeros(bits.shape, numpy_dtype(dtype))
+    k_cache, v_cache = np.zeros((2, 4, 16, 4, 256), numpy_dtype(fp8))
+    trial.check_caches(WriteCache(k, v, k_cache, v_cache, np.arange(64)))
+
+
+def _batch_invariant(
+    trial: Trial, others: list[tuple[int, int]], length: int = 4097, **rest: Any
+) -> None:
+    rest |= {"dtype": "bfloat16", "heads": (2, 1), "head_size": 32}
+    together = _random(trial, [(1, length), *others], **rest)
     first = {name: getattr(together, name)[:1] for name in ("q", "kv_lens", "block_table")}
     alone = together.replacing({**first, "cu_seqlens_q": together.cu_seqlens_q[:2]})
     with options(batch_invariant=True):
@@ -152,8 +195,22 @@ def attention_sweeps() -> Iterator[Case]:
         yield case(f"paged: one rounding, {dtype}", _rounds_once, dtype=dtype)
     for layout, dtype in zip(LAYOUTS, dtypes, strict=False):
         yield case(f"paged: {layout}, {dtype}", _laid_out, layout=layout, dtype=dtype)
+    for dtype, size, lengths in _PLAIN:
+        title = f"paged {lengths[0][0]} queries: D = {size}, {dtype}"
+        yield case(
+            title, _paged, lengths=lengths, dtype=dtype, head_size=size, heads=(2, 1), padding=0
+        )
+    for index_dtype in ("int32", "int64"):
+        yield case(f"paged: wild {index_dtype} indices", _wild_indices, index_dtype=index_dtype)
+    for fp8, dtype in zip(FP8, cycle(("bfloat16", "float16"))):
+        yield case(f"paged: every {fp8}", _every_fp8_code, fp8=fp8, dtype=dtype)
+        yield case(
+            f"write every {dtype} as {fp8}", _write_every_value, "write_cache", fp8=fp8, dtype=dtype
+        )
     yield case("paged: nothing to do", _nothing_to_do)
     yield case("paged: NaN that counts", _nan_that_counts)
+    fp8_beside: dict[str, Any] = {"others": [(40, 40)], "cache_dtype": FP8[0], "length": 300}
+    yield case("paged: batch invariant, FP8", _batch_invariant, **fp8_beside)
     for name, others in (("63 others", [(1, 9 + i) for i in range(63)]), ("a prefill", [(99, 99)])):
         yield case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)
 
@@ -166,6 +223,7 @@ def attention_sweeps() -> Iterator[Case]:
     for (name, rest), layout in product(forms.items(), ("blhd", "bhld")):
         title = f"attention {layout}: {name}, {(dtype := next(dtypes))}"
         yield case(title, _unpaged, "attention", layout=layout, dtype=dtype, **rest)
+    yield case("attention: a mask of the lowest float", _lowest_mask, "attention")
     yield case("attention: a mask over many tiles", _long_mask, "attention")
     for cache_dtype in (*ATTENTION_TYPES, *FP8):
         dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype

@@ -3,7 +3,7 @@
 import importlib
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from glasshost.arrays.device_array import restrided
 from glasshost.arrays.dtypes import FP8, dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
-from glasshost.dispatch import run, to_device
+from glasshost.dispatch import options, run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
@@ -80,6 +80,11 @@ class Trial:
         if self._run_mirrored(guarded)[0].tobytes() != result.tobytes():
             raise Mismatch("the same call gave other bits the second time, into an `out` of NaNs")
         return result
+
+    def survives(self, op: Op) -> None:
+        """Run an op with bad indices, unchecked. It may raise, or write anything in its result."""
+        with options(checked=False), suppress(OpError):
+            self._run_mirrored(op)
 
     def check_caches(self, op: WriteCache) -> None:
         for cache, expected in zip(self._run_mirrored(op), cache_references(op), strict=True):

@@ -59,10 +59,26 @@ FAULTS = {
 }
 
 
+DECODE, WILD = "paged decode: not causal, bfloat16", "paged: wild int32 indices"
+SPLIT, WHOLE = "attention_unified_3d:path=3d", "attention_unified_2d:path=2d"
+FAULTS |= {
+    "no barrier between turns": ("key_loop.h", "2>();\n    barrier();", "2>();", WHOLE, DECODE),
+    "a row's lanes mistaken": (
+        "softmax.h",
+        "kRowPeers & bit) total",
+        "kM & bit) total",
+        SPLIT,
+        DECODE,
+    ),
+    "no check on pages": ("attention_tiles.h", "(call.params.pages)", "(1 << 30)", SPLIT, WILD),
+}
+SETTINGS = {"simt": ":algorithm=staged", "tiled": ":algorithm=fused"}
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_is_caught(vendor, device, fault):
     header, right, wrong, candidate, name = FAULTS[fault]
-    selector = f"{vendor}.{candidate}:algorithm={'staged' if candidate == 'simt' else 'fused'}"
+    selector = f"{vendor}.{candidate}{SETTINGS.get(candidate, '')}"
     only = [case for case in verify.cases() if case.name == name]
     with planted_fault(header, right, wrong):
         (reason,) = (

@@ -30,7 +30,7 @@ struct AttentionPlan {
       int64 sum = 0;
       if (strip < params.strips) {
         const Strip own = call.strip(strip, call.request_of_strip(strip, Config::BM), Config::BM);
-        plan[strip].strip = own;
+        PlanEntry::store(plan + strip, own);
         sum = cost(own.tiles(Config::BN), params);
       }
       for (int reach = 1;; reach *= 2) {

@@ -10,9 +10,22 @@
 namespace glass {
 
 // One for each strip, and one for the end of the line.
-struct PlanEntry {
+struct alignas(kVectorBytes) PlanEntry {
+  using Words = Pack<int, 4>;
+
+  int rows[4], keys[4];
   int64 place;
-  Strip strip;
+
+  static FUNC void store(GLOBAL PlanEntry* to, Strip strip) {
+    store_pack(to->rows, Words{{strip.request, strip.first_row, strip.rows, strip.lag}});
+    store_pack(to->keys,
+               Words{{strip.seen.first, strip.seen.end, strip.common.first, strip.common.end}});
+  }
+
+  static FUNC Strip load(GLOBAL const PlanEntry* from) {
+    const Words x = load_pack<Words>(from->rows), y = load_pack<Words>(from->keys);
+    return {x.at[0], x.at[1], x.at[2], x.at[3], {y.at[0], y.at[1]}, {y.at[2], y.at[3]}};
+  }
 };
 
 struct Segments {

@@ -35,8 +35,9 @@ struct Logits {
       : call(whole),
         strip(rows),
         kv_head(head),
-        scale(whole.params.scale* whole.params.k_scale.at(whole.arrays.k_scale, 0,
-                                                          whole.params.k_factor)) {}
+        scale(whole.params.k_scale.at(whole.arrays.k_scale, 0, whole.params.k_factor)) {
+    scale *= whole.params.scale;
+  }
 
   // With a mask, it sets `is_seen` for each key of the tile that some row sees.
   FUNC void make(THREAD Scores& scores, int first_key, THREAD bool (&sees)[kRows],

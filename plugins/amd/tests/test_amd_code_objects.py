@@ -11,7 +11,7 @@ import glasshost as gh
 from glass_amd.architectures import typical_target
 from glass_amd.compiler import compile_kernel
 from glass_amd.device import HipDevice
-from glasshost.testing.helpers import launches_for, typical_ops
+from glasshost.testing.helpers import launches_for, paged_spec, typical_attention, typical_ops
 from glasshost.testing.native_build import find_clang
 
 INSTRUCTIONS = {
@@ -21,7 +21,8 @@ INSTRUCTIONS = {
     "gfx1250": "v_wmma_f32_16x16x32",
     "gfx1100": None,
 }
-SIZES = {"address": "P", "int64": "q", "float32": "f", "float64": "d"}
+DENSE_PIPE = "amd.attention_gfx942_dense_pipe"
+SIZES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
 
 @pytest.fixture
@@ -43,8 +44,14 @@ def inspect(mi300, tmp_path):
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_matrix_instructions_spills_and_lds(inspect, arch):
     target = typical_target(arch)
-    launches = [x for op, name in typical_ops("amd") for x in launches_for(op, arch, name)]
-    assert len(launches) == len(list(typical_ops("amd")))
+    ops = [*typical_ops("amd"), *typical_attention("amd")]
+    if arch in ("gfx942", "gfx950"):  # The cohorts.
+        ops += [(paged_spec(8, 1, 4096, head_size=256), "amd.attention_d256_decode")]
+    if arch == "gfx942":
+        ops += [(paged_spec(400, n, 4096, dtype="float16"), DENSE_PIPE) for n in (1, 4096)]
+    each = [launches_for(op, arch, name) for op, name in ops]
+    assert all(each)
+    launches = list({x.kernel: x for steps in each for x in steps}.values())
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda launch: inspect(launch, arch), launches))
     for launch, (facts, listing) in zip(launches, results, strict=True):
@@ -58,8 +65,8 @@ def test_matrix_instructions_spills_and_lds(inspect, arch):
         assert facts["kernarg_segment_size"] == struct.calcsize(
             "".join(SIZES[x.type] for x in launch.arguments)
         )
-        multiplies_halves = (
-            re.search(r"using In = (half|bfloat)", source) and "gemm" in launch.kernel.entry
+        multiplies_halves = re.search(r"using In = (half|bfloat)", source) and re.search(
+            "gemm|attention|dense_pipe", launch.kernel.entry
         )
         expected = {INSTRUCTIONS[arch]} if multiplies_halves and INSTRUCTIONS[arch] else set()
         assert set(re.findall(r"v_(?:mfma|wmma)_f32_\d+x\d+x\d+", listing)) == expected
@@ -79,3 +86,12 @@ def test_the_loads_of_the_next_tile_overlap_the_multiplies(inspect):
     last_load = listing.rindex("global_load", 0, listing.index("v_mfma"))
     in_flight = listing[last_load : listing.index("vmcnt", last_load)]
     assert in_flight.count("v_mfma") >= listing.count("v_mfma") / 2
+
+
+def test_dense_pipe_has_keys_and_values_in_flight_during_every_multiply(inspect):
+    (launch,) = launches_for(paged_spec(400, 4096, 4096, dtype="float16"), "gfx942", DENSE_PIPE)
+    listing = inspect(launch, "gfx942")[1]
+    events = re.findall(r"global_load_dwordx4|v_mfma|vmcnt|s_barrier", listing)
+    first, last = events.index("v_mfma"), len(events) - events[::-1].index("v_mfma")
+    assert events[first - 4 : first] == ["global_load_dwordx4"] * 4
+    assert set(events[first:last]) == {"v_mfma"}

@@ -18,7 +18,7 @@ def test_the_whole_suite_on_both_atoms():
     with mock_device("applegpu_g17g") as device:
         report = verify.check(device, only=CASES, variants=False)
     assert_conforms(report)
-    skipped = {x.name: report.skipped.get(x.name) for x in CASES if x.op == "gemm"}
+    skipped = {x.name: report.skipped.get(x.name) for x in CASES}
     assert set(skipped.values()) == {None, "metal has no float64"}
     assert all("float64" in case for case, why in skipped.items() if why)
 

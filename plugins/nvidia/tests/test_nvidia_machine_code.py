@@ -14,7 +14,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 import glasshost as gh
 from glass_nvidia.compiler import compile_kernel
 from glass_nvidia.device import CudaDevice
-from glasshost.testing.helpers import launches_for, typical_ops
+from glasshost.testing.helpers import launches_for, paged_spec, typical_attention, typical_ops
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"]
 
@@ -45,8 +45,12 @@ def total(counts, prefix):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kind_of_kernel_compiles_without_spills(inspect, arch):
-    kernels = {x.kernel for op, name in typical_ops("nvidia") for x in launches_for(op, arch, name)}
-    assert {x.entry for x in kernels} == {"small_gemm", "gemv", "elementwise", "fused_gemm"}
+    ops = [*typical_ops("nvidia"), *typical_attention("nvidia")]
+    kernels = {x.kernel for op, name in ops for x in launches_for(op, arch, name)}
+    assert {x.entry for x in kernels} == {
+        *("small_gemm", "gemv", "elementwise", "fused_gemm", "write_cache"),
+        *(f"attention_{step}" for step in ("2d", "plan", "3d", "combine")),
+    }
     with ThreadPoolExecutor(2) as pool:
         usage = pool.map(lambda kernel: inspect("cuobjdump", "-res-usage", kernel, arch), kernels)
         assert [
@@ -72,9 +76,9 @@ for library in sorted(glob.glob(sys.prefix + "/cuda12/nvidia/cuda_nvrtc/lib/*.so
     if ".alt." not in library:
         ctypes.CDLL(library)  # The bindings take the NVRTC that is loaded already.
 from glass_nvidia import compiler
-from glasshost.testing.helpers import launches_for, typical_ops
-for arch in ("sm_75", "sm_90"):
-    for op, name in typical_ops("nvidia"):
+from glasshost.testing.helpers import launches_for, typical_attention, typical_ops
+for arch, ops in (("sm_75", typical_ops), ("sm_90", typical_ops), ("sm_90", typical_attention)):
+    for op, name in ops("nvidia"):
         for launch in launches_for(op, arch, name):
             compiler.compile_kernel(launch.kernel, arch)
 print(compiler.nvrtc.nvrtcVersion()[1])
@@ -98,6 +102,12 @@ def test_the_tiled_kernel_runs_on_matrix_units(opcodes, dtype, opcode):
     counts, _ = opcodes(gh.Gemm(a, a), "nvidia.tiled")
     assert total(counts, opcode) >= 32
     assert total(counts, "FFMA") == 0
+
+
+def test_attention_runs_on_matrix_units_and_copies_whole_vectors(opcodes):
+    counts, _ = opcodes(paged_spec(4, 4096, 4096), "nvidia.attention_unified_2d")
+    assert total(counts, "HMMA") == 256
+    assert {name for name in counts if name.startswith("LDGSTS")} == {"LDGSTS.E.BYPASS.128"}
 
 
 def test_the_aligned_pipeline_has_no_edge_handling(opcodes):

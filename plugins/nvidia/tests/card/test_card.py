@@ -13,7 +13,8 @@ from hypothesis import given, settings
 import glasshost as gh
 from glasshost import verify
 from glasshost.testing.helpers import assert_conforms, check_op
-from glasshost.testing.strategies import products
+from glasshost.testing.strategies import paged_attentions, products
+from glasshost.verify.paging import ramp
 
 # In another process, since a driver that is loaded here would rule out the mocks.
 _FOUND = subprocess.check_output([sys.executable, "-m", "glasshost", "devices"], text=True)
@@ -36,6 +37,39 @@ def test_conformance():
 @given(products())
 def test_any_shape_strides_and_types(op):
     check_op(op, "cuda:0")
+
+
+@settings(max_examples=40)
+@given(paged_attentions())
+def test_any_attention_on_both_paths(op):
+    for path in ("2d", "3d"):
+        check_op(op, "cuda:0", f"nvidia:path={path}")
+
+
+@pytest.mark.parametrize("path", ["2d", "3d"])
+def test_a_graph_follows_lengths_that_are_edited_in_place(torch, path):
+    op = ramp((1, 2000), (1, 2000), dtype="float32")
+    op = op.replacing({name: torch.tensor(x, device="cuda") for name, x in op.arrays().items()})
+    gh.run(op, candidate=f"nvidia:path={path}")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = gh.run(op, candidate=f"nvidia:path={path}")
+    for lengths in ([2000, 1], [77, 1999], [1, 1]) * 20:
+        op.kv_lens.copy_(torch.tensor(lengths))
+        graph.replay()
+        assert result[:, 0, 0].tolist() == pytest.approx([(n - 1) / 2 for n in lengths])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5000), (700, 700)])
+def test_attention_agrees_with_torchs(torch, queries, keys):
+    q = torch.randn(2, 8, queries, 128, device="cuda", dtype=torch.float16)
+    k, v = torch.randn(2, 2, 2, keys, 128, device="cuda", dtype=torch.float16)
+    causal = queries > 1
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, enable_gqa=True
+    )
+    ours = gh.run(gh.Attention(q, k, v, layout="bhld", causal=causal))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("side", [8, 200])

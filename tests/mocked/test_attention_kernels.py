@@ -1,0 +1,52 @@
+"""The attention kernels, beyond what the conformance suite holds them to."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import glasshost as gh
+from glasshost import verify
+from glasshost.testing.helpers import check_op, planted_fault
+from glasshost.testing.strategies import paged_attentions
+from glasshost.verify.attention_oracle import attention_reference
+from glasshost.verify.paging import paged, ramp
+
+
+@settings(max_examples=3)
+@given(paged_attentions())
+def test_any_lengths_heads_and_features(device, op):
+    check_op(op, device)
+
+
+@pytest.mark.parametrize("path", ["2d", "3d"])
+def test_a_plan_follows_lengths_that_are_edited_in_place(vendor, device, path):
+    op = ramp((1, 600), (1, 600))
+    op = op.replacing({name: gh.to_device(x, device) for name, x in op.arrays().items()})
+    step = gh.plan(op, candidate=f"{vendor}:path={path}")
+    for lengths in ([599, 1], [77, 513]):
+        op.kv_lens.copy_from(np.array(lengths, "int32"))
+        assert step().numpy()[:, 0, 0].tolist() == [(n - 1) / 2 for n in lengths]
+
+
+@pytest.mark.parametrize("segments", [1, 3])
+def test_segments_that_span_requests_and_a_plan_of_many_strips(vendor, device, segments):
+    normal = np.random.default_rng(0).standard_normal
+    lengths = [(1, 200), (0, 5), (20, 150), *[(0, 0)] * 600, (1, 0), (1, 333)]
+    op = paged(lengths, normal, normal, normal, page_size=128, head_size=64)
+    check_op(op, device, f"{vendor}.attention_unified_3d:path=3d,segments={segments}")
+
+
+def test_a_first_use_switches_a_wrong_kernel_off(vendor, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
+    op, name = ramp((1, 600)), f"{vendor}.attention_unified_3d"
+    device.trusted = False
+    with mock.patch("glasshost.dispatch.trust.has_receipt", return_value=False):
+        verify.compare(gh.run(op, device=device, candidate=name), attention_reference(op))
+        with (
+            planted_fault("attention_combine.h", "total *= decay;", ""),
+            pytest.warns(RuntimeWarning, match="switched off"),
+            pytest.raises(gh.UnsupportedError),
+        ):
+            gh.run(op, device=device, candidate=name)
