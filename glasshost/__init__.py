@@ -4,7 +4,18 @@ from typing import TYPE_CHECKING
 
 from glasshost.arrays import DeviceArray, spec
 from glasshost.errors import DeviceError, Error, OpError, UnsupportedError
-from glasshost.ops import Attention, Clamp, Gemm, Gemv, PagedAttention, WriteCache
+from glasshost.ops import (
+    Attention,
+    Clamp,
+    GatherGemm,
+    Gemm,
+    Gemv,
+    GroupedGemm,
+    MaskedGemm,
+    PagedAttention,
+    SegmentedGemm,
+    WriteCache,
+)
 
 if TYPE_CHECKING:
     from glasshost.dispatch import (
@@ -29,10 +40,14 @@ __all__ = [
     "DeviceError",
     "Error",
     "Explanation",
+    "GatherGemm",
     "Gemm",
     "Gemv",
+    "GroupedGemm",
+    "MaskedGemm",
     "OpError",
     "PagedAttention",
+    "SegmentedGemm",
     "UnsupportedError",
     "WriteCache",
     "candidates",

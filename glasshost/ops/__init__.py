@@ -7,6 +7,7 @@ from glasshost.ops.base import Numerics, Op, Problem
 from glasshost.ops.gemm import Gemm, Gemv
 from glasshost.ops.gemm_problem import GEMM_FEATURES, GemmProblem
 from glasshost.ops.matrices import Matrices
+from glasshost.ops.sparse import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
 from glasshost.ops.write_cache import WriteCache
 
 __all__ = [
@@ -14,13 +15,17 @@ __all__ = [
     "GEMM_FEATURES",
     "Attention",
     "Clamp",
+    "GatherGemm",
     "Gemm",
     "GemmProblem",
     "Gemv",
+    "GroupedGemm",
+    "MaskedGemm",
     "Matrices",
     "Numerics",
     "Op",
     "PagedAttention",
     "Problem",
+    "SegmentedGemm",
     "WriteCache",
 ]

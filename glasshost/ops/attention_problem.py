@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from glasshost.arrays import Array, Layout
 from glasshost.arrays.dtypes import FP8
-from glasshost.ops.base import Problem
+from glasshost.ops.base import LayoutProblem
 from glasshost.ops.checks import SCALES
 from glasshost.ops.indices import paged_requests, require_positive_scales, written_tokens
 
@@ -18,24 +18,9 @@ ATTENTION_FEATURES = frozenset(
 
 
 @dataclass(frozen=True)
-class _ProblemOnHeads(Problem):
-    # The operands that are present, by their names in `operands`.
-    given: tuple[tuple[str, Layout], ...]
+class _ProblemOnHeads(LayoutProblem):
     # The parts of the op, beyond its types and strides, that are in use.
     uses: frozenset[str]
-
-    @property
-    def layouts(self) -> dict[str, Layout]:
-        return dict(self.given)
-
-    @property
-    def dtypes(self) -> dict[str, str]:
-        return {name: x.dtype for name, x in self.given}
-
-    @property
-    def dtype(self) -> str:
-        """That of the first operand."""
-        return self.given[0][1].dtype
 
     @property
     def features(self) -> frozenset[str]:

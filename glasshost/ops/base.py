@@ -53,6 +53,25 @@ class Problem:
         """Given those as NumPy arrays, raise `OpError` for an invalid value."""
 
 
+@dataclass(frozen=True)
+class LayoutProblem(Problem):
+    # The operands that are present, by their names in `operands`.
+    given: tuple[tuple[str, Layout], ...]
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return dict(self.given)
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return {name: x.dtype for name, x in self.given}
+
+    @property
+    def dtype(self) -> str:
+        """That of the first operand."""
+        return self.given[0][1].dtype
+
+
 class Op(ABC):
     """Something to compute. Building one checks nothing, so that it is cheap."""
 

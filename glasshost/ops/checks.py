@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from glasshost.arrays import Array, Layout
+from glasshost.arrays.dtypes import FLOATS
 from glasshost.errors import OpError
 from glasshost.ops.activation import real_number
 
@@ -28,6 +29,18 @@ def require(
     if layout.dtype not in (allowed := dict.fromkeys(dtypes)):
         raise OpError(f"{name}: has type {layout.dtype}; expected {' or '.join(allowed)}")
     return layout
+
+
+def require_matrices(layouts: Mapping[str, Layout], name: str) -> tuple[int, ...]:
+    """The shape of an operand with any batch dimensions."""
+    rank = len(layouts[name].shape) if name in layouts else 0
+    return require(layouts, name, (*["..."] * (rank - 2), "rows", "columns"), FLOATS).shape
+
+
+def one_of(name: str, value: object, allowed: tuple[int, ...]) -> int:
+    if not isinstance(value, int | np.integer) or value not in allowed:
+        raise OpError(f"{name}: expected one of {', '.join(map(str, allowed))}; got {value!r}")
+    return int(value)
 
 
 def flag(name: str, value: object) -> bool:

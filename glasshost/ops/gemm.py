@@ -2,16 +2,14 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any, ClassVar, Literal
 
 from glasshost.arrays import Array, Layout
-from glasshost.arrays.dtypes import FLOATS, dtype_name
-from glasshost.errors import OpError
 from glasshost.ops.activation import Clamp, activation_name, real_number
 from glasshost.ops.base import Numerics, Op
 from glasshost.ops.gemm_problem import GemmProblem
 from glasshost.ops.matrices import Matrices, merge_batch_axes
+from glasshost.ops.product_checks import result_dtype, result_shape
 
 # In the traits, since the bounds are scalars. No argument that a caller can pass equals it.
 _ANY_CLAMP = object()
@@ -75,8 +73,8 @@ class _Product(Op):
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GemmProblem:
         second = self.operands[1]
         activation = activation_name(self.activation)
-        batch, sides = _result_shape(layouts, second, self._is_gemv)
-        dtype = _result_dtype(layouts, second, self.out_dtype)
+        batch, sides = result_shape(layouts, second, self._is_gemv)
+        dtype = result_dtype(layouts, "a", second, self.out_dtype)
         result = layouts.get("out") or Layout.contiguous((*batch, *sides), dtype)
 
         # From here on a vector is a matrix of one column.
@@ -154,60 +152,6 @@ def _alpha_kind(alpha: float) -> Literal["zero", "one", "other"]:
     return "one" if alpha == 1 else "zero" if abs(alpha) < _TINY else "other"
 
 
-def _result_shape(
-    layouts: Mapping[str, Layout], second: str, is_gemv: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The result's batch dimensions and its last ones: `(M, N)`, or `(M,)` for a Gemv."""
-    rank = 1 if is_gemv else 2
-    for name, least in (("a", 2), (second, rank)):
-        if name not in layouts:
-            raise OpError(f"{name}: expected an array; got None")
-        if len(shape := layouts[name].shape) < least:
-            hint = "; Gemv takes a vector" if name == "b" and shape else ""
-            raise OpError(f"{name}: has shape {shape}; expected at least {least} dimensions{hint}")
-    a, b = layouts["a"].shape, layouts[second].shape
-    if b[-rank] != a[-1]:
-        expected = f"(..., {a[-1]})" if is_gemv else f"(..., {a[-1]}, N)"
-        raise OpError(f"{second}: has shape {b}; expected {expected}, since a has shape {a}")
-    sides = (a[-2],) if is_gemv else (a[-2], b[-1])
-
-    batch = _broadcast(second, a[:-2], b[:-rank])
-    if c := layouts.get("c"):
-        if any(n not in (1, side) for n, side in zip(c.shape[::-1], sides[::-1], strict=False)):
-            raise OpError(f"c: has shape {c.shape}, which does not broadcast to {batch + sides}")
-        batch = _broadcast("c", batch, c.shape[:-rank])
-    for name, shape in (("bias", sides[-1:]), ("out", batch + sides)):
-        if name in layouts and layouts[name].shape != shape:
-            raise OpError(f"{name}: has shape {layouts[name].shape}; expected {shape}")
-    return batch, sides
-
-
-def _broadcast(role: str, batch: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
-    pairs = list(zip_longest(batch[::-1], other[::-1], fillvalue=1))[::-1]
-    if any(n != m and 1 not in (n, m) for n, m in pairs):
-        raise OpError(f"{role}: its batch dimensions {other} do not broadcast with {batch}")
-    return tuple(m if n == 1 else n for n, m in pairs)
-
-
-def _result_dtype(layouts: Mapping[str, Layout], second: str, out_dtype: Any) -> str:
-    types = {name: layout.dtype for name, layout in layouts.items()}
-    if out_dtype is not None:
-        types["out_dtype"] = dtype_name(out_dtype, "out_dtype")
-    for name, dtype in types.items():
-        if dtype not in FLOATS:
-            raise OpError(f"{name}: has type {dtype}; expected one of {', '.join(FLOATS)}")
-    if types[second] != types["a"]:
-        raise OpError(f"{second}: has type {types[second]}; expected a's type, {types['a']}")
-    result = types.get("out", types.get("out_dtype", types["a"]))
-    if types.get("out_dtype", result) != result:
-        raise OpError(f"out: has type {result}, but out_dtype is {types['out_dtype']}")
-    allowed = dict.fromkeys((types["a"], result, "float32"))
-    for name in ("c", "bias"):
-        if types.get(name, result) not in allowed:
-            raise OpError(f"{name}: has type {types[name]}; expected {' or '.join(allowed)}")
-    return result
-
-
 def _as_column(vector: Layout) -> Layout:
     return replace(vector, shape=(*vector.shape, 1), strides=(*vector.strides, 0))
 
@@ -218,11 +162,7 @@ def _as_matrices(
     operands = []
     for name, x in layouts.items():
         rows, columns = (x if name in ("a", "b") else layouts["out"]).shape[-2:]
-        own = [0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True)]
-        *steps, row, column = [0] * (len(batch) + 2 - len(own)) + own
-        operands.append(
-            Matrices(name, x.dtype, rows, columns, row, column, tuple(steps), x.alignment)
-        )
+        operands.append(replace(Matrices.of(name, x, len(batch)), rows=rows, columns=columns))
     merged, operands = merge_batch_axes(batch, operands)
     if batch and not merged:
         # A batch of one looks like its longer kin, so that it shares their compiled kernel.

@@ -34,25 +34,23 @@ def paged_requests(
     """Those that have queries. Lengths and pages that no query needs may be anything."""
     tokens = problem.result.shape[0]
     pages, page_size = problem.layouts["k"].shape[:2]
-    _require_within("cu_seqlens_q", starts, 0, tokens)
-    if (falls := np.flatnonzero(np.diff(starts) < 0)).size:
-        raise OpError(f"cu_seqlens_q: falls after entry {falls[0]}; expected running totals")
+    require_running_totals("cu_seqlens_q", starts, tokens)
 
     requests = []
     for number in np.flatnonzero(np.diff(starts)).tolist():
         rows, kv_len = range(*starts[number : number + 2].tolist()), int(kv_lens[number])
         whose = f" for request {number}"
-        _require_within("kv_lens", kv_lens[number], 0, table.shape[1] * page_size, whose)
+        require_within("kv_lens", kv_lens[number], 0, table.shape[1] * page_size, whose)
         if keys := visible_keys(problem, range(kv_len - len(rows), kv_len), kv_len):
             used = table[number, keys[0] // page_size : keys[-1] // page_size + 1]
-            _require_within("block_table", used, 0, pages - 1, whose)
+            require_within("block_table", used, 0, pages - 1, whose)
         requests.append(Request(number, rows, kv_len))
     return requests
 
 
 def written_tokens(slots: Indices, capacity: int) -> Indices:
     """The tokens that have a slot."""
-    _require_within("slots", slots, -1, capacity - 1)
+    require_within("slots", slots, -1, capacity - 1)
     tokens = np.flatnonzero(slots >= 0)
     values, counts = np.unique(slots[tokens], return_counts=True)
     if (counts > 1).any():
@@ -65,7 +63,13 @@ def require_positive_scales(arrays: Mapping[str, Any]) -> None:
         positive(name, arrays[name].item())
 
 
-def _require_within(name: str, values: Indices, low: int, high: int, whose: str = "") -> None:
+def require_running_totals(name: str, values: Indices, most: int) -> None:
+    require_within(name, values, 0, most)
+    if (falls := np.flatnonzero(np.diff(values) < 0)).size:
+        raise OpError(f"{name}: falls after entry {falls[0]}; expected running totals")
+
+
+def require_within(name: str, values: Indices, low: int, high: int, whose: str = "") -> None:
     values = np.asarray(values, np.int64)
     if (bad := values[(values < low) | (values > high)]).size:
         raise OpError(f"{name}: has {bad[0]}{whose}; expected {low} to {high}")

@@ -26,6 +26,14 @@ class Matrices:
     batch_strides: tuple[int, ...]
     alignment: int = MAX_ALIGNMENT
 
+    @classmethod
+    def of(cls, name: str, x: Layout, batch_rank: int) -> "Matrices":
+        """An array, broadcast to that many batch dimensions."""
+        own = [0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True)]
+        *steps, row, column = [0] * (batch_rank + 2 - len(own)) + own
+        rows, columns = (1, 1, *x.shape)[-2:]
+        return cls(name, x.dtype, rows, columns, row, column, tuple(steps), x.alignment)
+
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]

@@ -5,6 +5,14 @@ from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
 from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem, Matrices, Problem
 from glasshost.ops.attention_problem import AttentionProblem, WriteCacheProblem
+from glasshost.ops.sparse_problem import (
+    GatherProblem,
+    GroupedProblem,
+    MaskedProblem,
+    Pool,
+    SegmentedProblem,
+    SparseProblem,
+)
 from glasshost.plugin.base import Plugin, VendorPlugin
 from glasshost.plugin.cache import cached
 from glasshost.plugin.candidate import GENERIC, SPECIALISED, Candidate, Choice
@@ -48,22 +56,28 @@ __all__ = [
     "DeviceError",
     "Frame",
     "FunctionalDevice",
+    "GatherProblem",
     "GemmProblem",
     "GpuApi",
     "GpuDevice",
     "GpuFleet",
+    "GroupedProblem",
     "Kernel",
     "Launch",
     "Launcher",
     "Layout",
+    "MaskedProblem",
     "Matrices",
     "Place",
     "Plugin",
+    "Pool",
     "Problem",
     "Recipe",
     "Runner",
     "RuntimeCompiler",
+    "SegmentedProblem",
     "Slot",
+    "SparseProblem",
     "Step",
     "Stride",
     "Target",

@@ -1,0 +1,269 @@
+"""The masked, gather, grouped and segmented products, and their validation."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from glasshost.arrays import Array, Layout
+from glasshost.arrays.dtypes import FLOATS
+from glasshost.arrays.layout import alignment_of
+from glasshost.ops import checks
+from glasshost.ops.activation import Clamp, activation_name
+from glasshost.ops.base import Numerics, Op
+from glasshost.ops.checks import INDICES, require
+from glasshost.ops.gemm_problem import GemmProblem
+from glasshost.ops.matrices import Matrices, merge_batch_axes
+from glasshost.ops.product_checks import broadcast, result_dtype, result_shape
+from glasshost.ops.sparse_problem import (
+    GatherProblem,
+    GroupedProblem,
+    MaskedProblem,
+    Pool,
+    SegmentedProblem,
+    SparseProblem,
+)
+
+_BLOCK_SIZES = (32, 64, 128)
+
+
+class _SparseProduct(Op):
+    __slots__ = ("a", "activation", "b", "out", "out_dtype")
+
+    def __init__(
+        self, a: Array, b: Array, activation: str | Clamp | None, out: Array, out_dtype: Any
+    ) -> None:
+        self.a, self.b, self.activation = a, b, activation
+        self.out, self.out_dtype = out, out_dtype
+
+    def unpack(self) -> tuple[tuple[Array, ...], Hashable, tuple[float, ...]]:
+        arrays = tuple([getattr(self, name) for name in self.operands])
+        shapes = tuple([x is not None and getattr(x, "shape", None) for x in arrays])
+        clamp = self.activation
+        bounds = (clamp.low, clamp.high) if isinstance(clamp, Clamp) else (0.0, 0.0)
+        return arrays, (shapes, activation_name(clamp), self.out_dtype), (1.0, 0.0, *bounds)
+
+    def _common(
+        self,
+        kind: type[SparseProblem],
+        layouts: Mapping[str, Layout],
+        numerics: Numerics,
+        shape: tuple[int, ...],
+        *,
+        pooled: Iterable[str] = (),
+        steering: Mapping[str, Layout] = {},
+    ) -> dict[str, Any]:
+        """The fields of every `SparseProblem`, once the result's `shape` is known."""
+        first, second = self.operands[:2]
+        floats = {name: x for name, x in layouts.items() if name in (first, second, "bias", "out")}
+        result = Layout.contiguous(shape, result_dtype(floats, first, second, self.out_dtype))
+        if "out" in layouts:
+            result = require(layouts, "out", shape, FLOATS)
+        names = dict(zip(self.operands, kind.operands, strict=True))
+        given = {names[name]: x for name, x in layouts.items()} | {"out": result}
+
+        dense = {name: given[name] for name in ("a", "b", "bias", "out") if name in given}
+        if "bias" in dense:
+            dense["bias"] = _as_row(dense["bias"])
+        dense |= {name: _first_matrix(dense[name]) for name in dense.keys() & pooled}
+        operands = [
+            Matrices.of(name, x, len(shape) - 2) for name, x in (dense | dict(steering)).items()
+        ]
+        batch, operands = merge_batch_axes(shape[:-2], operands)
+        x = {each.name: each for each in operands}
+        bias = replace(x["bias"], rows=shape[-2]) if "bias" in x else None
+        activation = activation_name(self.activation)
+        return {
+            "result": result,
+            "numerics": numerics,
+            "given": tuple((name, given[name]) for name in kind.operands if name in given),
+            "product": GemmProblem(
+                "gemm",
+                result,
+                numerics,
+                batch,
+                x["a"],
+                x["b"],
+                None,
+                bias,
+                x["out"],
+                "one",
+                activation,
+            ),
+            "steering": tuple(x[name] for name in steering),
+        }
+
+
+class MaskedGemm(_SparseProduct):
+    """`a @ b`, where each square block whose mask entry is False counts as zero, and is not read.
+
+    A mask is `[..., rows, columns]` in blocks, rounded up. Batch dimensions broadcast.
+    """
+
+    __slots__ = ("block_size", "mask_a", "mask_b", "mask_out")
+    operands = MaskedProblem.operands
+
+    def __init__(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        block_size: int = 64,
+        mask_out: Array = None,
+        mask_a: Array = None,
+        mask_b: Array = None,
+        out: Array = None,
+        out_dtype: Any = None,
+    ) -> None:
+        super().__init__(a, b, None, out, out_dtype)
+        self.block_size = block_size
+        self.mask_out, self.mask_a, self.mask_b = mask_out, mask_a, mask_b
+
+    def unpack(self) -> tuple[tuple[Array, ...], Hashable, tuple[float, ...]]:
+        arrays, traits, scalars = super().unpack()
+        return arrays, (traits, checks.one_of("block_size", self.block_size, _BLOCK_SIZES)), scalars
+
+    def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> MaskedProblem:
+        size = checks.one_of("block_size", self.block_size, _BLOCK_SIZES)
+        batch, (m, n) = result_shape({x: layouts[x] for x in "ab" if x in layouts}, "b", False)
+        k, masks = layouts["a"].shape[-1], {}
+        for name, sides in (("mask_out", (m, n)), ("mask_a", (m, k)), ("mask_b", (k, n))):
+            if name in layouts:
+                own = layouts[name].shape[:-2]
+                blocks = (-(-side // size) for side in sides)
+                masks[name] = require(layouts, name, (*own, *blocks), ("bool",))
+                batch = broadcast(name, batch, own)
+        common = self._common(MaskedProblem, layouts, numerics, (*batch, m, n), steering=masks)
+        return MaskedProblem("masked_gemm", **common, block_size=size)
+
+
+class GatherGemm(_SparseProduct):
+    """`out[i] = activation(a[a_index[i]] @ b[b_index[i]] + bias[b_index[i]])`.
+
+    An index counts through all of its operand's batch dimensions, and -1 gives zeros. The two
+    broadcast, and an operand without one broadcasts by its own batch dimensions.
+    """
+
+    __slots__ = ("a_index", "b_index", "bias")
+    operands = GatherProblem.operands
+
+    def __init__(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        a_index: Array = None,
+        b_index: Array = None,
+        bias: Array = None,
+        activation: str | Clamp | None = None,
+        out: Array = None,
+        out_dtype: Any = None,
+    ) -> None:
+        super().__init__(a, b, activation, out, out_dtype)
+        self.a_index, self.b_index, self.bias = a_index, b_index, bias
+
+    def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GatherProblem:
+        *_, m, k = checks.require_matrices(layouts, "a")
+        *experts, _, n = checks.require_matrices(layouts, "b")
+        require(layouts, "b", (*experts, k, n), FLOATS)
+        if "bias" in layouts:
+            require(layouts, "bias", (*experts, n), FLOATS)
+
+        batch: tuple[int, ...] = ()
+        steering, pools = {}, {}
+        for name, *others in (("a",), ("b", "bias")):
+            if index := layouts.get(role := f"{name}_index"):
+                require(layouts, role, index.shape, INDICES)
+                steering[role] = replace(
+                    index, shape=(*index.shape, 1, 1), strides=(*index.strides, 0, 0)
+                )
+                pools[name] = _pool({x: layouts[x] for x in (name, *others) if x in layouts})
+            batch = broadcast(
+                role if index else name, batch, index.shape if index else layouts[name].shape[:-2]
+            )
+        pooled = [x.name for pool in pools.values() for x in pool.members]
+        common = self._common(
+            GatherProblem, layouts, numerics, (*batch, m, n), pooled=pooled, steering=steering
+        )
+        return GatherProblem("gather_gemm", **common, a_pool=pools.get("a"), b_pool=pools.get("b"))
+
+
+class GroupedGemm(_SparseProduct):
+    """Rows `offsets[e]:offsets[e + 1]` of `x [T, K]` times `w[e]`, of `w [E, K, N]`.
+
+    `bias` is `[E, N]`. Rows outside all groups give zeros.
+    """
+
+    __slots__ = ("bias", "offsets")
+    operands = ("x", "w", "bias", "offsets", "out")
+
+    # The same slots, under this op's names.
+    x: Array = vars(_SparseProduct)["a"]
+    w: Array = vars(_SparseProduct)["b"]
+
+    def __init__(
+        self,
+        x: Array,
+        w: Array,
+        offsets: Array,
+        *,
+        bias: Array = None,
+        activation: str | Clamp | None = None,
+        out: Array = None,
+        out_dtype: Any = None,
+    ) -> None:
+        super().__init__(x, w, activation, out, out_dtype)
+        self.offsets, self.bias = offsets, bias
+
+    def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GroupedProblem:
+        tokens, k = require(layouts, "x", ("T", "K"), FLOATS).shape
+        experts, _, n = require(layouts, "w", ("E", k, "N"), FLOATS).shape
+        require(layouts, "offsets", (experts + 1,), INDICES)
+        members = {"b": layouts["w"]}
+        if "bias" in layouts:
+            members["bias"] = require(layouts, "bias", (experts, n), FLOATS)
+        common = self._common(GroupedProblem, layouts, numerics, (tokens, n), pooled=members)
+        return GroupedProblem("grouped_gemm", **common, experts=_pool(members))
+
+
+class SegmentedGemm(_SparseProduct):
+    """`out[s] = a[:, i:j] @ b[i:j]` for each row `(i, j)` of `segments [S, 2]`.
+
+    Segments may overlap. One with `j <= i` gives zeros.
+    """
+
+    __slots__ = ("segments",)
+    operands = SegmentedProblem.operands
+
+    def __init__(
+        self, a: Array, b: Array, segments: Array, *, out: Array = None, out_dtype: Any = None
+    ) -> None:
+        super().__init__(a, b, None, out, out_dtype)
+        self.segments = segments
+
+    def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> SegmentedProblem:
+        m, k = require(layouts, "a", ("M", "K"), FLOATS).shape
+        _, n = require(layouts, "b", (k, "N"), FLOATS).shape
+        count, _ = require(layouts, "segments", ("S", 2), INDICES).shape
+        common = self._common(SegmentedProblem, layouts, numerics, (count, m, n))
+        return SegmentedProblem("segmented_gemm", **common)
+
+
+def _as_row(bias: Layout) -> Layout:
+    *batch, length = bias.shape
+    return replace(
+        bias, shape=(*batch, 1, length), strides=(*bias.strides[:-1], 0, bias.strides[-1])
+    )
+
+
+def _first_matrix(x: Layout) -> Layout:
+    """With the alignment that all of them have."""
+    steps = (step * x.itemsize for n, step in zip(x.shape[:-2], x.strides, strict=False) if n > 1)
+    return Layout(x.shape[-2:], x.strides[-2:], x.dtype, alignment_of(x.alignment, *steps))
+
+
+def _pool(layouts: Mapping[str, Layout]) -> Pool:
+    matrices = {name: _as_row(x) if name == "bias" else x for name, x in layouts.items()}
+    batch = next(iter(matrices.values())).shape[:-2]
+    members = [Matrices.of(name, x, len(batch)) for name, x in matrices.items()]
+    batch, members = merge_batch_axes(batch, members)
+    return Pool(batch, tuple(members))
