@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from glasshost.arrays import Array, Layout
 from glasshost.ops import indices
@@ -12,7 +11,8 @@ from glasshost.ops.gemm_problem import GemmProblem
 from glasshost.ops.matrices import Matrices
 
 
-class Pool(NamedTuple):
+@dataclass(frozen=True)
+class Pool:
     """What a flat index picks from: operands with these batch dimensions, which are their own."""
 
     batch: tuple[int, ...]
