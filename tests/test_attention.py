@@ -165,6 +165,15 @@ def test_every_architecture_serves_every_head_size_and_type(arch):
     assert "takes heads of up to 256 elements, not 257" in refused.values()
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86", "gfx942", "gfx950", "applegpu_g15s"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_batch_invariance_pins_where_tiles_of_keys_end(arch, size):
+    with gh.options(batch_invariant=True):
+        ops = [paged_spec(*x, 1024, head_size=size) for x in ((1, 1), (4096, 1), (4, 1024))]
+        tiles = [gh.explain(op, arch=arch).knobs["tile"] for op in ops]
+    assert len({tile.partition("x")[2].partition("/")[0] for tile in tiles}) == 1
+
+
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "applegpu_g15s"])
 def test_growing_lengths_meet_one_set_of_kernels_on_each_path(arch):
     plugin = gh.explain(paged_spec(1, 1, 1), arch=arch).candidate.partition(".")[0]

@@ -16,6 +16,8 @@ from glasshost.kit.library_gemm import (
 from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two
 from glasshost.kit.simt import Simt, is_small
 from glasshost.kit.source import TYPES, Atom, Dialect, TileShape, Type
+from glasshost.kit.sparse import sparse_candidates
+from glasshost.kit.splitk import SplitK
 from glasshost.kit.tiled import Tiled
 from glasshost.kit.write_cache import CacheWriter
 
@@ -34,6 +36,7 @@ __all__ = [
     "Matmul",
     "Path",
     "Simt",
+    "SplitK",
     "TileShape",
     "Tiled",
     "Type",
@@ -47,6 +50,7 @@ __all__ = [
     "library_recipe",
     "library_refusal",
     "next_power_of_two",
+    "sparse_candidates",
     "unified_attention",
     "whole_launch",
 ]

@@ -9,14 +9,13 @@ from typing import Literal
 
 from glasshost.kit.attention_launch import MAX_COUNT, most_keys, split_launches, whole_launch
 from glasshost.kit.attention_tiles import Geometry, choose_geometry
-from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.candidate import KitCandidate, count_setting
 from glasshost.kit.source import Dialect
 from glasshost.plugin import (
     ATTENTION_FEATURES,
     GENERIC,
     SPECIALISED,
     AttentionProblem,
-    Declined,
     Launch,
     Recipe,
     Target,
@@ -28,7 +27,7 @@ PathRule = Callable[[AttentionProblem, Target], Path]
 
 _MAX_HEAD_SIZE = 256
 # Pages, tokens and requests are counted in 32 bits, with a spare strip for each request.
-_MAX_REQUESTS, _MAX_SEGMENTS = 2**22, 2**16
+_MAX_REQUESTS = 2**29
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Cohort:
     # A pure predicate, and the same in words.
     has: Callable[[AttentionProblem], bool]
     description: str
-    # Why its kernels cannot take a problem at all, if they cannot.
+    # What its kernels handle, beside its types; and why else they cannot take a problem at all.
+    features: frozenset[str] = frozenset({"causal", "strided"})
     unsupported: Callable[[AttentionProblem], str | None] = lambda problem: None
 
 
@@ -84,6 +84,8 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
                 return f"has {key}={own}, not {settings[key]}"
         if reason := _beyond_the_kit(problem) or (cohort and cohort.unsupported(problem)):
             return reason
+        if cohort and (unknown := problem.features - cohort.features - {problem.dtype}):
+            return f"does not handle {', '.join(sorted(unknown))}"
         if cohort and not cohort.has(problem):
             return f"is for its cohort: {cohort.description}"
         if (path := self._path_for(problem, target, settings)) != self.path:
@@ -119,7 +121,7 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
         if self.path == "2d":
             return Recipe(self.name, problem, (self.whole(g),), details=details, knobs=knobs)
-        knobs["segments"] = segments = _segments(settings.get("segments")) or g.segments
+        knobs["segments"] = segments = count_setting(settings, "segments") or g.segments
         steps, scratch = split_launches(self.dialect, g, segments)
         return Recipe(self.name, problem, steps, scratch, details=details, knobs=knobs)
 
@@ -136,11 +138,3 @@ def _beyond_the_kit(p: AttentionProblem) -> str | None:
     if max(counts) > MAX_COUNT or p.requests > _MAX_REQUESTS:
         return "has too many rows, keys, pages or requests to count in 32 bits"
     return None
-
-
-def _segments(text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (text.isascii() and text.isdigit() and len(text) < 9 and 0 < int(text) <= _MAX_SEGMENTS):
-        raise Declined(f"takes from 1 to {_MAX_SEGMENTS} segments, not {text}")
-    return int(text)

@@ -102,6 +102,7 @@ def _tile_config(g: Geometry) -> Config:
         "Tiled": TYPES[g.tiled_dtype],
         "ScoreAtom": g.atoms[0].type,
         "ValueAtom": g.atoms[1].type,
+        "flushes_subnormals": g.atoms[1].flushes_subnormals,
         "Q": rows("q"),
         "KV": rows("k", "v"),
         "Mask": TYPES.get(mask, Type("bool")),

@@ -1,12 +1,14 @@
 """What the candidates that a plugin makes with the kit have in common."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import TypeVar
 
 from glasshost.kit.source import Dialect, Headers
-from glasshost.plugin import GEMM_FEATURES, Candidate, Problem, Target
+from glasshost.plugin import GEMM_FEATURES, Candidate, Declined, Problem, Target
 
 P = TypeVar("P", bound=Problem)
 
@@ -29,6 +31,15 @@ class KitCandidate(Candidate[P]):
 
     def source_hash(self) -> str:
         return _hash(self.dialect.package, self.dialect.headers())
+
+
+def count_setting(settings: Mapping[str, str], key: str) -> int | None:
+    """A selector's number of parts, if it gives one."""
+    if (text := settings.get(key)) is None:
+        return None
+    if not re.fullmatch("[1-9][0-9]{0,3}", text):
+        raise Declined(f"takes from 1 to 9999 {key}, not {text}")
+    return int(text)
 
 
 @cache

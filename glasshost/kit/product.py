@@ -1,9 +1,10 @@
 """The host's side of product.h and epilogue.h, which all the GEMM kernels share."""
 
 import math
+from collections.abc import Iterable
 
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
-from glasshost.plugin import Constant, GemmProblem, Launch, Matrices, Value
+from glasshost.plugin import Argument, Constant, GemmProblem, Launch, Matrices, Value
 
 VECTOR_BYTES = 16
 
@@ -38,23 +39,28 @@ def launch(
     blocks: int,
     threads: int,
     shared_memory: int = 0,
-    extras: tuple[int, ...] = (),
+    arrays: Iterable[Argument] = (),
+    extras: Iterable[int | Argument] = (),
 ) -> Launch:
     """A launch of the kit's kernel `name`.
 
     `config` and `extras` add to what every kernel is told, when it is compiled and when it runs.
+    `arrays` come before the operands. `out` stands in for an operand that is absent.
     """
+    p = problem
+    operands = (Value((x or p.out).name) for x in (p.a, p.b, p.c, p.bias, p.out))
+    numbers = (Constant(x) if isinstance(x, int) else x for x in extras)
     return dialect.launch(
         name,
-        {**_common_config(problem), **config},
-        _arguments(problem, extras),
+        {**common_config(problem), **config},
+        (*arrays, *operands, *product_numbers(p), *numbers),
         blocks=blocks,
         threads=threads,
         shared_memory=shared_memory,
     )
 
 
-def _common_config(p: GemmProblem) -> Config:
+def common_config(p: GemmProblem) -> Config:
     return {
         "In": TYPES[p.dtype],
         "Sum": TYPES[p.sum_dtype],
@@ -70,14 +76,15 @@ def _common_config(p: GemmProblem) -> Config:
     }
 
 
-def _arguments(p: GemmProblem, extras: tuple[int, ...]) -> tuple[Value | Constant, ...]:
-    """`Operands`, then `Product`. `out` stands in for an operand that is absent."""
-    operands = [x or p.out for x in (p.a, p.b, p.c, p.bias, p.out)]
+def product_numbers(p: GemmProblem) -> list[Argument]:
+    """`Product`."""
     numbers = [p.count, *(p.batch or (1,)), p.m, p.n, p.k]
-    for x in operands:
-        numbers += [x.row_stride, x.column_stride, *(x.batch_strides or (0,))]
-    return (
-        *(Value(x.name) for x in operands),
-        *(Value(name, p.epilogue_dtype) for name in p.scalars),
-        *map(Constant, [*numbers, *extras]),
-    )
+    for x in (p.a, p.b, p.c, p.bias, p.out):
+        numbers += strides(x or p.out, len(p.batch))
+    return [*(Value(name, p.epilogue_dtype) for name in p.scalars), *map(Constant, numbers)]
+
+
+def strides(x: Matrices | None, rank: int) -> list[int]:
+    """`Strides`, whose rank is at least 1."""
+    own = (x.row_stride, x.column_stride, *x.batch_strides) if x else ()
+    return [*own, *[0] * (2 + max(rank, 1) - len(own))]

@@ -49,6 +49,7 @@ class Atom:
     # apart: if they run along k, and if they run across it.
     pitches: tuple[int, int]
     sum_bytes: int = 4
+    flushes_subnormals: bool = False
 
 
 class TileShape(NamedTuple):

@@ -1,6 +1,7 @@
 """Choosing a tiled kernel's tile, by shape and device."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from glasshost.kit.product import ceil_div, round_up, run_of
@@ -50,29 +51,31 @@ class Tile:
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 
+    def blocks(self, p: GemmProblem) -> int:
+        return p.count * ceil_div(p.m, self.m) * ceil_div(p.n, self.n)
+
+    def work(self, depth: int) -> float:
+        """One block's time, in no particular unit."""
+        return self.m * self.n * round_up(depth, self.k) / self.speed
+
 
 def choose_tile(
-    p: GemmProblem, target: Target, dialect: Dialect, atom: Atom | None, wanted: str | None
+    p: GemmProblem,
+    target: Target,
+    dialect: Dialect,
+    atom: Atom | None,
+    time: Callable[[Tile], float],
+    wanted: str | None,
 ) -> Tile:
     """The tile that should finish first, or the one whose name is `wanted`."""
-
-    def time(tile: Tile) -> float:
-        blocks = p.count * ceil_div(p.m, tile.m) * ceil_div(p.n, tile.n)
-        return ceil_div(blocks, target.cores) * tile.m * tile.n * round_up(p.k, tile.k) / tile.speed
-
-    tiles = _tiles_that_fit(p, target, dialect, atom)
+    possible = (x for x in _possible_tiles(p, target, dialect, atom) if time(x) < math.inf)
+    # Those whose copies a thread can keep in flight, or else those that come nearest.
+    loads = {tile: _copy_load(p, tile) for tile in possible}
+    bearable = max(1, min(loads.values(), default=1))
+    tiles = [tile for tile, load in loads.items() if load <= bearable]
     if named := [tile for tile in tiles if wanted in (None, str(tile))]:
         return min(named, key=time)
     raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, tiles)) or 'none'}")
-
-
-def _tiles_that_fit(
-    p: GemmProblem, target: Target, dialect: Dialect, atom: Atom | None
-) -> list[Tile]:
-    """Those whose copies a thread can keep in flight, or else those that come nearest."""
-    loads = {tile: _copy_load(p, tile) for tile in _possible_tiles(p, target, dialect, atom)}
-    bearable = max(1, min(loads.values(), default=1))
-    return [tile for tile, load in loads.items() if load <= bearable]
 
 
 def _possible_tiles(

@@ -129,13 +129,14 @@ def _write_every_value(trial: Trial, fp8: str, dtype: str) -> None:
     bits = np.arange(1 << 16, dtype=np.uint16).reshape(64, 4, 256)
     k, v = bits.view(numpy_dtype(dtype)), np.zeros(bits.shape, numpy_dtype(dtype))
     k_cache, v_cache = np.zeros((2, 4, 16, 4, 256), numpy_dtype(fp8))
-    trial.check_caches(WriteCache(k, v, k_cache, v_cache, np.arange(64)))
+    with np.errstate(invalid="ignore"):  # Some are signalling NaNs.
+        trial.check_caches(WriteCache(k, v, k_cache, v_cache, np.arange(64)))
 
 
 def _batch_invariant(
     trial: Trial, others: list[tuple[int, int]], length: int = 4097, **rest: Any
 ) -> None:
-    rest |= {"dtype": "bfloat16", "heads": (2, 1), "head_size": 32}
+    rest = {"dtype": "bfloat16", "heads": (2, 1), "head_size": 32, **rest}
     together = _random(trial, [(1, length), *others], **rest)
     first = {name: getattr(together, name)[:1] for name in ("q", "kv_lens", "block_table")}
     alone = together.replacing({**first, "cu_seqlens_q": together.cu_seqlens_q[:2]})
@@ -209,7 +210,12 @@ def attention_sweeps() -> Iterator[Case]:
         )
     yield case("paged: nothing to do", _nothing_to_do)
     yield case("paged: NaN that counts", _nan_that_counts)
-    fp8_beside: dict[str, Any] = {"others": [(40, 40)], "cache_dtype": FP8[0], "length": 300}
+    fp8_beside: dict[str, Any] = {
+        "others": [(40, 40)],
+        "cache_dtype": FP8[0],
+        "length": 300,
+        "head_size": 128,
+    }
     yield case("paged: batch invariant, FP8", _batch_invariant, **fp8_beside)
     for name, others in (("63 others", [(1, 9 + i) for i in range(63)]), ("a prefill", [(99, 99)])):
         yield case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)

@@ -17,7 +17,7 @@ struct Attention2D {
     const int kv_head = int(worker.block) % params.kv_heads;
     // A causal request's last strips are its longest, so they start first.
     const int index = params.strips - 1 - int(worker.block) / params.kv_heads;
-    const Strip strip = call.strip(index, call.request_of_strip(index, Config::BM), Config::BM);
+    const Strip strip = call.strip(index, call.requests().of_strip(index, Config::BM), Config::BM);
     if (strip.rows <= 0) return;
 
     Softmax softmax(worker.index);

@@ -6,8 +6,7 @@
 // it is read, so a bad one gives a wrong result, but touches no other memory.
 #pragma once
 
-#include "search.h"
-#include "vectors.h"
+#include "groups.h"
 
 namespace glass {
 
@@ -65,53 +64,25 @@ struct AttentionCall {
   AttentionArrays arrays;
   THREAD const AttentionParams& params;
 
-  // Requests -1 and `requests` are the tokens before the first and after the last, with no keys.
-  FUNC int start(int request) const THREAD {
-    const int own = smaller(larger(request, 0), params.requests);
-    const int given =
-        params.is_paged ? params.starts.at(arrays.starts, own).low : own * params.q_len;
-    return request < 0     ? 0
-           : request > own ? params.tokens
-                           : smaller(larger(given, 0), params.tokens);
-  }
-
-  // One spare strip for each request gives every strip a number without a running sum.
-  FUNC int first_strip(int request, int height) const THREAD {
-    return unsigned(start(request) * params.group) / height + request + 1;
-  }
-
-  struct Starts {
-    THREAD const AttentionCall& call;
-    FUNC int at(int request) const THREAD { return call.start(request); }
-  };
-
-  struct FirstStrips {
-    THREAD const AttentionCall& call;
-    int height;
-    FUNC int at(int request) const THREAD { return call.first_strip(request, height); }
-  };
-
-  FUNC int request_of_token(int token) const THREAD {
-    return last_at_most(Starts{*this}, {-1, params.requests + 1}, token);
-  }
-
-  FUNC int request_of_strip(int index, int height) const THREAD {
-    return last_at_most(FirstStrips{*this, height}, {-1, params.requests + 1}, index);
+  // The tokens of no request are groups too, with no keys.
+  FUNC Groups requests() const THREAD {
+    return {arrays.starts, params.starts, params.requests,
+            params.tokens, params.group,  params.q_len};
   }
 
   FUNC Strip strip(int index, int request, int height) const THREAD {
     const int given_keys =
-        !Span{0, params.requests}.has(request) ? 0
+        !requests().has(request) ? 0
         : params.is_paged ? params.kv_lens.at(arrays.kv_lens, request).clamped(params.most_keys)
                           : params.most_keys;
     Strip it;
     it.request = request;
-    const int q_len = larger(start(request + 1) - start(request), 0);
-    it.first_row = (index - first_strip(request, height)) * height;
-    it.rows = smaller(q_len * params.group - it.first_row, height);
+    const Span rows = requests().rows(index, request, height);
+    it.first_row = rows.first;
+    it.rows = smaller(rows.end - rows.first, height);
 
     const int kv_len = it.rows > 0 ? given_keys : 0;
-    it.lag = kv_len - q_len;
+    it.lag = kv_len - rows.end / params.group;
     const Span top = keys_seen(it.lag + it.first_row / params.group, kv_len);
     const Span bottom = keys_seen(it.lag + (it.first_row + it.rows - 1) / params.group, kv_len);
     it.seen = {top.first, bottom.end};
@@ -133,7 +104,8 @@ struct AttentionCall {
 
   // In q or out. Paged, the tokens of all requests are one axis.
   FUNC int64 offset(THREAD const HeadStrides& strides, int request, Query of) const THREAD {
-    return strides.offset(request, (params.is_paged ? start(request) : 0) + of.token, of.head);
+    return strides.offset(request, (params.is_paged ? requests().start(request) : 0) + of.token,
+                          of.head);
   }
 };
 

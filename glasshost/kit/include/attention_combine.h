@@ -92,9 +92,9 @@ struct AttentionCombine {
 
     // The plan was complete before the previous kernel let this one start.
     const Segments segments(call);
-    const int request = call.request_of_token(token), start = call.start(request);
+    const int request = call.requests().of_item(token), start = call.requests().start(request);
     const int row = token * params.group + head % params.group, kv_head = head / params.group;
-    const Span own = segments.of(call.first_strip(request, Config::BM) +
+    const Span own = segments.of(call.requests().first_strip(request, Config::BM) +
                                  (row - start * params.group) / Config::BM);
     GLOBAL const float* records = static_cast<GLOBAL const float*>(arrays.partials) +
                                   segments.record(own.first, Config::BM, row, kv_head);

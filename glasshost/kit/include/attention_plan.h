@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_segments.h"
+#include "running_sum.h"
 
 namespace glass {
 
@@ -29,17 +30,12 @@ struct AttentionPlan {
       const int strip = first + worker.index;
       int64 sum = 0;
       if (strip < params.strips) {
-        const Strip own = call.strip(strip, call.request_of_strip(strip, Config::BM), Config::BM);
+        const Strip own =
+            call.strip(strip, call.requests().of_strip(strip, Config::BM), Config::BM);
         PlanEntry::store(plan + strip, own);
         sum = cost(own.tiles(Config::BN), params);
       }
-      for (int reach = 1;; reach *= 2) {
-        barrier();
-        sums[worker.index] = sum;
-        barrier();
-        if (reach >= count) break;
-        if (worker.index >= reach) sum += sums[worker.index - reach];
-      }
+      sum = running_sum(worker.index, count, sum, sums);
       if (strip < params.strips) plan[strip + 1].place = before + sum;
       before += sums[count - 1];
     }

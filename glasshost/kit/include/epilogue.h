@@ -41,6 +41,12 @@ FUNC typename Config::Out epilogue(Real sum, Real c, Real bias,
   return static_cast<typename Config::Out>(activate<Config::kActivation>(x, scalars));
 }
 
+struct EvenRows {
+  int64 stride;
+
+  FUNC int64 offset(int64 row) const THREAD { return row * stride; }
+};
+
 // One problem's result, for kernels that write it straight from registers.
 template <typename Config>
 struct Output {
@@ -73,9 +79,10 @@ struct Output {
     return out + row * product.out.row + column * product.out.column;
   }
 
-  // Stores the tile whose corner is (top, left), in packs of up to kWidest elements.
-  template <int kWidest, bool kCheckRows, bool kCheckColumns, typename Mma>
-  FUNC void store(THREAD const Mma& mma, int64 top, int64 left) const THREAD {
+  // Stores the tile whose corner is (top, left), in packs of up to kWidest elements. `rows` says
+  // where each row starts.
+  template <int kWidest, bool kCheckRows, bool kCheckColumns, typename Mma, typename Rows>
+  FUNC void store(THREAD const Mma& mma, int64 top, int64 left, Rows rows) const THREAD {
     constexpr int kSize = smaller(kWidest, int(Mma::kRun)), kPacks = Mma::kRuns * Mma::kRun / kSize;
     // A group's loads of c all come before its stores, which could alias them. Beside the widest
     // tile's sums there are registers for only half as many.
@@ -100,7 +107,8 @@ struct Output {
         const int64 row = top + mma.row(sum / Mma::kRun);
         const int64 column = left + mma.column(sum / Mma::kRun) + sum % Mma::kRun;
         if ((!kCheckRows || row < product.m) && (!kCheckColumns || column < product.n)) {
-          store_pack(kSize > 1 ? at(row, 0) + column : at(row, column), results[i]);
+          store_pack(out + rows.offset(row) + column * (kSize > 1 ? 1 : product.out.column),
+                     results[i]);
         }
       }
     }

@@ -25,10 +25,12 @@ struct Transfer {
     words = valid ? load_pack<Words>(reinterpret_cast<GLOBAL const unsigned*>(from)) : Words{};
   }
 
-  FUNC void end(SHARED To* to) const THREAD {
+  // In a swizzled tile the pieces are not neighbours.
+  template <typename Place>
+  FUNC void end(Place place) const THREAD {
     UNROLL
     for (int e = 0; e < kVectorBytes; e += kPiece)
-      store_pack(to + e, Decoder<From, To>::run(&words.at[e / 4]));
+      store_pack(place.at(e), Decoder<From, To>::run(&words.at[e / 4]));
   }
 };
 
@@ -41,7 +43,11 @@ struct Transfer<T, T> {
   FUNC void begin(SHARED T* to, GLOBAL const T* from, bool valid) THREAD {
     copy.begin(to, from, valid);
   }
-  FUNC void end(SHARED T* to) const THREAD { copy.end(to); }
+
+  template <typename Place>
+  FUNC void end(Place place) const THREAD {
+    copy.end(place.at(0));
+  }
 };
 
 // How rows lie in memory: as aligned vectors, not so, or so if their elements prove neighbours.
@@ -58,6 +64,13 @@ struct RowLoader {
   CONST int kAcross = common_power_of_two(kWidth / kRun, 128 / int(kRun * sizeof(To)));
   CONST int kDown = kThreads / kAcross, kPatch = kAcross * kRun;
   CONST int kPatchesDown = (kHeight + kDown - 1) / kDown, kPatchesAlong = kWidth / kPatch;
+
+  struct Place {
+    Matrix tile;
+    int row, column, down, across;
+
+    FUNC SHARED To* at(int e) const THREAD { return tile.at(row, column, down, across + e); }
+  };
 
   GLOBAL const From* source;
   int64 element_stride;
@@ -85,7 +98,8 @@ struct RowLoader {
       UNROLL
       for (int j = 0; j < kPatchesAlong; ++j) {
         const bool is_in_row = kLength == kWidth || column() + j * kPatch < kLength;
-        transfers[i][j].begin(place(tile, i, j), from + j * kPatch, is_row(own[i]) && is_in_row);
+        transfers[i][j].begin(place(tile, i, j).at(0), from + j * kPatch,
+                              is_row(own[i]) && is_in_row);
       }
     }
   }
@@ -117,8 +131,8 @@ struct RowLoader {
 
   FUNC int row() const THREAD { return member / kAcross; }
   FUNC int column() const THREAD { return member % kAcross * kRun; }
-  FUNC SHARED To* place(Matrix tile, int i, int j) const THREAD {
-    return tile.at(row(), column(), i * kDown, j * kPatch);
+  FUNC Place place(Matrix tile, int i, int j) const THREAD {
+    return {tile, row(), column(), i * kDown, j * kPatch};
   }
   FUNC bool takes_part(int i) const THREAD {
     return kHeight % kDown == 0 || row() + i * kDown < kHeight;

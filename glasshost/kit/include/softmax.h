@@ -66,6 +66,8 @@ struct OnlineSoftmax {
   using Scores = RowWiseMma<typename Config::ScoreAtom, Config::BM, Config::BN, Config::kAtomsM, 1>;
   using Sums = RowWiseMma<Atom, Config::BM, Config::kWidth, Config::kAtomsM, Config::kWarpsD>;
   CONST int kRows = Sums::kRows, kSteps = Config::BN / Atom::kK;
+  // Where subnormal operands count as zero, the many small weights of a long request would be lost.
+  CONST float kLift = Config::flushes_subnormals ? 1 << 15 : 1;
   static_assert(Sums::Mma::kThreads == Config::kThreads, "every warp has its place");
 
   struct Weights {
@@ -105,6 +107,8 @@ struct OnlineSoftmax {
       for (int j = 0; j < Scores::kColumns; ++j)
         total[i] += logits.at(i, j) = Weighing<Config>::weight(logits.at(i, j), top);
       UNROLL
+      for (int j = 0; j < Scores::kColumns; ++j) logits.at(i, j) *= kLift;
+      UNROLL
       for (int j = 0; j < Sums::kColumns; ++j) sums.at(i, j) *= decay;
     }
     UNROLL
@@ -135,6 +139,8 @@ struct OnlineSoftmax {
       for (int bit = 1; bit < kWarp; bit *= 2) {
         if (Atom::kRowPeers & bit) total[i] += shuffle(total[i], sums.mma.lane ^ bit);
       }
+      UNROLL
+      for (int j = 0; j < Sums::kColumns; ++j) sums.at(i, j) *= 1 / kLift;
     }
   }
 };

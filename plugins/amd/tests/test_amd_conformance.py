@@ -7,8 +7,9 @@ from glass_amd.architectures import Hip
 from glass_amd.testing import mock_device
 from glasshost import verify
 from glasshost.dispatch import forget_decisions
-from glasshost.testing.helpers import assert_conforms, check_op
+from glasshost.testing.helpers import assert_conforms, check_op, planted_fault
 from glasshost.testing.strategies import products
+from glasshost.verify.paging import paged
 
 CASES = verify.cases(huge=False)
 
@@ -45,3 +46,14 @@ def test_a_launch_too_long_for_one_row_of_the_grid(mi300, monkeypatch):
     forget_decisions()
     a = np.random.default_rng(0).standard_normal((1000, 4, 4)).astype("float32")
     check_op(gh.Gemm(a, a), mi300, "amd.simt")
+
+
+def test_small_float16_weights_stay_normal_where_subnormals_are_flushed():
+    keys = np.where(np.arange(2000) == 0, 0, -11).reshape(-1, 1, 1) * (np.arange(64) == 0)
+    op = paged([(1, 2000)], lambda _: 1, lambda _: keys, lambda _: 1, scale=1)
+    sound = "T(sums[k / kN * kSums + e])"
+    flushing = f"sums[k / kN * kSums + e] < 0x1p-14f ? T(0.0f) : {sound}"
+    with mock_device("gfx90a") as device, planted_fault("atoms.h", sound, flushing):
+        device.trusted = True
+        result = gh.run(op, device=device, candidate="amd:path=2d")
+    np.testing.assert_allclose(result, 1, atol=1e-3)

@@ -49,7 +49,10 @@ class Hip(Dialect):
 
     def attention_atom(self, target: Target, dtype: str) -> Atom | None:
         atom = self.atom(target, dtype)
-        return atom and replace(atom, type=Type(atom.type.replace("Mma", "Chained")))
+        flushes = (target.arch, dtype) == ("gfx90a", "float16")
+        return atom and replace(
+            atom, type=Type(atom.type.replace("Mma", "Chained")), flushes_subnormals=flushes
+        )
 
 
 HIP = Hip()

@@ -11,10 +11,11 @@ from glasshost.kit import (
     unified_attention,
     whole_launch,
 )
-from glasshost.plugin import AttentionProblem, Declined, Launch, Target
+from glasshost.plugin import ATTENTION_FEATURES, AttentionProblem, Declined, Launch, Target
 
 _HEAD_SIZES, _PAGE_SIZES = (64, 128, 256), (16, 32, 64)
-_EXTRAS = frozenset({"window", "sinks", "softcap", "alibi", "mask"})
+_FEATURES = ATTENTION_FEATURES - {"alibi", "mask", "batch_invariant"}
+_EXTRAS = frozenset({"window", "sinks", "softcap"})
 
 
 def select_path(p: AttentionProblem, target: Target) -> Path:
@@ -29,8 +30,6 @@ def _not_native(p: AttentionProblem) -> str | None:
         return f"takes heads of 64, 128 or 256 elements, not {p.head_size}"
     if p.page_size not in (None, *_PAGE_SIZES):
         return f"takes pages of 16, 32 or 64 tokens, not {p.page_size}"
-    if unknown := p.features & {"alibi", "mask", "batch_invariant"}:
-        return f"does not handle {', '.join(sorted(unknown))}"
     return None
 
 
@@ -60,7 +59,9 @@ class DensePipe(AttentionCandidate):
 
     def __init__(self) -> None:
         description = "D = 64 or 128, no FP8, window, sinks or softcap, and 1 or over 768 queries"
-        cohort = Cohort(("gfx942",), ("float16",), in_dense_pipe_cohort, description, _not_native)
+        cohort = Cohort(
+            ("gfx942",), ("float16",), in_dense_pipe_cohort, description, _FEATURES, _not_native
+        )
         super().__init__(
             HIP,
             select_path,
@@ -89,7 +90,12 @@ class D256Decode(AttentionCandidate):
     def __init__(self) -> None:
         description = "D = 256, no FP8, window, sinks or softcap, and one query for each request"
         cohort = Cohort(
-            ("gfx942", "gfx950"), ("bfloat16",), in_d256_decode_cohort, description, _not_native
+            ("gfx942", "gfx950"),
+            ("bfloat16",),
+            in_d256_decode_cohort,
+            description,
+            _FEATURES,
+            _not_native,
         )
         super().__init__(HIP, select_path, "3d", algorithm="d256_decode", cohort=cohort)
 

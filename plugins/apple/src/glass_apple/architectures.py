@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from glasshost.kit import TYPES, Atom, Dialect, TileShape, Type
-from glasshost.plugin import GemmProblem, Problem, Target
+from glasshost.plugin import GemmProblem, Problem, SparseProblem, Target
 
 # M1 and A14: the first with simdgroup_matrix.
 OLDEST_GENERATION = 13
@@ -55,7 +55,8 @@ class Metal(Dialect):
     blocks_per_row = 1 << 20
 
     def refusal(self, problem: Problem) -> str | None:
-        depth = problem.k if isinstance(problem, GemmProblem) else 0
+        product = problem.product if isinstance(problem, SparseProblem) else problem
+        depth = product.k if isinstance(product, GemmProblem) else 0
         fits = max(depth, *problem.result.shape) <= MAX_DIMENSION
         return None if fits else "a dimension does not fit in MLX's 32 bits"
 

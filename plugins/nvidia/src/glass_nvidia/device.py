@@ -27,6 +27,8 @@ from glasshost.plugin import (
 _POOL_KEEPS_BYTES = 1 << 30
 # More shared memory than this has to be asked for, kernel by kernel.
 _DEFAULT_SHARED_MEMORY = 48 * 1024
+# The first driver whose graphs can hold a launch that starts early.
+_OVERLAPS_IN_GRAPHS = 12030
 
 
 def open_device(ordinal: int) -> "CudaDevice | Absent":
@@ -60,6 +62,7 @@ class CudaDevice(GpuDevice):
             cores=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_memory=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
+        self._overlaps_launches = major >= 9 and version >= _OVERLAPS_IN_GRAPHS
 
     @cached_property
     def context(self) -> Any:
@@ -121,7 +124,7 @@ class CudaDevice(GpuDevice):
             cuda.cuLaunchKernelEx,
         )
         thread = threading.local()
-        starts_early = launch.starts_early and capability(self.arch) >= 90
+        starts_early = launch.starts_early and self._overlaps_launches
 
         # The hot path: every line here is a few per cent of a small call.
         def launcher(values: Values, stream: int) -> None:

@@ -1,0 +1,59 @@
+// Sorts a gather's problems by the b that they pick, so that grouped_gemm.h reads each b once.
+//
+// It writes the groups' running totals, and then for each problem in the new order where its a and
+// its result start. Block g places group g, and the last places the padding; so none waits for
+// another, and nothing is atomic.
+#pragma once
+
+#include "pool.h"
+#include "running_sum.h"
+
+namespace glass {
+
+template <typename Config>
+struct GatherSort {
+  struct Arrays {
+    GLOBAL const void* a_index;
+    GLOBAL const void* b_index;
+    GLOBAL void* sorted;
+  };
+  using Params = GatherParams<Config>;
+  CONST int kThreads = Config::kThreads;
+
+  static FUNC int group_of(Arrays arrays, THREAD const Params& params, int problem) {
+    const int a = params.a.of(arrays.a_index, params.product, problem);
+    const int b = params.b.of(arrays.b_index, params.product, problem);
+    return a < 0 || b < 0 ? int(params.b.pool.batch.count) : b;
+  }
+
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
+    THREAD const Product<Config>& product = params.product;
+    const int group = int(worker.block), count = int(product.batch.count);
+    let_next_kernel_start();
+
+    // One sum counts both: the problems of earlier groups in its high half, and ours in its low.
+    int64 own = 0;
+    for (int problem = worker.index; problem < count; problem += kThreads) {
+      const int other = group_of(arrays, params, problem);
+      own += int64(other < group) << 32 | (other == group);
+    }
+    SHARED int64* sums = worker.shared_at<int64>(0);
+    const int rank = int(running_sum(worker.index, kThreads, own, sums) - own);
+    const int64 start = sums[kThreads - 1] >> 32;
+
+    GLOBAL int64* totals = static_cast<GLOBAL int64*>(arrays.sorted);
+    if (worker.index == 0) totals[group] = start;
+    GLOBAL int64* places = totals + params.b.pool.batch.count + 1 + 2 * (start + rank);
+    for (int problem = worker.index, left = int(own); left > 0; problem += kThreads) {
+      if (group_of(arrays, params, problem) != group) continue;
+      const int a = larger(params.a.of(arrays.a_index, product, problem), 0);
+      places[0] = product.batch.offset(problem, product.a) +
+                  params.a.pool.batch.offset(a, params.a.pool.matrices);
+      places[1] = product.batch.offset(problem, product.out);
+      places += 2;
+      --left;
+    }
+  }
+};
+
+}  // namespace glass

@@ -1,0 +1,76 @@
+// Groups of rows, each times its own b. A tile's rows lie within one group.
+#pragma once
+
+#include "groups.h"
+#include "pool.h"
+#include "tile_product.h"
+
+namespace glass {
+
+// The rows of problems in the order of gather_sort.h: each has `height` of them.
+struct SortedRows {
+  GLOBAL const int64* places;
+  unsigned height;
+  int64 stride;
+
+  FUNC int64 offset(int64 row) const THREAD {
+    return places[unsigned(row) / height * int64(2)] + unsigned(row) % height * stride;
+  }
+};
+
+template <typename Config>
+struct GroupedGemm {
+  CONST bool kSorted = Config::A::kGathered;
+
+  // `totals` is the offsets, or all that gather_sort.h wrote.
+  struct Arrays {
+    GLOBAL const void* totals;
+    Operands<Config> operands;
+  };
+
+  struct Params {
+    Product<Config> product;
+    Pool<Config::kPoolRank> experts;
+    Indices totals;
+    int64 items, rows_per_item, strips;
+  };
+
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
+    const int count = int(params.experts.batch.count), height = int(params.rows_per_item);
+    const Groups groups{arrays.totals, params.totals, count, int(params.items), height, 0};
+    Product<Config> product = params.product;
+    TileProduct<Config> tile(worker, product, int(params.strips));
+
+    wait_for_previous_kernel();
+    const int strip = int(tile.row / Config::BM), group = groups.of_strip(strip, Config::BM);
+    const Span rows = groups.rows(strip, group, Config::BM);
+    if (rows.first >= rows.end) return;
+    tile.row = groups.start(group) * height + rows.first;
+    product.m = groups.start(group) * height + rows.end;
+
+    GLOBAL const int64* places = static_cast<GLOBAL const int64*>(arrays.totals) + count + 1;
+    if (kSorted) {
+      const SortedRows a_rows{places, unsigned(height), product.a.row};
+      product.a.row = 0;
+      finish(tile, arrays.operands, params, group, a_rows,
+             SortedRows{places + 1, unsigned(height), product.out.row});
+    } else {
+      finish(tile, arrays.operands, params, group, EvenRows{0}, EvenRows{product.out.row});
+    }
+  }
+
+  template <typename Rows>
+  static FUNC void finish(THREAD const TileProduct<Config>& tile, Operands<Config> operands,
+                          THREAD const Params& params, int group, Rows a_rows, Rows out_rows) {
+    if (group < 0 || group >= params.experts.batch.count) return tile.clear(operands, out_rows);
+    params.experts.pick_b(operands, group);
+    const int k = int(params.product.k);
+    typename TileProduct<Config>::LoaderA a = tile.a_loader(operands.a, 0, k);
+    if (kSorted) a.gather(a_rows, tile.row);
+    typename Config::Mma mma(tile.worker.index);
+    tile.multiply(mma, a, tile.b_loader(operands.b, 0, k), k);
+    tile.store(mma, operands, out_rows);
+  }
+};
+
+}  // namespace glass

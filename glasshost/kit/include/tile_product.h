@@ -1,0 +1,91 @@
+// One tile of a product: the loaders, the MMA and the loop that the tiled kernels wire together.
+#pragma once
+
+#include "block_mma.h"
+#include "epilogue.h"
+#include "main_loop.h"
+#include "plain_mma.h"
+
+namespace glass {
+
+template <typename Config>
+struct TileProduct {
+  using In = typename Config::In;
+  using Mma = typename Config::Mma;
+  using LoaderA = BlockLoader<typename Config::A, Config::BM, Config::BK, Config::kThreads,
+                              !Config::align_M, !Config::align_K>;
+  using LoaderB = BlockLoader<typename Config::B, Config::BN, Config::BK, Config::kThreads,
+                              !Config::align_N, !Config::align_K>;
+  static_assert(Mma::kThreads == Config::kThreads, "every thread multiplies");
+
+  // Blocks go down this many tile rows before moving right, so that they share a and b in L2.
+  CONST int kBand = 8;
+
+  Worker worker;
+  THREAD const Product<Config>& product;
+  // Which of the launch's products this is, and the tile's corner in it.
+  int problem;
+  int64 row, column;
+
+  FUNC TileProduct(Worker whose, THREAD const Product<Config>& whole, int tile_rows = 0) THREAD
+      : worker(whose),
+        product(whole) {
+    if (tile_rows == 0) tile_rows = int(ceil_div<int64>(product.m, Config::BM));
+    const int tile_columns = int(ceil_div<int64>(product.n, Config::BN));
+    const int block = int(worker.block);
+    problem = Config::has_batch ? block / (tile_rows * tile_columns) : 0;
+    const int tile = block - problem * tile_rows * tile_columns;
+    const int top = tile / tile_columns / kBand * kBand;
+    const int height = smaller(int(kBand), tile_rows - top);
+    const int in_band = tile - top * tile_columns;
+    row = int64(top + in_band % height) * Config::BM;
+    column = int64(in_band / height) * Config::BN;
+  }
+
+  // Each takes its operand's first matrix, and reads `depth` along k from `first` on.
+  FUNC LoaderA a_loader(GLOBAL const In* a, int64 first, int depth) const THREAD {
+    a += product.batch.offset(problem, product.a) + row * product.a.row + first * product.a.column;
+    return LoaderA(worker.index, a, product.a.row, product.a.column, product.m - row, depth);
+  }
+
+  FUNC LoaderB b_loader(GLOBAL const In* b, int64 first, int depth) const THREAD {
+    b += product.batch.offset(problem, product.b) + column * product.b.column +
+         first * product.b.row;
+    return LoaderB(worker.index, b, product.b.column, product.b.row, product.n - column, depth);
+  }
+
+  template <typename A, typename B>
+  FUNC void multiply(THREAD Mma& mma, A a, B b, int64 depth) const THREAD {
+    const MainLoop<Config::kStages, Config::BK, A, B> loop{worker};
+    loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
+  }
+
+  FUNC void multiply(THREAD Mma& mma, Operands<Config> x, int64 first, int64 depth) const THREAD {
+    multiply(mma, a_loader(x.a, first, int(depth)), b_loader(x.b, first, int(depth)), depth);
+  }
+
+  template <typename Rows>
+  FUNC void store(THREAD const Mma& mma, Operands<Config> operands, Rows rows) const THREAD {
+    const Output<Config> output(product, operands, problem);
+    output.template store<Config::kOutRun, !Config::align_M, !Config::align_N>(mma, row, column,
+                                                                               rows);
+  }
+
+  FUNC void store(THREAD const Mma& mma, Operands<Config> operands) const THREAD {
+    store(mma, operands, EvenRows{product.out.row});
+  }
+
+  // Zeros, with no epilogue.
+  template <typename Rows>
+  FUNC void clear(Operands<Config> operands, Rows rows) const THREAD {
+    using Zeros = Pack<typename Config::Out, Config::kOutRun>;
+    constexpr unsigned kPacks = Config::BN / Zeros::kSize;
+    const Output<Config> output(product, operands, problem);
+    for (unsigned e = worker.index; e < Config::BM * kPacks; e += Config::kThreads) {
+      const int64 i = row + e / kPacks, j = column + e % kPacks * Zeros::kSize;
+      if (i < product.m && j < product.n) store_pack(output.at(0, j) + rows.offset(i), Zeros{});
+    }
+  }
+};
+
+}  // namespace glass

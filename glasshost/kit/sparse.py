@@ -1,0 +1,225 @@
+"""The candidates for masked, gather, grouped and segmented products."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from glasshost.kit import operand_arguments as pack
+from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.product import ceil_div, common_config, product_numbers, strides
+from glasshost.kit.source import Dialect
+from glasshost.kit.tiles import Tile
+from glasshost.kit.tiling import Tiling, depth_refusal
+from glasshost.plugin import (
+    GENERIC,
+    Argument,
+    Constant,
+    GatherProblem,
+    GemmProblem,
+    GroupedProblem,
+    Launch,
+    Layout,
+    MaskedProblem,
+    Matrices,
+    Pool,
+    Recipe,
+    SegmentedProblem,
+    SparseProblem,
+    Target,
+    Value,
+)
+
+P = TypeVar("P", bound=SparseProblem)
+
+# Rows and groups are counted in 32 bits, with a spare strip for each group.
+_MAX_ROWS, _MAX_GROUPS = 2**30, 2**29
+# A gather is sorted if its problems have fewer rows than this, and its pool is no larger than
+# this: the sort reads every index once for each member.
+_FEW_ROWS, _MAX_SORTED = 64, 4096
+_SORT_THREADS = 256
+_NO_POOL = Pool((), ())
+
+
+class _Sparse(KitCandidate[P]):
+    variants: tuple[str, ...] = ("units=plain",)
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self.ops = frozenset({f"{self.short_name}_gemm"})
+
+    def priority(self, problem: P, target: Target) -> int | str:
+        return depth_refusal(problem.product) or GENERIC
+
+    def _recipe(self, problem: P, tiling: Tiling, *steps: Launch) -> Recipe:
+        details = tiling.details(self.short_name)
+        return Recipe(self.name, problem, steps, details=details, knobs=tiling.knobs)
+
+
+class Masked(_Sparse[MaskedProblem]):
+    short_name = "masked"
+
+    def recipe(self, problem: MaskedProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
+        p, size = problem.product, problem.block_size
+
+        def time(tile: Tile) -> float:
+            straddles = size % tile.m or size % tile.n or size % tile.k
+            return (
+                math.inf if straddles else ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
+            )
+
+        tiling = Tiling.choose(self.dialect, p, target, settings, time)
+        names = ("mask_out", "mask_a", "mask_b")
+        masks = [problem.steered_by(name) for name in names]
+        step = tiling.launch(
+            "masked_gemm",
+            {"kBlock": size, "skips_blocks": any(masks[1:]), "has_batch": True},
+            arrays=pack.addresses(names, problem.layouts),
+            extras=[
+                *(each for x in masks for each in strides(x, len(p.batch))),
+                *(int(x is not None) for x in masks),
+            ],
+        )
+        return self._recipe(problem, tiling, step)
+
+
+class Segmented(_Sparse[SegmentedProblem]):
+    short_name = "segmented"
+
+    def recipe(
+        self, problem: SegmentedProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        p = problem.product
+
+        def time(tile: Tile) -> float:
+            return ceil_div(tile.blocks(p), target.cores) * tile.work(
+                ceil_div(p.k, max(p.count, 1))
+            )
+
+        tiling = Tiling.choose(self.dialect, p, target, settings, time)
+        step = tiling.launch(
+            "segmented_gemm",
+            {"has_batch": True, "align_K": False},
+            arrays=[Value("segments")],
+            extras=pack.indices(problem.layouts, "segments"),
+        )
+        return self._recipe(problem, tiling, step)
+
+
+class Grouped(_Sparse[GroupedProblem]):
+    short_name = "grouped"
+
+    def priority(self, problem: GroupedProblem, target: Target) -> int | str:
+        if problem.product.m > _MAX_ROWS or problem.experts.count > _MAX_GROUPS:
+            return "has too many rows or groups to count in 32 bits"
+        return super().priority(problem, target)
+
+    def recipe(
+        self, problem: GroupedProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        tiling = _tiling_for_groups(
+            self.dialect, problem.product, problem.experts, target, settings
+        )
+        step = _grouped_launch(tiling, problem.experts, "offsets", problem.layouts["offsets"])
+        return self._recipe(problem, tiling, step)
+
+
+class Gather(_Sparse[GatherProblem]):
+    short_name = "gather"
+
+    def priority(self, problem: GatherProblem, target: Target) -> int | str:
+        if any(x.count > _MAX_ROWS for x in (problem.a_pool, problem.b_pool) if x):
+            return "has too many matrices to count in 32 bits"
+        return super().priority(problem, target)
+
+    def recipe(self, problem: GatherProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
+        p, pools = problem.product, (problem.a_pool or _NO_POOL, problem.b_pool or _NO_POOL)
+        rank = max(1, *(len(x.batch) for x in pools))
+        arrays = pack.addresses(("a_index", "b_index"), problem.layouts)
+        choices = []
+        for index, pool in zip(map(problem.steered_by, ("a_index", "b_index")), pools, strict=True):
+            words = index.itemsize // 4 if index else 0
+            choices += [words, *strides(index, len(p.batch)), *_pool_numbers(pool, rank)]
+
+        if not (problem.b_pool and (rows := _as_rows(p, problem.b_pool))):
+            tiling = Tiling.choose(self.dialect, p, target, settings)
+            config = {"kPoolRank": rank, "has_batch": True}
+            step = tiling.launch("gather_gemm", config, arrays=arrays, extras=choices)
+            return self._recipe(problem, tiling, step)
+
+        experts = problem.b_pool
+        sort = self.dialect.launch(
+            "gather_sort",
+            {"Real": common_config(p)["Real"], "kRank": max(len(p.batch), 1), "kPoolRank": rank},
+            (*arrays, Value("sorted"), *product_numbers(p), *map(Constant, choices)),
+            blocks=experts.count + 1,
+            threads=_SORT_THREADS,
+            shared_memory=8 * _SORT_THREADS,
+        )
+        tiling = _tiling_for_groups(self.dialect, rows, experts, target, settings)
+        totals = Layout.contiguous((experts.count + 1,), "int64")
+        grouped = _grouped_launch(tiling, experts, "sorted", totals, rows_per_item=p.m)
+        return Recipe(
+            self.name,
+            problem,
+            (sort, replace(grouped, starts_early=True)),
+            {"sorted": totals.nbytes + 16 * p.count},
+            details=tiling.details("sorted"),
+            knobs=tiling.knobs,
+        )
+
+
+def sparse_candidates(dialect: Dialect) -> list[KitCandidate[Any]]:
+    return [Masked(dialect), Gather(dialect), Grouped(dialect), Segmented(dialect)]
+
+
+def _as_rows(p: GemmProblem, experts: Pool) -> GemmProblem | None:
+    """All the problems as one tall product, if sorting them would save reading `b` again."""
+    if not (0 < p.m < _FEW_ROWS and experts.count <= min(p.count, _MAX_SORTED)):
+        return None
+
+    def tall(x: Matrices) -> Matrices:
+        return replace(x, rows=p.count * p.m, batch_strides=(), alignment=x.line_alignment)
+
+    rows = replace(p.map_outputs(tall), batch=(), a=tall(p.a), b=replace(p.b, batch_strides=()))
+    return None if rows.a.column_major or rows.m > _MAX_ROWS else rows
+
+
+def _tiling_for_groups(
+    dialect: Dialect, p: GemmProblem, experts: Pool, target: Target, settings: Mapping[str, str]
+) -> Tiling:
+    groups = max(min(experts.count, p.m), 1)
+
+    def time(tile: Tile) -> float:
+        # A group's last strip is half full on average; but few rows seldom need a second.
+        strips = max(p.m / tile.m + groups / 2, groups)
+        return math.ceil(strips * ceil_div(p.n, tile.n) / target.cores) * tile.work(p.k)
+
+    return Tiling.choose(dialect, p, target, settings, time)
+
+
+def _grouped_launch(
+    tiling: Tiling, experts: Pool, name: str, totals: Layout, rows_per_item: int | None = None
+) -> Launch:
+    """With `rows_per_item`, on what gather_sort.h wrote."""
+    p, tile, rank = tiling.product, tiling.tile, max(len(experts.batch), 1)
+    strips, height = p.m // tile.m + experts.count + 2, rows_per_item or 1
+    extras: Iterable[int | Argument] = (
+        *_pool_numbers(experts, rank),
+        *pack.indices({name: totals}, name),
+        *(p.m // height, height, strips),
+    )
+    return tiling.launch(
+        "grouped_gemm",
+        {"kPoolRank": rank, "align_M": False},
+        strips * ceil_div(p.n, tile.n),
+        arrays=[Value(name)],
+        extras=extras,
+        is_gathered=rows_per_item is not None,
+    )
+
+
+def _pool_numbers(pool: Pool, rank: int) -> list[int]:
+    matrices, bias, *_ = *pool.members, None, None
+    sizes = (*pool.batch, *[1] * rank)[:rank]
+    return [pool.count, *sizes, *strides(matrices, rank), *strides(bias, rank)]

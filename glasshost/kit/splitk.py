@@ -1,0 +1,77 @@
+"""`<plugin>.splitk`: a deep product with a small result, summed in stretches of k."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from glasshost.arrays.dtypes import ITEMSIZE
+from glasshost.kit.candidate import KitCandidate, count_setting
+from glasshost.kit.product import ceil_div, launch
+from glasshost.kit.tiling import Tiling, depth_refusal
+from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Launch, Matrices, Recipe, Target
+
+_SHALLOWEST, _DEEP = 256, 8192
+# The result's tiles of this side that leave most of a device idle, for each core.
+_SIDE, _FEW_TILES = 64, 0.25
+_RESIDENT_BLOCKS = 2
+# A stretch has at least this many tiles, or filling its pipeline would be most of its time.
+_LEAST_TILES = 4
+_SUM_THREADS, _TEAM = 256, 16
+
+
+class SplitK(KitCandidate[GemmProblem]):
+    short_name = "splitk"
+    ops = frozenset({"gemm"})
+    # Where the stretches end follows the sizes.
+    features = GEMM_FEATURES - {"batch_invariant"}
+
+    def priority(self, problem: GemmProblem, target: Target) -> int | str:
+        p = problem
+        if p.has_no_products or p.k < _SHALLOWEST:
+            return f"splits a k of at least {_SHALLOWEST}"
+        tiles = p.count * ceil_div(p.m, _SIDE) * ceil_div(p.n, _SIDE)
+        is_at_home = p.k >= _DEEP and tiles <= max(_FEW_TILES * target.cores, 1)
+        return depth_refusal(p) or (GENERIC - 2 if is_at_home else GENERIC + 3)
+
+    def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
+        p = problem.with_row_major_out()
+
+        sums = Matrices("sums", p.sum_dtype, p.m, p.n, p.n, 1, (0,) * len(p.batch))
+        bare = replace(p, c=None, bias=None, out=sums, alpha="one", activation=None)
+        # Splitting fills the device whatever the tile, so only its waste and its speed count.
+        tiling = Tiling.choose(
+            self.dialect, bare, target, settings, lambda x: x.blocks(p) * x.work(p.k)
+        )
+        tile = tiling.tile
+        depth = ceil_div(p.k, tile.k)
+        best = min(_RESIDENT_BLOCKS * target.cores // tile.blocks(p), depth // _LEAST_TILES)
+        stretch = ceil_div(depth, count_setting(settings, "splits") or max(best, 2))
+        splits = ceil_div(depth, stretch)
+
+        partials = tiling.launch(
+            "splitk_gemm",
+            {"has_batch": True},
+            tile.blocks(p) * splits,
+            extras=(splits, stretch * tile.k),
+        )
+        return Recipe(
+            self.name,
+            problem,
+            (partials, self._sum(replace(p, a=sums, b=sums), splits)),
+            {"sums": p.count * splits * p.m * p.n * ITEMSIZE[p.sum_dtype]},
+            details=tiling.details("splitk"),
+            knobs={**tiling.knobs, "splits": splits},
+        )
+
+    def _sum(self, p: GemmProblem, splits: int) -> Launch:
+        team = _TEAM if splits > _TEAM else 1
+        step = launch(
+            self.dialect,
+            "splitk_sum",
+            p,
+            {"kTeam": team, "kResident": 4},
+            blocks=ceil_div(p.count * p.m * p.n * team, _SUM_THREADS),
+            threads=_SUM_THREADS,
+            shared_memory=_SUM_THREADS * p.a.itemsize,
+            extras=(splits,),
+        )
+        return replace(step, starts_early=True)

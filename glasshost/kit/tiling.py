@@ -1,0 +1,111 @@
+"""The host's side of tile_product.h, which every tiled kernel is wired from."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from glasshost.kit.product import VECTOR_BYTES, ceil_div, launch, run_of
+from glasshost.kit.source import TYPES, Atom, Config, Dialect, Type
+from glasshost.kit.tiles import Tile, choose_tile
+from glasshost.plugin import Argument, GemmProblem, Launch, Matrices, Target
+
+# The kernels count along k in 32 bits, and run a few tiles past the end.
+_MAX_DEPTH = 2**31 - 2**12
+
+
+def depth_refusal(p: GemmProblem) -> str | None:
+    return "k does not fit in 32 bits" if p.k > _MAX_DEPTH else None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    dialect: Dialect
+    product: GemmProblem
+    atom: Atom | None
+    tile: Tile
+
+    @classmethod
+    def choose(
+        cls,
+        dialect: Dialect,
+        p: GemmProblem,
+        target: Target,
+        settings: Mapping[str, str],
+        time: Callable[[Tile], float] | None = None,
+    ) -> "Tiling":
+        """The tile with the least `time`, by default the dense product's. Infinity bars one."""
+
+        def dense_time(tile: Tile) -> float:
+            return ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
+
+        atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
+        tile = choose_tile(p, target, dialect, atom, time or dense_time, settings.get("tile"))
+        return cls(dialect, p, atom, tile)
+
+    @property
+    def knobs(self) -> dict[str, object]:
+        return {"tile": str(self.tile), "threads": self.tile.threads, "stages": self.tile.stages}
+
+    def details(self, algorithm: str) -> dict[str, object]:
+        return {"algorithm": algorithm, "units": "matrix" if self.atom else "plain"}
+
+    def launch(
+        self,
+        name: str,
+        config: Config,
+        blocks: int | None = None,
+        *,
+        arrays: Iterable[Argument] = (),
+        extras: Iterable[int | Argument] = (),
+        is_gathered: bool = False,
+    ) -> Launch:
+        """By default with one block for each tile of the dense product."""
+        p, tile = self.product, self.tile
+        common: Config = {
+            "BM": tile.m,
+            "BN": tile.n,
+            "BK": tile.k,
+            "kStages": tile.stages,
+            "Mma": _block_mma(tile, self.atom) if self.atom else _plain_mma(tile, p),
+            "A": self._loader(p.a, is_gathered),
+            "B": self._loader(p.b.T, False),
+            "kOutRun": 1 if p.out.column_major else run_of(p.out),
+            "has_batch": bool(p.batch),
+            "align_M": p.m % tile.m == 0,
+            "align_N": p.n % tile.n == 0,
+            "align_K": p.k % tile.k == 0,
+        }
+        return launch(
+            self.dialect,
+            name,
+            p,
+            {**common, **config},
+            blocks=tile.blocks(p) if blocks is None else blocks,
+            threads=tile.threads,
+            shared_memory=tile.shared_memory,
+            arrays=arrays,
+            extras=extras,
+        )
+
+    def _loader(self, x: Matrices, is_gathered: bool) -> Config:
+        return {
+            "T": TYPES[x.dtype],
+            "kColumnMajor": x.column_major,
+            "kRun": run_of(x),
+            # Plain units read across k one line at a time, which has no conflicts to begin with.
+            "kSwizzled": bool(self.atom) or not x.column_major,
+            "kGathered": is_gathered,
+        }
+
+
+def _block_mma(tile: Tile, atom: Atom) -> Type:
+    atoms = f"{tile.part_m // atom.m}, {tile.part_n // atom.n}"
+    return Type(f"BlockMma<{atom.type}, {tile.m}, {tile.n}, {atoms}>")
+
+
+def _plain_mma(tile: Tile, p: GemmProblem) -> Type:
+    shares = []
+    for x, side, part in ((p.a, tile.m, tile.part_m), (p.b.T, tile.n, tile.part_n)):
+        run = math.gcd(part, VECTOR_BYTES // x.itemsize) if x.column_major else 1
+        shares.append(f"Share<{side}, {part}, {run}>")
+    return Type(f"PlainMma<{TYPES[p.sum_dtype]}, {', '.join(shares)}>")
