@@ -6,23 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from glasshost.cpu import attention
+from glasshost.cpu import attention, sparse
 from glasshost.cpu.gemm import gemm_recipe
 from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem
 from glasshost.plugin import GENERIC, Candidate, Device, Frame, Launcher, Recipe, Target, Values
 
 # Each op's function, and the name of its algorithm.
-_ON_HEADS: dict[str, tuple[Callable[[Any, attention.Arguments], None], str]] = {
+_FUNCTIONS: dict[str, tuple[Callable[[Any, attention.Arguments], None], str]] = {
     "attention": (attention.attend, "tiled"),
     "paged_attention": (attention.attend, "tiled"),
     "write_cache": (attention.write_cache, "scatter"),
+    "masked_gemm": (sparse.masked, "by_block"),
+    "gather_gemm": (sparse.gather, "by_expert"),
+    "grouped_gemm": (sparse.grouped, "by_expert"),
+    "segmented_gemm": (sparse.segmented, "by_segment"),
 }
 
 
 class Numpy(Candidate[Any]):
     name = "cpu.numpy"
     platform = "cpu"
-    ops = frozenset({"gemm", "gemv", *_ON_HEADS})
+    ops = frozenset({"gemm", "gemv", *_FUNCTIONS})
     features = GEMM_FEATURES | ATTENTION_FEATURES
 
     def priority(self, problem: Any, target: Target) -> int | str:
@@ -31,8 +35,9 @@ class Numpy(Candidate[Any]):
     def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
         if isinstance(problem, GemmProblem):
             return gemm_recipe(self.name, problem)
-        function, algorithm = _ON_HEADS[problem.op]
-        copies = ("inputs: copied to float32, a part at a time",)
+        function, algorithm = _FUNCTIONS[problem.op]
+        wide = "float64" if problem.dtype == "float64" else "float32"
+        copies = (f"inputs: copied to {wide}, a part at a time",)
         details = {"algorithm": algorithm}
         return Recipe(self.name, problem, (_Call(function),), details=details, copies=copies)
 

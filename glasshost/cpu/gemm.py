@@ -42,25 +42,19 @@ class _Multiply:
         ]
         scalars = [frame.index(name) for name in ("alpha", "beta", "low", "high")]
 
-        def multiply(values: Values, stream: int) -> None:
+        def launch(values: Values, stream: int) -> None:
             arrays = [x[0].view(values[x[1]]) if x else None for x in operands]
             with np.errstate(all="ignore"):
                 self._compute(*arrays, *(values[index] for index in scalars))
 
-        return multiply
+        return launch
 
     def _compute(self, *arguments: Any) -> None:
         a, b, c, bias, out, alpha, beta, low, high = arguments
         p = self.problem
         sum_dtype, real = numpy_dtype(p.sum_dtype), numpy_dtype(p.epilogue_dtype)
         sums = out if self.sums_in_place else np.empty(out.shape, sum_dtype)
-        a, b = (x.astype(sum_dtype, copy=False) for x in (a, b))
-        if p.k == 0:
-            sums[...] = 0
-        elif p.numerics.batch_invariant:
-            _multiply_in_order(a, b, sums)
-        else:
-            np.matmul(a, b, out=sums)
+        multiply(a, b, sums, in_order=p.numerics.batch_invariant)
 
         x = sums.astype(real, copy=False)
         if p.alpha != "one":
@@ -73,6 +67,17 @@ class _Multiply:
             activate(x, p.activation, low, high)
         if x is not out:
             store(out, x)
+
+
+def multiply(a: NDArray[Any], b: NDArray[Any], sums: NDArray[Any], *, in_order: bool) -> None:
+    """`sums = a @ b`, in the type of `sums`."""
+    a, b = (x.astype(sums.dtype, copy=False) for x in (a, b))
+    if a.shape[-1] == 0:
+        sums[...] = 0
+    elif in_order:
+        _multiply_in_order(a, b, sums)
+    else:
+        np.matmul(a, b, out=sums)
 
 
 def _multiply_in_order(a: NDArray[Any], b: NDArray[Any], sums: NDArray[Any]) -> None:

@@ -7,7 +7,7 @@ from glasshost.ops.base import Numerics, Op, Problem
 from glasshost.ops.gemm import Gemm, Gemv
 from glasshost.ops.gemm_problem import GEMM_FEATURES, GemmProblem
 from glasshost.ops.matrices import Matrices
-from glasshost.ops.sparse import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
+from glasshost.ops.sparse import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm, SparseProduct
 from glasshost.ops.write_cache import WriteCache
 
 __all__ = [
@@ -27,5 +27,6 @@ __all__ = [
     "PagedAttention",
     "Problem",
     "SegmentedGemm",
+    "SparseProduct",
     "WriteCache",
 ]

@@ -26,7 +26,9 @@ from glasshost.ops.sparse_problem import (
 _BLOCK_SIZES = (32, 64, 128)
 
 
-class _SparseProduct(Op):
+class SparseProduct(Op):
+    """A product that masks or indices steer."""
+
     __slots__ = ("a", "activation", "b", "out", "out_dtype")
 
     def __init__(
@@ -93,7 +95,7 @@ class _SparseProduct(Op):
         }
 
 
-class MaskedGemm(_SparseProduct):
+class MaskedGemm(SparseProduct):
     """`a @ b`, where each square block whose mask entry is False counts as zero, and is not read.
 
     A mask is `[..., rows, columns]` in blocks, rounded up. Batch dimensions broadcast.
@@ -136,7 +138,7 @@ class MaskedGemm(_SparseProduct):
         return MaskedProblem("masked_gemm", **common, block_size=size)
 
 
-class GatherGemm(_SparseProduct):
+class GatherGemm(SparseProduct):
     """`out[i] = activation(a[a_index[i]] @ b[b_index[i]] + bias[b_index[i]])`.
 
     An index counts through all of its operand's batch dimensions, and -1 gives zeros. The two
@@ -187,7 +189,7 @@ class GatherGemm(_SparseProduct):
         return GatherProblem("gather_gemm", **common, a_pool=pools.get("a"), b_pool=pools.get("b"))
 
 
-class GroupedGemm(_SparseProduct):
+class GroupedGemm(SparseProduct):
     """Rows `offsets[e]:offsets[e + 1]` of `x [T, K]` times `w[e]`, of `w [E, K, N]`.
 
     `bias` is `[E, N]`. Rows outside all groups give zeros.
@@ -197,8 +199,8 @@ class GroupedGemm(_SparseProduct):
     operands = ("x", "w", "bias", "offsets", "out")
 
     # The same slots, under this op's names.
-    x: Array = vars(_SparseProduct)["a"]
-    w: Array = vars(_SparseProduct)["b"]
+    x: Array = vars(SparseProduct)["a"]
+    w: Array = vars(SparseProduct)["b"]
 
     def __init__(
         self,
@@ -225,7 +227,7 @@ class GroupedGemm(_SparseProduct):
         return GroupedProblem("grouped_gemm", **common, experts=_pool(members))
 
 
-class SegmentedGemm(_SparseProduct):
+class SegmentedGemm(SparseProduct):
     """`out[s] = a[:, i:j] @ b[i:j]` for each row `(i, j)` of `segments [S, 2]`.
 
     Segments may overlap. One with `j <= i` gives zeros.
