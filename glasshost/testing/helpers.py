@@ -15,8 +15,9 @@ from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
 from glasshost.kit import Dialect
 from glasshost.kit.source import Headers
-from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
+from glasshost.ops import Gemm, Gemv, Op, PagedAttention, WriteCache
 from glasshost.plugin import Device, Launch
+from glasshost.verify.trial import Checkable
 
 
 def assert_conforms(report: verify.Report) -> None:
@@ -33,9 +34,7 @@ def assert_conforms(report: verify.Report) -> None:
         raise AssertionError("\n".join(failures + idle))
 
 
-def check_op(
-    op: Gemm | Gemv | Attention | PagedAttention, device: str | Device, candidate: str | None = None
-) -> None:
+def check_op(op: Checkable, device: str | Device, candidate: str | None = None) -> None:
     """Hold one op on NumPy arrays to the contract."""
     case = verify.Case("one op", lambda trial: trial.check(op))
     with on_trial():

@@ -16,6 +16,9 @@ from glasshost.verify.attention_examples import attention_examples
 from glasshost.verify.attention_sweeps import attention_sweeps
 from glasshost.verify.dense_examples import dense_examples
 from glasshost.verify.dense_sweeps import dense_sweeps
+from glasshost.verify.sparse_examples import sparse_examples
+from glasshost.verify.sparse_sweeps import sparse_sweeps
+from glasshost.verify.split_k_sweeps import split_k_sweeps
 from glasshost.verify.trial import FUNCTIONAL_LIBRARIES, LIBRARIES, Case, Inexpressible, Trial
 
 AUTOMATIC = "automatic"
@@ -60,8 +63,16 @@ class Report:
 
 
 def cases(*, huge: bool = True) -> list[Case]:
-    every = (*dense_examples(), *dense_sweeps(), *attention_examples(), *attention_sweeps())
-    return [case for case in every if huge or not case.huge]
+    sources = (
+        dense_examples,
+        dense_sweeps,
+        attention_examples,
+        attention_sweeps,
+        split_k_sweeps,
+        sparse_examples,
+        sparse_sweeps,
+    )
+    return [case for source in sources for case in source() if huge or not case.huge]
 
 
 def check(

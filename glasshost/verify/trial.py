@@ -16,15 +16,19 @@ from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import options, run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.errors import OpError, UnsupportedError
-from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, WriteCache
+from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, SparseProduct, WriteCache
 from glasshost.plugin import Device, FunctionalDevice
 from glasshost.verify.attention_oracle import attention_reference, cache_references
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare, reference
+from glasshost.verify.sparse_oracle import sparse_reference
 
 # Whose arrays the suite can run on. "numpy" is copied by `device=`; the others live on the device.
 LIBRARIES = ("glasshost", "numpy", "torch", "cupy")
 # Those on a functional device. The others would take its memory for the host's, and test the CPU.
 FUNCTIONAL_LIBRARIES = ("glasshost", "numpy", "mlx")
+
+# The ops that have a reference and one result.
+Checkable = Gemm | Gemv | SparseProduct | Attention | PagedAttention
 
 _GUARD_ELEMENTS = 64
 
@@ -55,7 +59,7 @@ class Trial:
 
     def check(
         self,
-        op: Gemm | Gemv | Attention | PagedAttention,
+        op: Checkable,
         *,
         exact: bool = False,
         equals: Any = None,
@@ -68,6 +72,9 @@ class Trial:
         (result,) = self._run_mirrored(op)
         if isinstance(op, Gemm | Gemv):
             expected, dtype = reference(op), op.out_dtype or op.a.dtype
+        elif isinstance(op, SparseProduct):
+            expected = sparse_reference(op)
+            dtype = op.out_dtype or (op.a if op.out is None else op.out).dtype
         else:
             expected, dtype = attention_reference(op), (op.q if op.out is None else op.out).dtype
         compare(result, expected, exact=exact)
@@ -76,8 +83,8 @@ class Trial:
         if equals is not None:
             stated = np.broadcast_to(np.asarray(equals, np.float64), result.shape)
             compare(result, Reference(stated, np.zeros(result.shape)))
-        guarded = op if op.out is not None else op.replacing({"out": _guarded(result)})
-        if self._run_mirrored(guarded)[0].tobytes() != result.tobytes():
+        again = op if op.out is not None else op.replacing({"out": guarded(result)})
+        if self._run_mirrored(again)[0].tobytes() != result.tobytes():
             raise Mismatch("the same call gave other bits the second time, into an `out` of NaNs")
         return result
 
@@ -154,7 +161,7 @@ class Trial:
         lazy = op.replacing({name: lend(x, *view_of(x, name)).array for name, x in arrays.items()})
         if "out" in arrays:
             lazy.out = None
-            if isinstance(op, Gemm | Gemv):
+            if isinstance(op, Gemm | Gemv | SparseProduct):
                 lazy.out_dtype = op.out.dtype
             elif op.out.dtype != op.q.dtype:
                 raise Inexpressible("without `out`, attention gives q's type")
@@ -187,7 +194,8 @@ class Trial:
         return results
 
 
-def _guarded(like: Values) -> Values:
+def guarded(like: Values) -> Values:
+    """An `out` of NaNs, with more on either side."""
     buffer = np.full(like.size + 2 * _GUARD_ELEMENTS, np.nan, like.dtype)
     return buffer[_GUARD_ELEMENTS : _GUARD_ELEMENTS + like.size].reshape(like.shape)
 

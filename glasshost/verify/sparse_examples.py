@@ -1,0 +1,182 @@
+"""Steered products with known answers, and with bad indices.
+
+Most are bfloat16 at the sweeps' N and K, so that they share the sweeps' kernels.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from glasshost.arrays import DeviceArray, Layout
+from glasshost.arrays.device_array import empty
+from glasshost.arrays.dtypes import numpy_dtype
+from glasshost.dispatch import find_device, options, to_device
+from glasshost.errors import DeviceError
+from glasshost.ops import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm, SparseProduct
+from glasshost.verify.oracle import Mismatch, Values
+from glasshost.verify.sparse_operands import gathered, grouped, masked, poisoned, segmented
+from glasshost.verify.sparse_sweeps import DEPTH, FEW, WIDTH
+from glasshost.verify.trial import Case, Inexpressible, Trial, guarded
+
+_MOST, _LEAST = 2**31 - 1, -(2**31)
+
+
+def _ones(shape: tuple[int, ...]) -> Values:
+    return np.ones(shape, numpy_dtype("bfloat16"))
+
+
+def _int32(values: Any) -> Values:
+    return np.array(values, np.int32)
+
+
+def _masked_33(trial: Trial) -> None:
+    op = MaskedGemm(_ones((33, 33)), _ones((33, 33)), block_size=32)
+    op.mask_a, op.mask_b, op.mask_out = np.array(
+        [[[1, 0], [1, 1]], [[1, 0], [1, 1]], [[1, 1], [1, 1]]], bool
+    )
+    trial.check(poisoned(op), equals=np.repeat([[32, 0], [33, 1]], (32, 1), 0).repeat((32, 1), 1))
+    op.mask_out[1, 0] = False
+    trial.check(op, equals=np.repeat([[32, 0], [0, 1]], (32, 1), 0).repeat((32, 1), 1))
+    # This block counts for one block of the result, and must not reach the one beside it.
+    op.a[32, 0], op.mask_out[1, 0] = np.inf, True
+    trial.check(op, equals=np.repeat([[32, 0], [np.inf, 1]], (32, 1), 0).repeat((32, 1), 1))
+
+
+def _gather_from_a_slice(trial: Trial) -> None:
+    rows = _ones((2, 64))
+    rows[1] = 2
+    x = np.ndarray((2, 1, 64), rows.dtype, rows, 0, (128, 2, 2))
+    op = GatherGemm(x, _ones((4, 64, 256))[..., :128], b_index=_int32([3, 3]))
+    trial.check(op, equals=[[[64]], [[128]]])
+
+
+def _empty_groups(trial: Trial) -> None:
+    w = _ones((4, 8, 8)).cumsum(axis=0)
+    op = GroupedGemm(_ones((5, 8)), w, _int32([0, 0, 3, 3, 5]))
+    trial.check(op, equals=[[16], [16], [16], [32], [32]])
+    for row in (0, 2, 5):
+        trial.check(op.replacing({"offsets": _int32([row] * 5)}), equals=0)
+
+
+def _masked_empty(trial: Trial) -> None:
+    masks: dict[str, tuple[int, ...]] = {"mask_a": (), "mask_b": (), "mask_out": ()}
+    for sides in ((40, 40, 0), (0, 40, 40), (40, 0, 40)):
+        trial.check(masked(_ones, sides, 32, masks), equals=0)
+    trial.check(masked(_ones, (40, 40, 40), 32, {"mask_a": (0,)}))
+
+
+def _gather_empty(trial: Trial) -> None:
+    op = gathered(_ones, (1, 8, 0), (3,), (2,), b_index=[1, -1, 0], bias=True, activation="relu")
+    trial.check(op, equals=[[[1]], [[0]], [[1]]])
+    trial.check(gathered(_ones, (1, WIDTH, DEPTH), (2,), (0,), b_index=[-1, -1]), equals=0)
+    trial.check(gathered(_ones, (1, 8, 8), (), (2,), b_index=[]))
+    for sides in ((0, 8, 8), (1, 0, 8)):
+        trial.check(gathered(_ones, sides, (), (2,), b_index=[1, 0]))
+
+
+def _grouped_empty(trial: Trial) -> None:
+    op = grouped(_ones, (1, 0, 1), 8, 0, padding=(1, 1), bias=True, activation="relu")
+    trial.check(op, equals=[[0], [1], [1], [0]])
+    trial.check(grouped(_ones, (), WIDTH, DEPTH, padding=(2, 3)), equals=0)
+    trial.check(grouped(_ones, (0, 0), 8, 8))
+    trial.check(grouped(_ones, (1, 2), 0, 8))
+
+
+def _segmented_empty(trial: Trial) -> None:
+    op = segmented(_ones, (40, WIDTH, DEPTH), [(0, 0), (DEPTH, DEPTH), (9, 2), (3, 8)])
+    trial.check(op, equals=np.reshape([0, 0, 0, 5], (4, 1, 1)))
+    trial.check(segmented(_ones, (8, 8, 0), [(0, 0)]), equals=0)
+    trial.check(segmented(_ones, (8, 8, 8), []))
+    for sides in ((0, 8, 8), (8, 0, 8)):
+        trial.check(segmented(_ones, sides, [(0, 8)]))
+
+
+def _spoil(trial: Trial, op: SparseProduct, spoilt: Mapping[str, Sequence[Any]]) -> None:
+    """After a good call, so that the bad ones find it cached."""
+    out = guarded(trial.check(op))
+    for name, variants in spoilt.items():
+        for values in variants:
+            bad = op.replacing({name: np.array(values, op.arrays()[name].dtype), "out": out})
+            with options(checked=True), trial.rejects(name):
+                trial.check(bad)
+            trial.survives(bad)
+
+
+def _gather_bad(trial: Trial) -> None:
+    wild = [_MOST, _LEAST, 1 << 20, -2]
+    # With more experts than entries, there is no sorting by expert.
+    for experts in (2, 5):
+        op = gathered(_ones, (1, WIDTH, DEPTH), (3,), (experts,), [2, 0, 1, 2], [1, 0, -1, 1])
+        _spoil(trial, op, {"a_index": [[0, 0, 0, 3], wild], "b_index": [[experts, 0, 0, 0], wild]})
+    op = gathered(_ones, (1, WIDTH, DEPTH), (3,), (2,), [2, 0], [1, 0], index_dtype="int64")
+    # Their low halves are valid.
+    _spoil(trial, op, {"a_index": [[2**32, 0]], "b_index": [[0, 1 - 2**32], [2**63 - 1, -(2**63)]]})
+
+
+def _grouped_bad(trial: Trial) -> None:
+    tokens = sum(FEW)
+    rest = [tokens] * (len(FEW) - 1)
+    offsets = [
+        [0, *rest, tokens + 1],
+        [-1, *rest, tokens],
+        [tokens * (i % 2) for i in range(len(FEW) + 1)],
+        [(_LEAST, _MOST)[i % 2] for i in range(len(FEW) + 1)],
+    ]
+    _spoil(trial, grouped(_ones, FEW, WIDTH, DEPTH), {"offsets": offsets})
+    op = grouped(_ones, FEW, WIDTH, DEPTH, index_dtype="int64")
+    _spoil(trial, op, {"offsets": [[0, *rest, 2**32 + tokens], [-(2**63), *rest, 2**63 - 1]]})
+
+
+def _segmented_bad(trial: Trial) -> None:
+    op = segmented(_ones, (40, WIDTH, DEPTH), [(0, 8), (8, DEPTH)])
+    segments = [[[0, 8], [8, DEPTH + 1]], [[-1, 8], [8, 9]], [[_LEAST, _MOST], [_MOST, _LEAST]]]
+    _spoil(trial, op, {"segments": segments})
+
+
+def _far_apart(trial: Trial, shape: tuple[int, ...]) -> DeviceArray:
+    """Along its first axis, slices 2^30 elements apart that hold 1, 2 and 3."""
+    strides = (2**30, *Layout.contiguous(shape[1:], "float16").strides)
+    try:
+        x = empty(find_device(trial.home), Layout(shape, strides, "float16"))
+    except DeviceError as error:
+        raise Inexpressible(str(error)) from None
+    for i in range(3):
+        x[i].copy_from(np.float16(i + 1))
+    return x
+
+
+def _past_32_bits(trial: Trial, op: SparseProduct, far: str, expected: list[int]) -> None:
+    arrays = {name: to_device(x, trial.home) for name, x in op.arrays().items()}
+    arrays[far] = _far_apart(trial, arrays[far].shape)
+    result = trial.run(op.replacing({name: trial.convert(x) for name, x in arrays.items()}))
+    if not (expected == result.reshape(3, -1).T).all():
+        raise Mismatch(f"got {result.reshape(3, -1)[:, 0].tolist()}; expected {expected}")
+
+
+def sparse_examples() -> Iterator[Case]:
+    for kind, name, check in (
+        ("masked", "sides of 33", _masked_33),
+        ("masked", "empty shapes", _masked_empty),
+        ("gather", "from a slice of the weights", _gather_from_a_slice),
+        ("gather", "empty shapes", _gather_empty),
+        ("gather", "bad indices", _gather_bad),
+        ("grouped", "empty groups", _empty_groups),
+        ("grouped", "empty shapes", _grouped_empty),
+        ("grouped", "bad offsets", _grouped_bad),
+        ("segmented", "empty segments and shapes", _segmented_empty),
+        ("segmented", "bad segments", _segmented_bad),
+    ):
+        yield Case(f"{kind}: {name}", check, op=f"{kind}_gemm")
+
+    ones = partial(np.ones, dtype=np.float16)
+    x, w, steps = ones((3, 8)), ones((3, 8, 8)), _int32([[0, 1], [1, 2], [2, 3]])
+    for kind, op, far, expected in (
+        ("masked", MaskedGemm(x, w[0], mask_a=np.ones((1, 1), bool)), "a", [8, 16, 24]),
+        ("gather", GatherGemm(x[:1], w, b_index=_int32([2, 0, 1])), "b", [24, 8, 16]),
+        ("grouped", GroupedGemm(x, w, _int32([0, 1, 1, 3])), "w", [8, 24, 24]),
+        ("segmented", SegmentedGemm(ones((8, 3)), x, steps), "b", [1, 2, 3]),
+    ):
+        bound = partial(_past_32_bits, op=op, far=far, expected=expected)
+        yield Case(f"{kind}: offsets past 2^31", bound, huge=True, op=f"{kind}_gemm")

@@ -1,0 +1,51 @@
+"""Dense products with a small result and a long K, which kernels split and then add up."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from glasshost.arrays.dtypes import numpy_dtype
+from glasshost.ops import Gemm
+from glasshost.verify.dense_sweeps import Size
+from glasshost.verify.layouts import transposed
+from glasshost.verify.trial import Case, Trial
+
+
+def _sums(trial: Trial, size: Size, dtype: str, flipped: str = "") -> None:
+    for make, exact in ((trial.normal, False), (trial.integers, True)):
+        op = size.op(make, dtype)
+        trial.check(op.replacing({x: transposed(op.arrays()[x]) for x in flipped}), exact=exact)
+
+
+def _wide_partial_sums(trial: Trial, size: Size, dtype: str) -> None:
+    """The halves nearly cancel, and each alone needs more than 16 bits or overflows them."""
+    op = size.op(lambda shape, dtype: trial.integers(shape, "float32") + 9, dtype)
+    half = size.k // 2
+    op.a[:, half:], op.b[half:] = -op.a[:, :half][:, ::-1], op.b[:half][::-1]
+    op.a[:, -1] += 1
+    a, b = (x.astype(numpy_dtype(dtype)) for x in (op.a, op.b))
+    trial.check(Gemm(a, b), exact=True, equals=b[-1])
+
+
+def _epilogue(trial: Trial, size: Size, dtype: str, in_place: bool = False) -> None:
+    """Applied to each part, any of these would change the result."""
+    c, bias = trial.integers(size.result, dtype), trial.integers(size.result[-1:], dtype)
+    op = size.op(trial.integers, dtype, c=c, alpha=0.25, beta=3, bias=bias, activation="relu")
+    op.out = c if in_place else transposed(np.full_like(c, np.nan))
+    trial.check(op, exact=True)
+
+
+def split_k_sweeps() -> Iterator[Case]:
+    for title, check, size, dtype, huge in (
+        ("sums", _sums, Size((), 5, 7, 301), "float32", False),
+        ("b transposed", partial(_sums, flipped="b"), Size((), 1, 40, 7168), "float16", False),
+        ("a transposed", partial(_sums, flipped="a"), Size((), 72, 40, 1100), "bfloat16", False),
+        ("sums", _sums, Size((3, 2), 9, 24, 1000), "bfloat16", False),
+        ("wide partial sums", _wide_partial_sums, Size((), 9, 24, 2056), "bfloat16", False),
+        ("wide partial sums", _wide_partial_sums, Size((), 3, 8, 20008), "float16", False),
+        ("one epilogue", _epilogue, Size((2,), 17, 19, 2051), "float32", False),
+        ("out is c", partial(_epilogue, in_place=True), Size((), 9, 24, 1544), "bfloat16", False),
+        ("one epilogue", _epilogue, Size((), 33, 40, 300_008), "bfloat16", True),
+    ):
+        yield Case(f"long k, {title}: {size} {dtype}", partial(check, size=size, dtype=dtype), huge)
