@@ -117,9 +117,10 @@ class Grouped(_Sparse[GroupedProblem]):
     def recipe(
         self, problem: GroupedProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
-        tiling = _tiling_for_groups(
-            self.dialect, problem.product, problem.experts, target, settings
-        )
+        p = problem.product
+        if p.a.column_major:  # A group may start at any row, and so inside a vector.
+            p = replace(p, a=replace(p.a, alignment=p.a.itemsize))
+        tiling = _tiling_for_groups(self.dialect, p, problem.experts, target, settings)
         step = _grouped_launch(tiling, problem.experts, "offsets", problem.layouts["offsets"])
         return self._recipe(problem, tiling, step)
 

@@ -61,7 +61,7 @@ struct Output {
   FUNC Output(THREAD const Product<Config>& whole, Operands<Config> operands, int64 problem) THREAD
       : product(whole),
         c(operands.c + whole.batch.offset(problem, whole.c)),
-        bias(operands.bias),
+        bias(operands.bias + whole.batch.offset(problem, whole.bias)),
         out(operands.out + whole.batch.offset(problem, whole.out)) {}
 
   FUNC Out finish(Real sum, int64 row, int64 column) const THREAD {

@@ -68,7 +68,7 @@ struct GroupedGemm {
     typename TileProduct<Config>::LoaderA a = tile.a_loader(operands.a, 0, k);
     if (kSorted) a.gather(a_rows, tile.row);
     typename Config::Mma mma(tile.worker.index);
-    tile.multiply(mma, a, tile.b_loader(operands.b, 0, k), k);
+    tile.multiply_with(mma, a, tile.b_loader(operands.b, 0, k), k);
     tile.store(mma, operands, out_rows);
   }
 };

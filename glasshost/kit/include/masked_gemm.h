@@ -88,7 +88,7 @@ struct MaskedGemm {
       UNROLL_BY(8)
       for (int block = 0; block < blocks.count; ++block) depth += blocks.has(block) * kBlock;
       const int k = int(product.k);
-      tile.multiply(
+      tile.multiply_with(
           mma, Skipping<typename Tile::LoaderA>{tile.a_loader(arrays.operands.a, 0, k), blocks, 0},
           Skipping<typename Tile::LoaderB>{tile.b_loader(arrays.operands.b, 0, k), blocks, 0},
           depth);

@@ -55,13 +55,13 @@ struct TileProduct {
   }
 
   template <typename A, typename B>
-  FUNC void multiply(THREAD Mma& mma, A a, B b, int64 depth) const THREAD {
+  FUNC void multiply_with(THREAD Mma& mma, A a, B b, int64 depth) const THREAD {
     const MainLoop<Config::kStages, Config::BK, A, B> loop{worker};
     loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
   }
 
   FUNC void multiply(THREAD Mma& mma, Operands<Config> x, int64 first, int64 depth) const THREAD {
-    multiply(mma, a_loader(x.a, first, int(depth)), b_loader(x.b, first, int(depth)), depth);
+    multiply_with(mma, a_loader(x.a, first, int(depth)), b_loader(x.b, first, int(depth)), depth);
   }
 
   template <typename Rows>

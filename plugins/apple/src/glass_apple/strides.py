@@ -39,7 +39,7 @@ class LazyStrides:
                 sources[word] = self._operands.index(name), axis
         self._sources = as_words(sources.tobytes())
         self._function = _define(len(self._operands))
-        self._compile([lazy[name].dtype for name in self._operands])
+        self._test([lazy[name].dtype for name in self._operands])
 
     def patched(self, numbers: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
         """`arrays` are the very ones that the launch gets."""
@@ -47,16 +47,19 @@ class LazyStrides:
             return numbers
         return self._add([arrays[name] for name in self._operands], self._sources, numbers)
 
-    def _compile(self, dtypes: Sequence[mx.Dtype]) -> None:
-        """As for any kernel, while another candidate can still be chosen."""
-        zeros = as_words(bytes(128))
+    def _test(self, dtypes: Sequence[mx.Dtype]) -> None:
+        """On a known answer, while another candidate can still be chosen."""
+        sources = np.full((8, 2), -1, np.int64)
+        sources[2], sources[5] = (0, 0), (len(dtypes) - 1, 1)
         try:
             with mlx_errors:
-                mx.eval(self._add([zeros.astype(x) for x in dtypes], zeros, zeros[:8]))
+                transposed = [mx.arange(12).astype(x).reshape(4, 3).T for x in dtypes]
+                numbers = mx.arange(10, 18, dtype=mx.int64)
+                words = self._add(transposed, as_words(sources.tobytes()), numbers).tolist()
         except DeviceError as error:
-            raise Declined(
-                f"Metal could not compile the kernel that finds strides: {error}"
-            ) from None
+            raise Declined(f"the kernel that finds strides failed: {error}") from None
+        if words != [10, 11, 1, 13, 14, 3, 16, 17]:
+            raise Declined(f"the kernel that finds strides got a known answer wrong: {words}")
 
     def _add(self, arrays: Sequence[mx.array], sources: mx.array, numbers: mx.array) -> mx.array:
         results: list[mx.array] = self._function(
@@ -72,7 +75,9 @@ class LazyStrides:
 def _define(arrays: int) -> Any:
     names = [f"input{i}" for i in range(arrays)]
     # MLX binds an input's strides if the source mentions them.
-    choices = " ".join(f"array == {i} ? {name}_strides[axis] :" for i, name in enumerate(names))
+    choices = " ".join(
+        f"array == {i} ? int64_t({name}_strides[axis]) :" for i, name in enumerate(names)
+    )
     body = Template(files(__package__).joinpath("strides.metal.in").read_text("utf-8"))
     return mx.fast.metal_kernel(
         name=f"strides_of_{arrays}",
