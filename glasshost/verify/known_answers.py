@@ -1,14 +1,16 @@
 """The test of a first use: a miniature of the user's problem that runs the same kernels."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import product
 
 from glasshost.errors import UnsupportedError
 from glasshost.ops import GemmProblem
-from glasshost.plugin import Device, Recipe
+from glasshost.plugin import Device, Recipe, SparseProblem
 from glasshost.verify.attention_miniature import attention_miniatures
 from glasshost.verify.gemm_miniature import gemm_miniatures
 from glasshost.verify.oracle import Mismatch
+from glasshost.verify.sparse_miniature import check_sparse_miniature
 from glasshost.verify.trial import Case, Trial
 
 
@@ -28,6 +30,8 @@ def first_use_fault(recipe: Recipe, device: Device) -> str | None:
 def _attempts(recipe: Recipe) -> Iterable[tuple[Callable[[Trial], None], str]]:
     if isinstance(recipe.problem, GemmProblem):
         return product(gemm_miniatures(recipe.problem), _selectors(recipe))
+    if isinstance(recipe.problem, SparseProblem):
+        return product([partial(check_sparse_miniature, recipe.problem)], _selectors(recipe))
     # Here the lengths decide the path, so another size comes before a looser selector.
     checks = attention_miniatures(recipe.problem)
     return ((check, selector) for selector in _selectors(recipe) for check in checks)

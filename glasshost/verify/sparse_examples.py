@@ -151,7 +151,7 @@ def _past_32_bits(trial: Trial, op: SparseProduct, far: str, expected: list[int]
     arrays = {name: to_device(x, trial.home) for name, x in op.arrays().items()}
     arrays[far] = _far_apart(trial, arrays[far].shape)
     result = trial.run(op.replacing({name: trial.convert(x) for name, x in arrays.items()}))
-    if not (expected == result.reshape(3, -1).T).all():
+    if not np.equal(result.reshape(3, -1).T, expected).all():
         raise Mismatch(f"got {result.reshape(3, -1)[:, 0].tolist()}; expected {expected}")
 
 

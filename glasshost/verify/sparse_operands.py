@@ -45,10 +45,15 @@ def poisoned(op: MaskedGemm) -> MaskedGemm:
     for mask, lacking in ((op.mask_a, -1), (op.mask_b, -3), (op.mask_out, -2)):
         if mask is not None:
             used &= np.expand_dims(mask, lacking)
-    for x, blocks in ((op.a, used.any(-1)), (op.b, used.any(-3))):
+    for x, across in ((op.a, -1), (op.b, -3)):
+        blocks = np.asarray(used.any(across))
         own = (1,) * (blocks.ndim - x.ndim) + x.shape[:-2]
-        blocks = blocks.any(tuple(axis for axis, count in enumerate(own) if count == 1))
-        elements = blocks.repeat(size, -2).repeat(size, -1)[..., : x.shape[-2], : x.shape[-1]]
+        shared = tuple(axis for axis, count in enumerate(own) if count == 1)
+        elements = (
+            np.any(blocks, shared)
+            .repeat(size, -2)
+            .repeat(size, -1)[..., : x.shape[-2], : x.shape[-1]]
+        )
         x[~elements.reshape(x.shape)] = np.nan
     return op
 

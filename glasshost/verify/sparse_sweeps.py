@@ -40,7 +40,7 @@ class _Sweep(NamedTuple):
     layouts: Mapping[str, _Layout] = {}
     huge: bool = False
 
-    def __call__(self, trial: Trial) -> None:
+    def check(self, trial: Trial) -> None:
         for make, are_integers in ((trial.normal, False), (trial.integers, True)):
             op = self.build(partial(make, dtype=self.dtype))
             exact = are_integers and op.activation not in ("gelu", "gelu_tanh", "swish")
@@ -99,7 +99,7 @@ def _gather_sweeps() -> Iterator[_Sweep]:
     def of(m: int, *operands: Any, n: int = WIDTH, k: int = DEPTH, **rest: Any) -> Any:
         return lambda make: gathered(make, (m, n, k), *operands, **rest)
 
-    fused = {"bias": True, "activation": "relu"}
+    fused: dict[str, Any] = {"bias": True, "activation": "relu"}
     top_2 = _scattered(300, 5).reshape(150, 2)
     yield _Sweep("many rows on few experts", "bfloat16", of(1, (150, 1), (5,), None, top_2))
     yield _Sweep(
@@ -248,5 +248,5 @@ def sparse_sweeps() -> Iterator[Case]:
     ):
         op = f"{kind}_gemm"
         for sweep in sweeps():
-            yield Case(f"{kind}: {sweep.title}, {sweep.dtype}", sweep, sweep.huge, op)
+            yield Case(f"{kind}: {sweep.title}, {sweep.dtype}", sweep.check, sweep.huge, op)
         yield Case(f"{kind}: batch invariant", partial(_batch_invariant, rows=rows), op=op)
