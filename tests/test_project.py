@@ -137,7 +137,7 @@ def test_every_public_name_and_hook_is_documented():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/attention.md", "docs/dispatch.md"]
+    "page", ["README.md", "docs/api.md", "docs/attention.md", "docs/dispatch.md", "docs/sparse.md"]
 )
 def test_the_docs_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
