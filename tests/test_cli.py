@@ -87,6 +87,40 @@ def test_explain_attention_sizes_the_cache(glasshost):
     assert explain.call_args.args[0].k_cache.shape == (9, 48, 32, 128)
 
 
+@pytest.mark.parametrize(
+    ("flags", "shapes"),
+    [
+        ("masked 70x5x130", {"a": (70, 130), "b": (130, 5), "mask_out": (2, 1)}),
+        (
+            "masked 70x5x130 --batch 2 --block-size 32 --mask-a --mask-b",
+            {"a": (2, 70, 130), "b": (2, 130, 5), "mask_a": (2, 3, 5), "mask_b": (2, 5, 1)},
+        ),
+        ("gather 3x4x5 --batch 6", {"a": (6, 3, 5), "b": (8, 5, 4), "b_index": (6,)}),
+        (
+            "gather 3x4x5 --batch 6 --experts 2 --a-count 7 --bias",
+            {"a": (7, 3, 5), "b": (2, 5, 4), "bias": (2, 4), "a_index": (6,), "b_index": (6,)},
+        ),
+        (
+            "grouped 3x4x5 --experts 2 --bias",
+            {"x": (3, 5), "w": (2, 5, 4), "bias": (2, 4), "offsets": (3,)},
+        ),
+        ("segmented 3x4x5 --segments 6", {"a": (3, 5), "b": (5, 4), "segments": (6, 2)}),
+    ],
+)
+def test_explain_shapes_the_sparse_products(glasshost, flags, shapes):
+    with mock.patch.object(gh, "explain", wraps=gh.explain) as explain:
+        assert glasshost(f"explain {flags} --device cpu")[0] == 0
+    assert {name: x.shape for name, x in explain.call_args.args[0].arrays().items()} == shapes
+
+
+@pytest.mark.parametrize("op", ["masked", "gather", "grouped", "segmented"])
+def test_explain_passes_flags_on_to_the_sparse_products(glasshost, op):
+    flags = "--dtype bf16 --out-dtype fp32 --transpose-b --device cpu --json"
+    problem = json.loads(glasshost(f"explain {op} 3x4x5 {flags}")[1])["problem"]
+    assert problem.startswith(f"{op}_gemm 3x4x5")
+    assert problem.endswith("bfloat16, mixed_types, strided")
+
+
 def test_explain_exits_with_1_when_nothing_would_run(glasshost):
     status, text, _ = glasshost("explain gemm 99x99x99 --arch sm_90 --candidate nvidia.simt")
     assert status == 1
@@ -106,6 +140,10 @@ def test_explain_exits_with_1_when_nothing_would_run(glasshost):
         ("explain gemm 3x3x3 --no-causal", "--no-causal: does not apply to gemm"),
         ("explain gemm 3x3x3 --window 0", "--window: does not apply to gemm"),
         ("explain gemv 3x3 --transpose-b", "--transpose-b: does not apply to gemv"),
+        ("explain grouped 3x3", "expected TxNxK"),
+        ("explain grouped 3x3x3 --batch 2", "--batch: does not apply to grouped"),
+        ("explain masked 3x3x3 --block-size 48", "block_size: "),
+        ("explain segmented 3x3x3 --bias", "--bias: does not apply to segmented"),
         ("explain gemm 3x3x3 --dtype float8", "unsupported type float8"),
         ("explain gemm 3x3x3 --arch sm_90 --device cpu", "not both"),
         ("check --device cpu --candidate nvidia", "has none named"),

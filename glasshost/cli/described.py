@@ -69,6 +69,104 @@ def _gemv(
     )
 
 
+def _masked(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int | None = None,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    block_size: int = 64,
+    mask_out: bool = False,
+    mask_a: bool = False,
+    mask_b: bool = False,
+) -> Op:
+    def mask(*sides: int) -> Layout:
+        return _batched(batch, "bool", *(-(-side // block_size) for side in sides))
+
+    return gh.MaskedGemm(
+        _batched(batch, dtype, m, k, transposed=transpose_a),
+        _batched(batch, dtype, k, n, transposed=transpose_b),
+        block_size=block_size,
+        mask_out=mask(m, n) if mask_out or not (mask_a or mask_b) else None,
+        mask_a=mask(m, k) if mask_a else None,
+        mask_b=mask(k, n) if mask_b else None,
+        out_dtype=out_dtype,
+    )
+
+
+def _gather(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int = 1,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+    experts: int = 8,
+    a_count: int | None = None,
+) -> Op:
+    index = gh.spec((batch,), "int32")
+    return gh.GatherGemm(
+        _batched(a_count or batch, dtype, m, k, transposed=transpose_a),
+        _batched(experts, dtype, k, n, transposed=transpose_b),
+        a_index=index if a_count else None,
+        b_index=index,
+        bias=gh.spec((experts, n), dtype) if bias else None,
+        activation=activation,
+        out_dtype=out_dtype,
+    )
+
+
+def _grouped(
+    tokens: int,
+    n: int,
+    k: int,
+    *,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+    experts: int = 8,
+) -> Op:
+    return gh.GroupedGemm(
+        _batched(None, dtype, tokens, k, transposed=transpose_a),
+        _batched(experts, dtype, k, n, transposed=transpose_b),
+        gh.spec((experts + 1,), "int32"),
+        bias=gh.spec((experts, n), dtype) if bias else None,
+        activation=activation,
+        out_dtype=out_dtype,
+    )
+
+
+def _segmented(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: str = "float32",
+    out_dtype: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    segments: int = 8,
+) -> Op:
+    return gh.SegmentedGemm(
+        _batched(None, dtype, m, k, transposed=transpose_a),
+        _batched(None, dtype, k, n, transposed=transpose_b),
+        gh.spec((segments, 2), "int32"),
+        out_dtype=out_dtype,
+    )
+
+
 def _attention(
     q_len: int,
     kv_len: int,
@@ -124,5 +222,9 @@ def _attention(
 OPS = {
     "gemm": Described("MxNxK", _gemm),
     "gemv": Described("MxN", _gemv),
+    "masked": Described("MxNxK", _masked),
+    "gather": Described("MxNxK", _gather),
+    "grouped": Described("TxNxK", _grouped),
+    "segmented": Described("MxNxK", _segmented),
     "attention": Described("LqxLk", _attention),
 }

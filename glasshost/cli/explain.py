@@ -21,6 +21,10 @@ def _product(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Products")
 
 
+def _sparse(text: str, *names: str, least: int | None = None) -> Any:
+    return typer.Option(*names, help=text, min=least, rich_help_panel="Sparse products")
+
+
 def _attention(text: str, *names: str, least: int | None = None) -> Any:
     return typer.Option(*names, help=text, min=least, rich_help_panel="Attention")
 
@@ -43,6 +47,15 @@ def explain(
     c: Annotated[bool | None, _product("Add a matrix c.", "--c")] = None,
     bias: Annotated[bool | None, _product("Add a bias.", "--bias")] = None,
     activation: Annotated[str | None, _product("relu, gelu, gelu_tanh or swish.")] = None,
+    block_size: Annotated[int | None, _sparse("32, 64 or 128. Default: 64.", least=1)] = None,
+    mask_out: Annotated[
+        bool | None, _sparse("Mask the result. Default: if nothing else is.", "--mask-out")
+    ] = None,
+    mask_a: Annotated[bool | None, _sparse("Mask a.", "--mask-a")] = None,
+    mask_b: Annotated[bool | None, _sparse("Mask b.", "--mask-b")] = None,
+    experts: Annotated[int | None, _sparse("How many matrices b has. Default: 8.", least=1)] = None,
+    a_count: Annotated[int | None, _sparse("Gather a too, from this many.", least=1)] = None,
+    segments: Annotated[int | None, _sparse("How many segments. Default: 8.", least=0)] = None,
     heads: Annotated[int | None, _attention("Query heads. Default: 32.", least=1)] = None,
     kv_heads: Annotated[int | None, _attention("Default: as many as --heads.", least=1)] = None,
     head_size: Annotated[int | None, _attention("Default: 128.", least=1)] = None,
