@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from glasshost.bench.sampling import Sparse, dense_samples, spread
 from glasshost.dispatch import run, to_device
 from glasshost.ops import Gemm, Gemv, PagedAttention
 from glasshost.verify import Mismatch, compare, reference
 from glasshost.verify.attention_oracle import attention_reference
 
-Checkable = Gemm | Gemv | PagedAttention
+Checkable = Gemm | Gemv | Sparse | PagedAttention
 
 _PRODUCT_ROWS = 48
 _REQUESTS, _QUERIES = 3, 8
@@ -22,13 +23,15 @@ def check(op: Checkable, candidate: str | None = None) -> None:
     op.out.fill_(torch.nan)
     if isinstance(op, PagedAttention):
         _check_attention(op, candidate)
-    else:
+    elif isinstance(op, Gemm | Gemv):
         _check_product(op, candidate)
+    else:
+        _check_sparse(op, candidate)
 
 
 def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
     run(op, candidate=candidate)
-    picks = _spread(len(op.out), _PRODUCT_ROWS)
+    picks = spread(len(op.out), _PRODUCT_ROWS)
     is_batched = op.a.ndim > 2
     follows_out = {"a", "c", "out"} | ({op.operands[1]} if is_batched else set())
     sample = {
@@ -38,13 +41,20 @@ def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
     compare(sample["out"], reference(op.replacing(sample)))
 
 
+def _check_sparse(op: Sparse, candidate: str | None) -> None:
+    run(op, candidate=candidate)
+    _require_written(op.out)
+    for sample in dense_samples(op):
+        on_host = sample.replacing({name: _on_host(x) for name, x in sample.arrays().items()})
+        compare(on_host.out, reference(on_host))
+
+
 def _check_attention(op: PagedAttention, candidate: str | None) -> None:
     # At the usual scale a long request averages so many values that its result is no larger than
     # the error allowed. The scale is a run-time argument, so the kernels stay the same.
     sharper = op.replacing({"scale": 2 * (op.scale or op.q.shape[-1] ** -0.5)})
     run(sharper, candidate=candidate)
-    if op.out.isnan().any():
-        raise Mismatch("the result has NaNs, or was not all written")
+    _require_written(op.out)
     for sample in _attention_samples(sharper):
         compare(sample.out, attention_reference(sample))
 
@@ -52,11 +62,11 @@ def _check_attention(op: PagedAttention, candidate: str | None) -> None:
 def _attention_samples(op: PagedAttention) -> Iterator[PagedAttention]:
     """Each is a few queries of one head of one request, as an op of its own on the host."""
     starts, kv_lens = op.cu_seqlens_q.tolist(), op.kv_lens.tolist()
-    requests, heads = _spread(len(kv_lens), _REQUESTS), op.q.shape[1]
-    for number, from_last in zip(requests, _spread(heads, _REQUESTS) * _REQUESTS, strict=False):
+    requests, heads = spread(len(kv_lens), _REQUESTS), op.q.shape[1]
+    for number, from_last in zip(requests, spread(heads, _REQUESTS) * _REQUESTS, strict=False):
         rows = range(starts[number], starts[number + 1])
         # Causal queries see the same keys when the later queries and their keys are cut off.
-        for last in _spread(len(rows), 3) if op.causal else [len(rows) - 1]:
+        for last in spread(len(rows), 3) if op.causal else [len(rows) - 1]:
             kept, kv_len = rows[: last + 1][-_QUERIES:], kv_lens[number] - len(rows) + last + 1
             yield _one_head(op, number, kept, kv_len, heads - 1 - from_last)
 
@@ -83,9 +93,9 @@ def _one_head(
     return op.replacing({name: _on_host(x) for name, x in (arrays | indices).items()})
 
 
-def _spread(length: int, count: int) -> list[int]:
-    """Up to `count` indices, evenly apart, with both ends among them."""
-    return sorted({(length - 1) * i // (count - 1) for i in range(count)})
+def _require_written(out: Any) -> None:
+    if out.isnan().any():
+        raise Mismatch("the result has NaNs, or was not all written")
 
 
 def _on_host(x: Any) -> Any:

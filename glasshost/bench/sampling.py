@@ -1,0 +1,73 @@
+"""Parts of a sparse product that has run, each as a small `Gemm` whose `out` is that part."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from glasshost.ops import GatherGemm, Gemm, GroupedGemm, MaskedGemm, SegmentedGemm
+
+Sparse = MaskedGemm | GatherGemm | GroupedGemm | SegmentedGemm
+
+_MANY, _FEW = 48, 8
+
+
+def spread(length: int, count: int) -> list[int]:
+    """Up to `count` indices, evenly apart, with both ends among them."""
+    return sorted({(length - 1) * i // (count - 1) for i in range(count)})
+
+
+def dense_samples(op: Sparse) -> Iterator[Gemm]:
+    """For ops like the suite's: masks have no batch, indices one axis, and no row is padding."""
+    if isinstance(op, MaskedGemm):
+        yield from _masked(op)
+    elif isinstance(op, GatherGemm):
+        yield _gathered(op)
+    elif isinstance(op, GroupedGemm):
+        yield _grouped(op)
+    else:
+        yield from _segments(op)
+
+
+def _masked(op: MaskedGemm) -> Iterator[Gemm]:
+    """A sample of each of some rows, in which what is masked has been set to zero."""
+    rows, columns = (spread(side, _MANY) for side in op.out.shape)
+    depth = list(range(len(op.b)))
+
+    def kept(mask: Any, down: list[int], across: list[int]) -> Any:
+        if mask is None:
+            return torch.ones((len(down), len(across)), dtype=torch.bool, device=op.out.device)
+        return mask[[i // op.block_size for i in down]][:, [j // op.block_size for j in across]]
+
+    a = op.a[rows].where(kept(op.mask_a, rows, depth), 0)
+    b = op.b[:, columns].where(kept(op.mask_b, depth, columns), 0)
+    parts = zip(a, kept(op.mask_out, rows, columns), op.out[rows][:, columns], strict=True)
+    for row, wanted, out in parts:
+        yield Gemm(row[None], b.where(wanted, 0), out=out[None])
+
+
+def _gathered(op: GatherGemm) -> Gemm:
+    picks, rows = spread(len(op.out), _MANY), spread(op.out.shape[1], 3)
+    inputs, experts = (picks if x is None else x[picks].tolist() for x in (op.a_index, op.b_index))
+    return _by_experts(op, op.a[:, rows][inputs], experts, op.out[:, rows][picks])
+
+
+def _grouped(op: GroupedGemm) -> Gemm:
+    rows, offsets = spread(len(op.out), _MANY), op.offsets.tolist()
+    experts = [bisect_right(offsets, row) - 1 for row in rows]
+    return _by_experts(op, op.x[rows][:, None], experts, op.out[rows][:, None])
+
+
+def _by_experts(op: GatherGemm | GroupedGemm, a: Any, experts: list[int], out: Any) -> Gemm:
+    columns = spread(out.shape[-1], _FEW)
+    bias = None if op.bias is None else op.bias[:, columns][experts][:, None]
+    b = op.b[..., columns][experts]
+    return Gemm(a, b, c=bias, activation=op.activation, out=out[..., columns])
+
+
+def _segments(op: SegmentedGemm) -> Iterator[Gemm]:
+    rows, columns = (spread(side, _FEW) for side in op.out.shape[1:])
+    a, b, outs = op.a[rows], op.b[:, columns], op.out[:, rows][..., columns]
+    for (start, stop), out in zip(op.segments.tolist(), outs, strict=True):
+        yield Gemm(a[:, start:stop], b[start:stop], out=out)
