@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from glass_apple.architectures import METAL_DIALECT, chip
+from glass_apple.library_sparse import SparseAlgorithm, sparse_algorithm
 from glasshost.kit import KitCandidate
 from glasshost.plugin import (
     GEMM_FEATURES,
@@ -15,6 +16,7 @@ from glasshost.plugin import (
     Launcher,
     Matrices,
     Recipe,
+    SparseProblem,
     Target,
 )
 
@@ -26,7 +28,7 @@ Algorithm = Literal["matmul", "matmul_by_columns", "block_masked_mm"]
 
 @dataclass(frozen=True)
 class Product:
-    """The recipe's one step."""
+    """A dense product's one step."""
 
     problem: GemmProblem
     # The inputs that are made contiguous first.
@@ -40,29 +42,69 @@ class Product:
         return launcher(self, frame)
 
 
-class MlxMatmul(KitCandidate[GemmProblem]):
+@dataclass(frozen=True)
+class SparseProduct:
+    """The same for a product that masks or indices steer."""
+
+    problem: SparseProblem
+    compacted: tuple[str, ...]
+    widens: bool
+    algorithm: SparseAlgorithm
+
+    def prepare(self, device: Device, frame: Frame) -> Launcher:
+        from glass_apple.library_sparse_ops import launcher
+
+        return launcher(self, frame)
+
+
+class MlxMatmul(KitCandidate[GemmProblem | SparseProblem]):
     short_name = "mlx"
+    ops = KitCandidate.ops | {"masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
     # Its order of summing follows the sizes.
     features = GEMM_FEATURES - {"batch_invariant"}
 
     def __init__(self) -> None:
         super().__init__(METAL_DIALECT)
 
-    def priority(self, problem: GemmProblem, target: Target) -> int | str:
-        return GENERIC
+    def priority(self, problem: GemmProblem | SparseProblem, target: Target) -> int | str:
+        if isinstance(problem, GemmProblem):
+            return GENERIC
+        p = problem.product
+        if max(p.m, p.n) * p.k > _MAX_REACH:
+            return "MLX finds a matrix's elements by 32-bit offsets"
+        step = _sparse_step(problem, target)
+        # Our kernels have not been timed, but they need no copies, and share an expert's weights.
+        is_wasteful = step.widens or step.algorithm == "gather_mm_by_rows"
+        return GENERIC + 1 if is_wasteful else GENERIC - 1
 
-    def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        p = problem
-        compacted = tuple(x.name for x in (p.a, p.b) if not _is_readable(x))
-        step = Product(p, compacted, widens(p), _algorithm(p, target))
-        copies = [f"{name}: made contiguous" for name in compacted]
+    def recipe(
+        self, problem: GemmProblem | SparseProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        step: Product | SparseProduct
+        if isinstance(problem, GemmProblem):
+            p, step = problem, _dense_step(problem, target)
+        else:
+            p, step = problem.product, _sparse_step(problem, target)
+        copies = [f"{name}: made contiguous" for name in step.compacted]
         if step.widens:
             copies += [f"{name}: widened to float32" for name in ("a", "b")]
         details = {
             "algorithm": step.algorithm,
             "epilogue": "separate" if _needs_unrounded_sums(p) or p.activation else "none",
         }
-        return Recipe(self.name, p, (step,), details=details, copies=tuple(copies))
+        return Recipe(self.name, problem, (step,), details=details, copies=tuple(copies))
+
+
+def _dense_step(p: GemmProblem, target: Target) -> Product:
+    return Product(p, _unreadable(p.a, p.b), widens(p), _algorithm(p, target))
+
+
+def _sparse_step(problem: SparseProblem, target: Target) -> SparseProduct:
+    p, layouts = problem.product, problem.layouts
+    # The product has only the first of the matrices that an index picks from.
+    a, b = (Matrices.of(name, layouts[name], len(layouts[name].shape) - 2) for name in "ab")
+    algorithm = sparse_algorithm(problem, chip(target.arch).has_nax, _risks_tf32(p, target))
+    return SparseProduct(problem, _unreadable(a, b), widens(p), algorithm)
 
 
 def widens(p: GemmProblem) -> bool:
@@ -76,16 +118,23 @@ def _needs_unrounded_sums(p: GemmProblem) -> bool:
     return adds or p.activation not in (None, "relu") or p.out.dtype != p.dtype
 
 
-def _algorithm(p: GemmProblem, target: Target) -> Algorithm:
+def _risks_tf32(p: GemmProblem, target: Target) -> bool:
     """NAX would take float32 as TF32. MLX reads MLX_ENABLE_TF32 once, for the whole program, so
     we neither set nor trust it, and keep to routes that have no NAX kernel.
     """
     in_float32 = p.dtype == "float32" or widens(p)
-    is_at_risk = chip(target.arch).has_nax and in_float32 and p.numerics.precision == "exact"
-    if not is_at_risk or p.n == 1 or p.k == 0:
+    return chip(target.arch).has_nax and in_float32 and p.numerics.precision == "exact"
+
+
+def _algorithm(p: GemmProblem, target: Target) -> Algorithm:
+    if not _risks_tf32(p, target) or p.n == 1 or p.k == 0:
         return "matmul"
     # MLX would fold single rows into a matrix; and its masked GEMV lacks some narrow shapes.
     return "matmul_by_columns" if p.m == 1 else "block_masked_mm"
+
+
+def _unreadable(*operands: Matrices) -> tuple[str, ...]:
+    return tuple(x.name for x in operands if not _is_readable(x))
 
 
 def _is_readable(x: Matrices) -> bool:

@@ -10,7 +10,7 @@ from glass_apple.runtime import mlx_errors
 from glasshost.plugin import Frame, Launcher, Values
 
 if TYPE_CHECKING:
-    from glass_apple.library import Product
+    from glass_apple.library import Product, SparseProduct
 
 _MASK_BLOCK = 64
 
@@ -30,7 +30,7 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
                 x = x + c.array.astype(mx.float32) * beta
             if p.bias:
                 x = x + bias.array
-            x = _activate(x, p.activation, low, high)
+            x = activate(x, p.activation, low, high)
             # An unread `c` still has its say in the shape.
             out.array = mx.broadcast_to(x.astype(out_dtype), p.result.shape)
 
@@ -42,10 +42,14 @@ def on_gpu() -> AbstractContextManager[object]:
     return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)
 
 
-def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
+def factors(step: "Product | SparseProduct", a: mx.array, b: mx.array) -> tuple[mx.array, mx.array]:
+    """`a` and `b`, as MLX may be given them."""
     a, b = (mx.contiguous(x) if name in step.compacted else x for name, x in (("a", a), ("b", b)))
-    if step.widens:
-        a, b = a.astype(mx.float32), b.astype(mx.float32)
+    return (a.astype(mx.float32), b.astype(mx.float32)) if step.widens else (a, b)
+
+
+def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
+    a, b = factors(step, a, b)
     if step.problem.op == "gemv":
         return mx.matmul(a, b[..., None]).squeeze(-1)
     if step.algorithm == "matmul_by_columns":
@@ -55,7 +59,7 @@ def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
     return mx.matmul(a, b)
 
 
-def _activate(x: mx.array, activation: str | None, low: float, high: float) -> mx.array:
+def activate(x: mx.array, activation: str | None, low: float, high: float) -> mx.array:
     if activation is None:
         return x
     if activation == "relu":

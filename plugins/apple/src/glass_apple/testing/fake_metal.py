@@ -1,7 +1,6 @@
 """Stands where MLX's Metal back end would be. The rest of MLX is real."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +13,12 @@ import mlx.core as mx
 from glass_apple.architectures import chip
 from glass_apple.testing.deferred import Extent, deferred
 from glass_apple.testing.emitted import MAX_GUARDED_BYTES, Emitted
+from glass_apple.testing.fake_products import FakeProducts
 
-_TF32_BITS = 0xFFFFE000
 # What MLX compiles for, by macOS.
 _METAL_VERSIONS = {"14": 310, "15": 320, "26": 400}
 
-_metal_kernel, _matmul, _block_masked_mm = mx.fast.metal_kernel, mx.matmul, mx.block_masked_mm
+_metal_kernel = mx.fast.metal_kernel
 _tracing = threading.Lock()
 
 
@@ -33,6 +32,7 @@ class FakeMetal:
     @contextmanager
     def beneath_mlx(self) -> Iterator[None]:
         info = {"architecture": self._arch, "device_name": f"Mocked {self._arch}"}
+        products = FakeProducts(chip(self._arch).has_nax and self._version >= 400)
         with (
             mock.patch.object(mx.metal, "is_available", return_value=True),
             mock.patch.object(mx.fast, "metal_kernel", self._define),
@@ -41,8 +41,10 @@ class FakeMetal:
                 gpu=mx.cpu,
                 device_info=lambda device=None: info,
                 empty=_empty,
-                matmul=self._matmul,
-                block_masked_mm=_masked_product,
+                matmul=products.matmul,
+                block_masked_mm=products.block_masked_mm,
+                gather_mm=products.gather_mm,
+                segmented_mm=products.segmented_mm,
             ),
         ):
             yield
@@ -67,21 +69,6 @@ class FakeMetal:
 
     def _record(self, launch: Emitted) -> None:
         self.history.append(launch)
-
-    def _matmul(self, a: mx.array, b: mx.array, **options: Any) -> mx.array:
-        """With NAX, MLX multiplies float32 matrices as TF32 unless it is told not to."""
-        uses_nax = chip(self._arch).has_nax and self._version >= 400
-        if uses_nax and os.environ.get("MLX_ENABLE_TF32") != "0" and a.dtype == mx.float32:
-            rows = a.size // max(a.shape[-1], 1)  # A batch may be folded into them.
-            if b.ndim > 1 and min(rows, b.shape[-1]) > 1:
-                a, b = ((x.view(mx.uint32) & _TF32_BITS).view(mx.float32) for x in (a, b))
-        return _matmul(a, b, **options)
-
-
-def _masked_product(a: mx.array, b: mx.array, *arguments: Any, **options: Any) -> mx.array:
-    if a.ndim > 1 and b.ndim > 1 and a.shape[-2] == 1 and 1 < b.shape[-1] < 4:
-        raise RuntimeError("Unable to load kernel gemv_t_outmask: MLX ships none for this shape")
-    return _block_masked_mm(a, b, *arguments, **options)
 
 
 def _empty(shape: Sequence[int], dtype: mx.Dtype = mx.float32) -> mx.array:

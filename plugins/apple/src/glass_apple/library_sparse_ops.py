@@ -1,0 +1,119 @@
+"""The MLX operations of `apple.mlx`'s sparse products. They only build a graph.
+
+MLX checks no bounds on the GPU, so every index is brought into range before MLX sees it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+
+from glass_apple.library_ops import activate, factors, on_gpu
+from glass_apple.runtime import mlx_errors
+from glasshost.plugin import (
+    Frame,
+    GatherProblem,
+    GroupedProblem,
+    Launcher,
+    MaskedProblem,
+    Values,
+)
+
+if TYPE_CHECKING:
+    from glass_apple.library import SparseProduct
+
+# The inputs that are present, by name.
+Inputs = Mapping[str, mx.array]
+Bounds = tuple[float, float]
+
+
+def launcher(step: "SparseProduct", frame: Frame) -> Launcher:
+    result = step.problem.result
+    places = {name: frame.index(name) for name in step.problem.layouts if name != "out"}
+    out, low, high = map(frame.index, ("out", "low", "high"))
+
+    def build(values: Values, stream: int) -> None:
+        inputs = {name: values[i].array for name, i in places.items()}
+        with mlx_errors, on_gpu():
+            inputs["a"], inputs["b"] = factors(step, inputs["a"], inputs["b"])
+            x = _product(step, inputs, (values[low], values[high]))
+            values[out].array = x.astype(getattr(mx, result.dtype)).reshape(result.shape)
+
+    return build
+
+
+def _product(step: "SparseProduct", inputs: Inputs, bounds: Bounds) -> mx.array:
+    p = step.problem
+    # With no matrix to pick, every index is padding.
+    if p.result.size == 0 or any(0 in inputs[name].shape[:-2] for name in "ab"):
+        return mx.zeros(p.result.shape)
+    if isinstance(p, GatherProblem):
+        return _gathered(p, inputs, bounds)
+    if isinstance(p, GroupedProblem):
+        return _grouped(p, inputs, bounds, step.algorithm == "gather_mm_sorted")
+    if p.product.k == 0:
+        return mx.zeros(p.result.shape)
+    return _masked(p, inputs) if isinstance(p, MaskedProblem) else _segmented(inputs)
+
+
+def _masked(p: MaskedProblem, inputs: Inputs) -> mx.array:
+    # MLX takes the batch from `a` and `b` alone.
+    a = mx.broadcast_to(inputs["a"], (*p.result.shape[:-1], p.product.k))
+    names = {"mask_out": "mask_out", "mask_a": "mask_lhs", "mask_b": "mask_rhs"}
+    masks = {names[name]: mx.contiguous(x) for name, x in inputs.items() if name in names}
+    # With no mask at all it would call matmul, which may use TF32.
+    return mx.block_masked_mm(a, inputs["b"], p.block_size, **masks or {"mask_out": mx.array(True)})
+
+
+def _gathered(p: GatherProblem, inputs: Inputs, bounds: Bounds) -> mx.array:
+    # MLX's kernels read a first batch stride even if there is no batch.
+    a, b = (inputs[name] if inputs[name].ndim > 2 else inputs[name][None] for name in "ab")
+    a_index, a_is_real = _picks(inputs.get("a_index"), a)
+    b_index, b_is_real = _picks(inputs.get("b_index"), b)
+    sums = mx.gather_mm(a, b, a_index, b_index) if p.product.k else mx.zeros(p.result.shape)
+    return _epilogue(p, sums, inputs.get("bias"), b_index, a_is_real & b_is_real, bounds)
+
+
+def _grouped(p: GroupedProblem, inputs: Inputs, bounds: Bounds, is_sorted: bool) -> mx.array:
+    rows, w = inputs["a"][:, None], inputs["b"]
+    # A row's group is one less than the number of offsets up to it. Counted so, the groups are in
+    # order whatever the offsets hold, as MLX's sorted route needs.
+    starts = mx.clip(inputs["offsets"], 0, len(rows)).astype(mx.int32)
+    groups = mx.cumsum(mx.zeros(len(rows) + 1, mx.int32).at[starts].add(1))[:-1] - 1
+    experts, is_real = _picks(groups, w)
+    if p.product.k:
+        sums = mx.gather_mm(rows, w, rhs_indices=experts, sorted_indices=is_sorted)
+    else:
+        sums = mx.zeros((len(rows), 1, p.product.n))
+    return _epilogue(p, sums, inputs.get("bias"), experts, is_real, bounds)
+
+
+def _segmented(inputs: Inputs) -> mx.array:
+    starts, stops = mx.clip(inputs["segments"], 0, len(inputs["b"])).T
+    # MLX subtracts the two as unsigned numbers.
+    segments = mx.stack([starts, mx.maximum(starts, stops)], axis=1)
+    return mx.segmented_mm(inputs["a"], inputs["b"], segments)
+
+
+def _picks(index: mx.array | None, matrices: mx.array) -> tuple[mx.array, mx.array]:
+    """An index that is in range and has an axis, and where it was in range already."""
+    batch = matrices.shape[:-2]
+    count = math.prod(batch)
+    index = mx.arange(count).reshape(batch) if index is None else index.reshape(index.shape or (1,))
+    clamped = mx.clip(index, 0, count - 1)
+    return clamped.astype(mx.uint32), mx.equal(clamped, index)
+
+
+def _epilogue(
+    p: GatherProblem | GroupedProblem,
+    sums: mx.array,
+    bias: mx.array | None,
+    experts: mx.array,
+    is_real: mx.array,
+    bounds: Bounds,
+) -> mx.array:
+    if bias is not None:
+        sums = sums + bias.reshape(-1, 1, p.product.n)[experts]
+    # Chosen and not multiplied, since padding has read some matrix, which may hold NaN.
+    return mx.where(is_real[..., None, None], activate(sums, p.product.activation, *bounds), 0)
