@@ -210,9 +210,17 @@ def _grouped_launch(
         *pack.indices({name: totals}, name),
         *(p.m // height, height, strips),
     )
+    # A group's last strip is often less than half full. The same warps then take half the rows.
+    is_tall = tiling.atom is not None and tile.m >= 128
+    short = replace(tile, m=tile.m // 2, part_m=tile.part_m // 2) if is_tall else tile
     return tiling.launch(
         "grouped_gemm",
-        {"kPoolRank": rank, "align_M": False},
+        {
+            "kPoolRank": rank,
+            "align_M": False,
+            "has_short_mma": is_tall,
+            "ShortMma": tiling.mma(short),
+        },
         strips * ceil_div(p.n, tile.n),
         arrays=[Value(name)],
         extras=extras,

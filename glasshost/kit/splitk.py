@@ -6,12 +6,16 @@ from dataclasses import replace
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.kit.candidate import KitCandidate, count_setting
 from glasshost.kit.product import ceil_div, launch
+from glasshost.kit.tiles import Tile
 from glasshost.kit.tiling import Tiling, depth_refusal
 from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Launch, Matrices, Recipe, Target
 
 _SHALLOWEST, _DEEP = 256, 8192
-# The result's tiles of this side that leave most of a device idle, for each core.
-_SIDE, _FEW_TILES = 64, 0.25
+# Up to this many results it is level with a vendor's library, or ahead. Beyond, it still beats
+# `tiled` while tiles of this side would leave most of a device idle.
+_FEW_RESULTS, _SIDE = 8192, 64
+# Writing a partial sum and reading it back takes as long as this much more k.
+_PARTIAL_DEPTH = 700
 _RESIDENT_BLOCKS = 2
 # A stretch has at least this many tiles, or filling its pipeline would be most of its time.
 _LEAST_TILES = 4
@@ -29,18 +33,22 @@ class SplitK(KitCandidate[GemmProblem]):
         if p.has_no_products or p.k < _SHALLOWEST:
             return f"splits a k of at least {_SHALLOWEST}"
         tiles = p.count * ceil_div(p.m, _SIDE) * ceil_div(p.n, _SIDE)
-        is_at_home = p.k >= _DEEP and tiles <= max(_FEW_TILES * target.cores, 1)
-        return depth_refusal(p) or (GENERIC - 2 if is_at_home else GENERIC + 3)
+        if p.k < _DEEP or 2 * tiles > target.cores:
+            return depth_refusal(p) or GENERIC + 3
+        return depth_refusal(p) or (GENERIC - 2 if p.result.size <= _FEW_RESULTS else GENERIC)
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         p = problem.with_row_major_out()
 
         sums = Matrices("sums", p.sum_dtype, p.m, p.n, p.n, 1, (0,) * len(p.batch))
         bare = replace(p, c=None, bias=None, out=sums, alpha="one", activation=None)
-        # Splitting fills the device whatever the tile, so only its waste and its speed count.
-        tiling = Tiling.choose(
-            self.dialect, bare, target, settings, lambda x: x.blocks(p) * x.work(p.k)
-        )
+
+        def time(tile: Tile) -> float:
+            """Splitting fills the device, whatever the tile."""
+            partials = _RESIDENT_BLOCKS * tile.m * tile.n * _PARTIAL_DEPTH
+            return tile.blocks(p) * tile.work(p.k) / target.cores + partials
+
+        tiling = Tiling.choose(self.dialect, bare, target, settings, time)
         tile = tiling.tile
         depth = ceil_div(p.k, tile.k)
         best = min(_RESIDENT_BLOCKS * target.cores // tile.blocks(p), depth // _LEAST_TILES)

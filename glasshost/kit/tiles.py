@@ -12,7 +12,7 @@ from glasshost.plugin import Declined, GemmProblem, Target
 # A narrow copy counts as 8, since its address and its bounds check need registers too.
 _MAX_COPIES, _MAX_STAGED_BYTES = 32, 128
 
-# The speeds are an H100's. Each table ends with a tile for few rows, which is deep instead.
+# The speeds are an H100's. Each table ends with tiles for few rows, which are deep instead.
 _ON_MATRIX_UNITS = (
     TileShape(128, 128, 128, 64, 64, 1.00),
     TileShape(128, 128, 64, 64, 64, 0.96),
@@ -21,6 +21,7 @@ _ON_MATRIX_UNITS = (
     TileShape(64, 64, 64, 32, 32, 0.60),
     TileShape(32, 32, 128, 16, 16, 0.35),
     TileShape(32, 32, 64, 16, 16, 0.30),
+    TileShape(16, 64, 256, 16, 16, 0.22),
     TileShape(16, 32, 512, 16, 16, 0.21),
 )
 _ON_FLOAT64_UNITS = (

@@ -49,6 +49,9 @@ class Tiling:
     def details(self, algorithm: str) -> dict[str, object]:
         return {"algorithm": algorithm, "units": "matrix" if self.atom else "plain"}
 
+    def mma(self, tile: Tile) -> Type:
+        return _block_mma(tile, self.atom) if self.atom else _plain_mma(tile, self.product)
+
     def launch(
         self,
         name: str,
@@ -66,7 +69,7 @@ class Tiling:
             "BN": tile.n,
             "BK": tile.k,
             "kStages": tile.stages,
-            "Mma": _block_mma(tile, self.atom) if self.atom else _plain_mma(tile, p),
+            "Mma": self.mma(tile),
             "A": self._loader(p.a, is_gathered),
             "B": self._loader(p.b.T, False),
             "kOutRun": 1 if p.out.column_major else run_of(p.out),

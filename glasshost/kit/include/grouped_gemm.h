@@ -64,10 +64,20 @@ struct GroupedGemm {
                           THREAD const Params& params, int group, Rows a_rows, Rows out_rows) {
     if (group < 0 || group >= params.experts.batch.count) return tile.clear(operands, out_rows);
     params.experts.pick_b(operands, group);
-    const int k = int(params.product.k);
+    if (Config::has_short_mma && tile.product.m - tile.row <= Config::BM / 2) {
+      multiply<typename Config::ShortMma>(tile, operands, a_rows, out_rows);
+    } else {
+      multiply<typename Config::Mma>(tile, operands, a_rows, out_rows);
+    }
+  }
+
+  template <typename Mma, typename Rows>
+  static FUNC void multiply(THREAD const TileProduct<Config>& tile, Operands<Config> operands,
+                            Rows a_rows, Rows out_rows) {
+    const int k = int(tile.product.k);
     typename TileProduct<Config>::LoaderA a = tile.a_loader(operands.a, 0, k);
     if (kSorted) a.gather(a_rows, tile.row);
-    typename Config::Mma mma(tile.worker.index);
+    Mma mma(tile.worker.index);
     tile.multiply_with(mma, a, tile.b_loader(operands.b, 0, k), k);
     tile.store(mma, operands, out_rows);
   }

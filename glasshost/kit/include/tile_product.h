@@ -54,8 +54,8 @@ struct TileProduct {
     return LoaderB(worker.index, b, product.b.column, product.b.row, product.n - column, depth);
   }
 
-  template <typename A, typename B>
-  FUNC void multiply_with(THREAD Mma& mma, A a, B b, int64 depth) const THREAD {
+  template <typename AnyMma, typename A, typename B>
+  FUNC void multiply_with(THREAD AnyMma& mma, A a, B b, int64 depth) const THREAD {
     const MainLoop<Config::kStages, Config::BK, A, B> loop{worker};
     loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
   }
@@ -64,8 +64,8 @@ struct TileProduct {
     multiply_with(mma, a_loader(x.a, first, int(depth)), b_loader(x.b, first, int(depth)), depth);
   }
 
-  template <typename Rows>
-  FUNC void store(THREAD const Mma& mma, Operands<Config> operands, Rows rows) const THREAD {
+  template <typename AnyMma, typename Rows>
+  FUNC void store(THREAD const AnyMma& mma, Operands<Config> operands, Rows rows) const THREAD {
     const Output<Config> output(product, operands, problem);
     output.template store<Config::kOutRun, !Config::align_M, !Config::align_N>(mma, row, column,
                                                                                rows);
