@@ -18,6 +18,22 @@ GEMM_FEATURES = frozenset(
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """An MX operand of a product, as it is stored. Its blocks of 32 run along k."""
+
+    # An FP8 type's name, or "float4_e2m1fn".
+    format: str
+    # Of uint8 or uint32, however the array is typed. Along k they count those, not elements.
+    codes: Matrices
+    # Of uint8, and named after the codes: "a_scales".
+    scales: Matrices
+
+    @property
+    def T(self) -> "Encoded":
+        return replace(self, codes=self.codes.T, scales=self.scales.T)
+
+
+@dataclass(frozen=True)
 class GemmProblem(Problem):
     """`out = activation(alpha * a @ b + beta * c + bias)` for each index of `batch`.
 
@@ -35,6 +51,9 @@ class GemmProblem(Problem):
     out: Matrices
     alpha: Literal["zero", "one", "other"]
     activation: str | None
+    # With one of these, `a` or `b` is virtual: only its name, sides and type mean anything.
+    a_encoded: Encoded | None = None
+    b_encoded: Encoded | None = None
 
     @property
     def m(self) -> int:
@@ -121,7 +140,10 @@ class GemmProblem(Problem):
         """This problem or its transpose, `b.T @ a.T`. Operands keep their names."""
         if not self.out.column_major:
             return self
-        return replace(self.map_outputs(lambda x: x.T), a=self.b.T, b=self.a.T)
+        a, b = (x and x.T for x in (self.b_encoded, self.a_encoded))
+        return replace(
+            self.map_outputs(lambda x: x.T), a=self.b.T, b=self.a.T, a_encoded=a, b_encoded=b
+        )
 
     def __str__(self) -> str:
         sides = (self.m, self.k) if self.op == "gemv" else (self.m, self.n, self.k)

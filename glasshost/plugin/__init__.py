@@ -5,6 +5,8 @@ from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
 from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem, Matrices, Problem
 from glasshost.ops.attention_problem import AttentionProblem, WriteCacheProblem
+from glasshost.ops.gemm_problem import Encoded
+from glasshost.ops.mx_problem import DequantizeProblem, QuantizeProblem
 from glasshost.ops.sparse_problem import (
     GatherProblem,
     GroupedProblem,
@@ -52,8 +54,10 @@ __all__ = [
     "CompileError",
     "Constant",
     "Declined",
+    "DequantizeProblem",
     "Device",
     "DeviceError",
+    "Encoded",
     "Frame",
     "FunctionalDevice",
     "GatherProblem",
@@ -72,6 +76,7 @@ __all__ = [
     "Plugin",
     "Pool",
     "Problem",
+    "QuantizeProblem",
     "Recipe",
     "Runner",
     "RuntimeCompiler",
