@@ -3,12 +3,14 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import assume, given, settings
 
 import glasshost as gh
 from glass_apple.architectures import typical_target
 from glass_apple.library import MlxMatmul
 from glasshost.ops.base import Numerics
 from glasshost.testing.helpers import check_op
+from glasshost.testing.strategies import sparse_products
 
 M3, M5 = "applegpu_g15s", "applegpu_g17g"
 
@@ -81,6 +83,14 @@ def test_a_mask_may_have_the_only_batch(m3):
     mask = integers(3, 2, 2) > 0
     op = gh.MaskedGemm(integers(40, 50), integers(50, 36), block_size=32, mask_a=mask)
     check_op(op, m3, "apple.mlx")
+
+
+@settings(max_examples=25)
+@given(sparse_products())
+def test_any_shape_strides_and_types(m5, op):
+    assume("float64" not in (op.a.dtype.name, op.out_dtype))
+    assume("apple.mlx" not in gh.explain(op, arch=M5).refused)
+    check_op(op, m5, "apple.mlx")
 
 
 def run_compiled(make, *arrays):
