@@ -71,3 +71,12 @@ def test_the_check_passes_and_can_fail(bench, monkeypatch, make, name, spoil):
     monkeypatch.setattr(checking, "run", lambda op, candidate: gh.run(wrong))
     with pytest.raises(Mismatch):
         checking.check(op)
+
+
+def test_a_deep_product_that_loses_a_split_fails_the_check(bench, monkeypatch):
+    op = sparse.dense(bench, 5, 4, 1 << 16)
+    checking.check(op)
+    wrong = op.replacing({"a": op.a[:, 512:], "b": op.b[512:]})
+    monkeypatch.setattr(checking, "run", lambda op, candidate: gh.run(wrong))
+    with pytest.raises(Mismatch):
+        checking.check(op)

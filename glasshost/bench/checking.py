@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from glasshost.bench.sampling import Sparse, dense_samples, spread
+from glasshost.bench.sampling import Sparse, dense_samples, few_elements, spread
 from glasshost.dispatch import run, to_device
 from glasshost.ops import Gemm, Gemv, PagedAttention
 from glasshost.verify import Mismatch, compare, reference
@@ -15,6 +15,8 @@ from glasshost.verify.attention_oracle import attention_reference
 Checkable = Gemm | Gemv | Sparse | PagedAttention
 
 _PRODUCT_ROWS = 48
+# From this depth on, the reference of that many whole rows would take seconds.
+_DEEP = 1 << 16
 _REQUESTS, _QUERIES = 3, 8
 
 
@@ -31,6 +33,9 @@ def check(op: Checkable, candidate: str | None = None) -> None:
 
 def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
     run(op, candidate=candidate)
+    if isinstance(op, Gemm) and op.out.ndim == 2 and len(op.b) >= _DEEP:
+        _require_written(op.out)
+        op = few_elements(op)
     picks = spread(len(op.out), _PRODUCT_ROWS)
     is_batched = op.a.ndim > 2
     follows_out = {"a", "c", "out"} | ({op.operands[1]} if is_batched else set())

@@ -1,4 +1,4 @@
-"""Parts of a sparse product that has run, each as a small `Gemm` whose `out` is that part."""
+"""Parts of a product that has run, each as a small `Gemm` whose `out` is that part."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,6 +16,17 @@ _MANY, _FEW = 48, 8
 def spread(length: int, count: int) -> list[int]:
     """Up to `count` indices, evenly apart, with both ends among them."""
     return sorted({(length - 1) * i // (count - 1) for i in range(count)})
+
+
+def few_elements(op: Gemm) -> Gemm:
+    """Three rows by three columns of a product that has no batch."""
+    rows, columns = (spread(side, 3) for side in op.out.shape)
+    parts = {
+        name: x.expand_as(op.out)[rows][:, columns]
+        for name, x in op.arrays().items()
+        if name in ("c", "bias", "out")
+    }
+    return op.replacing(parts | {"a": op.a[rows], "b": op.b[:, columns]})
 
 
 def dense_samples(op: Sparse) -> Iterator[Gemm]:

@@ -150,6 +150,11 @@ def _shrunk(bench: Workbench, *sizes: int, unit: int = _UNIT) -> list[int]:
     return [unit * max(1, round(size * bench.scale ** (1 / 3) / unit)) for size in sizes]
 
 
+def _fewer(bench: Workbench, count: int) -> int:
+    """Of experts or segments, for each of which a peer may make a call."""
+    return _shrunk(bench, count, unit=4)[0]
+
+
 def _race_split(bench: Workbench) -> list[Row]:
     op = dense(bench, *_shrunk(bench, 64, 64, 262144))
     splitters = (
@@ -175,7 +180,7 @@ def _race_few_tokens(bench: Workbench) -> list[Row]:
 
 
 def _race_many_tokens(bench: Workbench) -> list[Row]:
-    op = grouped(bench, *_shrunk(bench, 16384, 2048, 2048))
+    op = grouped(bench, *_shrunk(bench, 16384, 2048, 2048), experts=_fewer(bench, _EXPERTS))
     peer, work = grouped_peer(op)
     return bench.race("grouped 16384x2048x2048", op, [Bar(peer, 0.65)], {peer: work})
 
@@ -187,7 +192,7 @@ def _race_gather(bench: Workbench) -> list[Row]:
 
 
 def _race_segmented(bench: Workbench) -> list[Row]:
-    op = segmented(bench, *_shrunk(bench, 2048, 2048, 16384))
+    op = segmented(bench, *_shrunk(bench, 2048, 2048, 16384), segments=_fewer(bench, _SEGMENTS))
     peer, work = segmented_peer(op)
     return bench.race("segmented 2048x2048x16384", op, [Bar(peer, 0.55, 1.2)], {peer: work})
 
