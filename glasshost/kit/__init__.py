@@ -14,8 +14,9 @@ from glasshost.kit.library_gemm import (
     library_refusal,
 )
 from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two
+from glasshost.kit.scaling import Scaling, dequantize
 from glasshost.kit.simt import Simt, is_small
-from glasshost.kit.source import TYPES, Atom, Dialect, TileShape, Type
+from glasshost.kit.source import TYPES, Atom, Dialect, RawTiles, TileShape, Type
 from glasshost.kit.sparse import sparse_candidates
 from glasshost.kit.splitk import SplitK
 from glasshost.kit.tiled import Tiled
@@ -35,12 +36,15 @@ __all__ = [
     "LibraryRules",
     "Matmul",
     "Path",
+    "RawTiles",
+    "Scaling",
     "Simt",
     "SplitK",
     "TileShape",
     "Tiled",
     "Type",
     "ceil_div",
+    "dequantize",
     "has_vector_lines",
     "is_readable",
     "is_row_vector",

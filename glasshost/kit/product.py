@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from glasshost.kit.operand_arguments import NOTHING
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
 from glasshost.plugin import Argument, Constant, GemmProblem, Launch, Matrices, Value
 
@@ -48,7 +49,12 @@ def launch(
     `arrays` come before the operands. `out` stands in for an operand that is absent.
     """
     p = problem
-    operands = (Value((x or p.out).name) for x in (p.a, p.b, p.c, p.bias, p.out))
+    a, b, *scales = _stored(p)
+    operands = (
+        *(Value(x.name) for x in (a, b)),
+        *(Value(x.name) if x else NOTHING for x in scales),
+        *(Value((x or p.out).name) for x in (p.c, p.bias, p.out)),
+    )
     numbers = (Constant(x) if isinstance(x, int) else x for x in extras)
     return dialect.launch(
         name,
@@ -60,8 +66,17 @@ def launch(
     )
 
 
+def _stored(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices | None, Matrices | None]:
+    """`a` and `b` or their codes, and their scales."""
+    a, b = p.a_encoded, p.b_encoded
+    return a.codes if a else p.a, b.codes if b else p.b, a and a.scales, b and b.scales
+
+
 def common_config(p: GemmProblem) -> Config:
+    a, b, *_ = _stored(p)
     return {
+        "StoredA": TYPES[a.dtype],
+        "StoredB": TYPES[b.dtype],
         "In": TYPES[p.dtype],
         "Sum": TYPES[p.sum_dtype],
         "Real": TYPES[p.epilogue_dtype],
@@ -79,7 +94,7 @@ def common_config(p: GemmProblem) -> Config:
 def product_numbers(p: GemmProblem) -> list[Argument]:
     """`Product`."""
     numbers = [p.count, *(p.batch or (1,)), p.m, p.n, p.k]
-    for x in (p.a, p.b, p.c, p.bias, p.out):
+    for x in (*_stored(p), p.c, p.bias, p.out):
         numbers += strides(x or p.out, len(p.batch))
     return [*(Value(name, p.epilogue_dtype) for name in p.scalars), *map(Constant, numbers)]
 

@@ -8,7 +8,16 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
-from glasshost.plugin import Argument, Constant, Declined, Kernel, Launch, Problem, Target
+from glasshost.plugin import (
+    Argument,
+    Constant,
+    Declined,
+    GemmProblem,
+    Kernel,
+    Launch,
+    Problem,
+    Target,
+)
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -33,6 +42,9 @@ TYPES = {
     "float8_e5m2": Type("E5M2"),
     "float8_e4m3fnuz": Type("E4M3Fnuz"),
     "float8_e5m2fnuz": Type("E5M2Fnuz"),
+    "float4_e2m1fn": Type("E2M1"),
+    "uint8": Type("Byte"),
+    "uint32": Type("unsigned"),
 }
 _MAX_BLOCKS = 2**31 - 1
 
@@ -65,6 +77,17 @@ class TileShape(NamedTuple):
     speed: float
 
 
+class RawTiles(NamedTuple):
+    """An atom that reads MX bytes as they are stored, and the tiles that may use it."""
+
+    atom: Atom
+    # Those that it reads so: "b", or "ab".
+    operands: str
+    # Their depths are as if the operands had been decoded.
+    shapes: tuple[TileShape, ...]
+    stages: int
+
+
 class Dialect(ABC):
     """What a plugin supplies so that the kit runs on its platform."""
 
@@ -91,6 +114,10 @@ class Dialect(ABC):
 
     def fp8_atoms(self, target: Target, dtype: str, fp8: str) -> tuple[Atom, Atom] | None:
         """Atoms whose b is a tile of FP8 that runs along k, and across it, if there are any."""
+        return None
+
+    def raw_tiles(self, target: Target, p: GemmProblem) -> RawTiles | None:
+        """For a product with an MX operand, if there is such an atom."""
         return None
 
     def refusal(self, problem: Problem) -> str | None:

@@ -211,7 +211,7 @@ def _grouped_launch(
         *(p.m // height, height, strips),
     )
     # A group's last strip is often less than half full. The same warps then take half the rows.
-    is_tall = tiling.atom is not None and tile.m >= 128
+    is_tall = tile.atom is not None and tile.m >= 128
     short = replace(tile, m=tile.m // 2, part_m=tile.part_m // 2) if is_tall else tile
     return tiling.launch(
         "grouped_gemm",
@@ -229,6 +229,7 @@ def _grouped_launch(
 
 
 def _pool_numbers(pool: Pool, rank: int) -> list[int]:
-    matrices, bias, *_ = *pool.members, None, None
+    by_name = {x.name: x for x in pool.members}
+    members = (by_name.get("a") or by_name.get("b"), by_name.get("b_scales"), by_name.get("bias"))
     sizes = (*pool.batch, *[1] * rank)[:rank]
-    return [pool.count, *sizes, *strides(matrices, rank), *strides(bias, rank)]
+    return [pool.count, *sizes, *(each for x in members for each in strides(x, rank))]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from glasshost.kit.product import ceil_div, round_up, run_of
+from glasshost.kit.encoded import BLOCK, code_bits, encoded_operands, has_vector_codes
+from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up, run_of
 from glasshost.kit.source import Atom, Dialect, TileShape
 from glasshost.plugin import Declined, GemmProblem, Target
 
@@ -48,9 +49,12 @@ class Tile:
     stages: int
     shared_memory: int
     speed: float
+    atom: Atom | None
+    # The MX operands that the atom reads as they are stored.
+    raw: str = ""
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.m}x{self.n}x{self.k}" + "raw" * bool(self.raw)
 
     def blocks(self, p: GemmProblem) -> int:
         return p.count * ceil_div(p.m, self.m) * ceil_div(p.n, self.n)
@@ -69,7 +73,11 @@ def choose_tile(
     wanted: str | None,
 ) -> Tile:
     """The tile that should finish first, or the one whose name is `wanted`."""
-    possible = (x for x in _possible_tiles(p, target, dialect, atom) if time(x) < math.inf)
+    every = [
+        *_possible_tiles(p, target, dialect, atom),
+        *(_raw_tiles(p, target, dialect) if atom else ()),
+    ]
+    possible = (x for x in every if time(x) < math.inf)
     # Those whose copies a thread can keep in flight, or else those that come nearest.
     loads = {tile: _copy_load(p, tile) for tile in possible}
     bearable = max(1, min(loads.values(), default=1))
@@ -101,15 +109,39 @@ def _possible_tiles(
         shared_memory = stages * (m + n) * k * size
         has_registers = part_m * part_n * sum_bytes <= lanes * dialect.sum_bytes_per_thread
         if has_registers and shared_memory <= target.shared_memory:
-            yield Tile(m, n, k, part_m, part_n, threads, stages, shared_memory, speed)
+            yield Tile(m, n, k, part_m, part_n, threads, stages, shared_memory, speed, atom)
+
+
+def _raw_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Tile]:
+    # They sum in another order than the other tiles do.
+    if p.numerics.batch_invariant or not (found := dialect.raw_tiles(target, p)):
+        return
+    atom, raw, shapes, stages = found
+    codes = {name: x for name, x in encoded_operands(p).items() if name in raw}
+    if not all(map(has_vector_codes, codes.values())):
+        return
+    for m, n, depth_bytes, part_m, part_n, speed in shapes:
+        k, threads = depth_bytes // p.a.itemsize, m // part_m * (n // part_n) * target.warp_size
+        a_bytes, b_bytes = (
+            k * code_bits(codes[name]) // 8 + k // BLOCK if name in codes else depth_bytes
+            for name in "ab"
+        )
+        if (shared_memory := stages * (m * a_bytes + n * b_bytes)) <= target.shared_memory:
+            yield Tile(m, n, k, part_m, part_n, threads, stages, shared_memory, speed, atom, raw)
 
 
 def _copy_load(p: GemmProblem, tile: Tile) -> float:
     """How much of what a thread can have in flight the tile would take."""
-    copies = staged_bytes = 0
-    for x, side in ((p.a, tile.m), (p.b, tile.n)):
-        count, run_bytes = ceil_div(side * tile.k, run_of(x) * tile.threads), run_of(x) * x.itemsize
+    copies, staged_bytes, codes = 0, 0, encoded_operands(p)
+    for name, x, side in (("a", p.a, tile.m), ("b", p.b, tile.n)):
+        run, run_bytes, is_staged = run_of(x), run_of(x) * x.itemsize, tile.stages == 2
+        if name in tile.raw:
+            run, run_bytes = 8 * VECTOR_BYTES // code_bits(codes[name]), VECTOR_BYTES
+        elif name in codes:  # A piece and its scale; or each of its bytes on its own.
+            run, is_staged = 16, True
+            run_bytes = 2 * code_bits(codes[name]) * (1 if has_vector_codes(codes[name]) else 4) + 4
+        count = ceil_div(side * tile.k, run * tile.threads)
         copies += count
-        if tile.stages == 2 or run_bytes < 4:
+        if is_staged or run_bytes < 4:
             staged_bytes += count * max(run_bytes, 8)
     return max(copies / _MAX_COPIES, staged_bytes / _MAX_STAGED_BYTES)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from glasshost.kit.encoded import decoding_spec, encoded_operands, raw_spec
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, launch, run_of
-from glasshost.kit.source import TYPES, Atom, Config, Dialect, Type
+from glasshost.kit.source import TYPES, Atom, Config, Dialect, Enumerator, Type
 from glasshost.kit.tiles import Tile, choose_tile
 from glasshost.plugin import Argument, GemmProblem, Launch, Matrices, Target
 
@@ -20,8 +21,8 @@ def depth_refusal(p: GemmProblem) -> str | None:
 @dataclass(frozen=True)
 class Tiling:
     dialect: Dialect
+    target: Target
     product: GemmProblem
-    atom: Atom | None
     tile: Tile
 
     @classmethod
@@ -40,17 +41,17 @@ class Tiling:
 
         atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
         tile = choose_tile(p, target, dialect, atom, time or dense_time, settings.get("tile"))
-        return cls(dialect, p, atom, tile)
+        return cls(dialect, target, p, tile)
 
     @property
     def knobs(self) -> dict[str, object]:
         return {"tile": str(self.tile), "threads": self.tile.threads, "stages": self.tile.stages}
 
     def details(self, algorithm: str) -> dict[str, object]:
-        return {"algorithm": algorithm, "units": "matrix" if self.atom else "plain"}
+        return {"algorithm": algorithm, "units": "matrix" if self.tile.atom else "plain"}
 
     def mma(self, tile: Tile) -> Type:
-        return _block_mma(tile, self.atom) if self.atom else _plain_mma(tile, self.product)
+        return _block_mma(tile, tile.atom) if tile.atom else _plain_mma(tile, self.product)
 
     def launch(
         self,
@@ -70,8 +71,8 @@ class Tiling:
             "BK": tile.k,
             "kStages": tile.stages,
             "Mma": self.mma(tile),
-            "A": self._loader(p.a, is_gathered),
-            "B": self._loader(p.b.T, False),
+            "A": self._loader("a", p.a, is_gathered),
+            "B": self._loader("b", p.b.T, False),
             "kOutRun": 1 if p.out.column_major else run_of(p.out),
             "has_batch": bool(p.batch),
             "align_M": p.m % tile.m == 0,
@@ -90,13 +91,21 @@ class Tiling:
             extras=extras,
         )
 
-    def _loader(self, x: Matrices, is_gathered: bool) -> Config:
+    def _loader(self, name: str, x: Matrices, is_gathered: bool) -> Config:
+        if codes := encoded_operands(self.product).get(name):
+            is_raw = name in self.tile.raw
+            return (
+                raw_spec(codes, self.tile.k)
+                if is_raw
+                else decoding_spec(codes, self.target, x.dtype)
+            )
         return {
+            "kLoading": Enumerator("Loading::plain"),
             "T": TYPES[x.dtype],
             "kColumnMajor": x.column_major,
             "kRun": run_of(x),
             # Plain units read across k one line at a time, which has no conflicts to begin with.
-            "kSwizzled": bool(self.atom) or not x.column_major,
+            "kSwizzled": bool(self.tile.atom) or not x.column_major,
             "kGathered": is_gathered,
         }
 
@@ -108,7 +117,8 @@ def _block_mma(tile: Tile, atom: Atom) -> Type:
 
 def _plain_mma(tile: Tile, p: GemmProblem) -> Type:
     shares = []
-    for x, side, part in ((p.a, tile.m, tile.part_m), (p.b.T, tile.n, tile.part_n)):
-        run = math.gcd(part, VECTOR_BYTES // x.itemsize) if x.column_major else 1
+    for name, x, side, part in (("a", p.a, tile.m, tile.part_m), ("b", p.b.T, tile.n, tile.part_n)):
+        is_across = x.column_major and name not in encoded_operands(p)
+        run = math.gcd(part, VECTOR_BYTES // x.itemsize) if is_across else 1
         shares.append(f"Share<{side}, {part}, {run}>")
     return Type(f"PlainMma<{TYPES[p.sum_dtype]}, {', '.join(shares)}>")

@@ -7,6 +7,8 @@
 
 namespace glass {
 
+using Byte = unsigned char;
+
 // The widest load or store.
 CONST int kVectorBytes = 16;
 
@@ -40,6 +42,28 @@ FUNC constexpr T round_up(T x, T multiple) {
 
 // The largest that divides both.
 FUNC constexpr int common_power_of_two(int x, int y) { return (x | y) & -(x | y); }
+
+template <bool kFirst, typename First, typename Second>
+struct Chosen {
+  using Type = First;
+};
+template <typename First, typename Second>
+struct Chosen<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, typename First, typename Second>
+using Either = typename Chosen<kFirst, First, Second>::Type;
+
+// A matrix in device memory, whose lines run along k.
+template <typename T>
+struct Lines {
+  GLOBAL const T* corner;
+  int64 side_stride, depth_stride;
+
+  FUNC GLOBAL const T* at(int64 line, int64 k) const THREAD {
+    return corner + line * side_stride + k * depth_stride;
+  }
+};
 
 // Who is running, as the entry point saw it.
 struct Worker {

@@ -30,18 +30,18 @@ struct BlockLoader {
   int64 line_offsets[Spec::kGathered ? kCopies / kPatchesAlong : 1];
   Copy<Pack<T, Spec::kRun>> copies[kCopies];
 
-  // `corner` is the first tile's; `side` and `depth` are how far the operand reaches from there.
-  FUNC BlockLoader(int member, GLOBAL const T* corner, int64 side_stride, int64 depth_stride,
-                   int64 side, int depth) THREAD
-      : line_stride(Spec::kColumnMajor ? depth_stride : side_stride),
+  // `side` and `depth` are how far the operand reaches from the first tile's corner. Only the
+  // loaders of mx_loader.h take scales.
+  FUNC BlockLoader(int member, Lines<T> lines, Lines<Byte>, int64 side, int depth) THREAD
+      : line_stride(Spec::kColumnMajor ? lines.depth_stride : lines.side_stride),
         element_stride(Spec::kRun > 1       ? 1
-                       : Spec::kColumnMajor ? side_stride
-                                            : depth_stride),
+                       : Spec::kColumnMajor ? lines.side_stride
+                                            : lines.depth_stride),
         depth_left(depth),
         side_left(int(smaller<int64>(side, kSide))),
         first_line(member / kAcross),
         first_along(member % kAcross * Spec::kRun) {
-    source = corner + first_line * line_stride + first_along * element_stride;
+    source = lines.corner + first_line * line_stride + first_along * element_stride;
   }
 
   // The tile's first line is row `first` of `rows`. The loader must have a side stride of 0.

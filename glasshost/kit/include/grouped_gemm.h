@@ -75,10 +75,10 @@ struct GroupedGemm {
   static FUNC void multiply(THREAD const TileProduct<Config>& tile, Operands<Config> operands,
                             Rows a_rows, Rows out_rows) {
     const int k = int(tile.product.k);
-    typename TileProduct<Config>::LoaderA a = tile.a_loader(operands.a, 0, k);
+    typename TileProduct<Config>::LoaderA a = tile.a_loader(operands, 0, k);
     if (kSorted) a.gather(a_rows, tile.row);
     Mma mma(tile.worker.index);
-    tile.multiply_with(mma, a, tile.b_loader(operands.b, 0, k), k);
+    tile.multiply_with(mma, a, tile.b_loader(operands, 0, k), k);
     tile.store(mma, operands, out_rows);
   }
 };

@@ -89,9 +89,8 @@ struct MaskedGemm {
       for (int block = 0; block < blocks.count; ++block) depth += blocks.has(block) * kBlock;
       const int k = int(product.k);
       tile.multiply_with(
-          mma, Skipping<typename Tile::LoaderA>{tile.a_loader(arrays.operands.a, 0, k), blocks, 0},
-          Skipping<typename Tile::LoaderB>{tile.b_loader(arrays.operands.b, 0, k), blocks, 0},
-          depth);
+          mma, Skipping<typename Tile::LoaderA>{tile.a_loader(arrays.operands, 0, k), blocks, 0},
+          Skipping<typename Tile::LoaderB>{tile.b_loader(arrays.operands, 0, k), blocks, 0}, depth);
     } else {
       tile.multiply(mma, arrays.operands, 0, product.k);
     }

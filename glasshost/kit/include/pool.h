@@ -10,11 +10,12 @@ namespace glass {
 template <int kRank>
 struct Pool {
   Batch<kRank> batch;
-  Strides<kRank> matrices, bias;
+  Strides<kRank> matrices, scales, bias;
 
   template <typename Config>
   FUNC void pick_b(THREAD Operands<Config>& operands, int index) const THREAD {
     operands.b += batch.offset(index, matrices);
+    operands.b_scales += batch.offset(index, scales);
     operands.bias += batch.offset(index, bias);
   }
 };

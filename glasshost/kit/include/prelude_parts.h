@@ -51,7 +51,7 @@ struct BfloatBits {
   static FUNC float widen(unsigned short bits) { return bit_cast<float>(unsigned(bits) << 16); }
 };
 
-// The prelude gives its Type for 2, 4, 8 and 16 bytes: what moves in one instruction.
+// The prelude gives its Type for 1, 2, 4, 8 and 16 bytes: what moves in one instruction.
 template <int kBytes>
 struct WordOf;
 

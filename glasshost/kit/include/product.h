@@ -39,14 +39,17 @@ struct Product {
   Scalars<typename Config::Real> scalars;
   Batch<Config::kRank> batch;
   int64 m, n, k;
-  Strides<Config::kRank> a, b, c, bias, out;
+  // An MX operand's are those of its codes, as they are stored.
+  Strides<Config::kRank> a, b, a_scales, b_scales, c, bias, out;
 };
 
 // `c` and `bias` must not be read unless the configuration uses them. `out` may be `c`.
 template <typename Config>
 struct Operands {
-  GLOBAL const typename Config::In* a;
-  GLOBAL const typename Config::In* b;
+  GLOBAL const typename Config::StoredA* a;
+  GLOBAL const typename Config::StoredB* b;
+  GLOBAL const Byte* a_scales;
+  GLOBAL const Byte* b_scales;
   GLOBAL const typename Config::C* c;
   GLOBAL const typename Config::Bias* bias;
   GLOBAL typename Config::Out* out;

@@ -51,9 +51,9 @@ struct SegmentedGemm {
       const MainLoop<Config::kStages, Config::BK, typename Tile::LoaderA, typename Tile::LoaderB>
           loop{worker};
       barrier();
-      tile.a_loader(arrays.operands.a, 0, k)
+      tile.a_loader(arrays.operands, 0, k)
           .template pick<kEndsDepth>(worker.index, loop.a_tile(0), ends);
-      tile.b_loader(arrays.operands.b, 0, k)
+      tile.b_loader(arrays.operands, 0, k)
           .template pick<kEndsDepth>(worker.index, loop.b_tile(0), ends);
       barrier();
       mma.template accumulate<kEndsDepth>(loop.a_tile(0), loop.b_tile(0));

@@ -4,18 +4,18 @@
 #include "block_mma.h"
 #include "epilogue.h"
 #include "main_loop.h"
+#include "mx_loader.h"
 #include "plain_mma.h"
 
 namespace glass {
 
 template <typename Config>
 struct TileProduct {
-  using In = typename Config::In;
   using Mma = typename Config::Mma;
-  using LoaderA = BlockLoader<typename Config::A, Config::BM, Config::BK, Config::kThreads,
-                              !Config::align_M, !Config::align_K>;
-  using LoaderB = BlockLoader<typename Config::B, Config::BN, Config::BK, Config::kThreads,
-                              !Config::align_N, !Config::align_K>;
+  using LoaderA = LoaderFor<typename Config::A, Config::BM, Config::BK, Config::kThreads,
+                            !Config::align_M, !Config::align_K>;
+  using LoaderB = LoaderFor<typename Config::B, Config::BN, Config::BK, Config::kThreads,
+                            !Config::align_N, !Config::align_K>;
   static_assert(Mma::kThreads == Config::kThreads, "every thread multiplies");
 
   // Blocks go down this many tile rows before moving right, so that they share a and b in L2.
@@ -42,16 +42,29 @@ struct TileProduct {
     column = int64(in_band / height) * Config::BN;
   }
 
-  // Each takes its operand's first matrix, and reads `depth` along k from `first` on.
-  FUNC LoaderA a_loader(GLOBAL const In* a, int64 first, int depth) const THREAD {
-    a += product.batch.offset(problem, product.a) + row * product.a.row + first * product.a.column;
-    return LoaderA(worker.index, a, product.a.row, product.a.column, product.m - row, depth);
+  // Each reads `depth` along k, from `first` on. That must be 0 for an MX operand.
+  FUNC LoaderA a_loader(Operands<Config> x, int64 first, int depth) const THREAD {
+    return LoaderA(worker.index, rows_of(x.a, product.a, first),
+                   rows_of(x.a_scales, product.a_scales, 0), product.m - row, depth);
   }
 
-  FUNC LoaderB b_loader(GLOBAL const In* b, int64 first, int depth) const THREAD {
-    b += product.batch.offset(problem, product.b) + column * product.b.column +
-         first * product.b.row;
-    return LoaderB(worker.index, b, product.b.column, product.b.row, product.n - column, depth);
+  FUNC LoaderB b_loader(Operands<Config> x, int64 first, int depth) const THREAD {
+    return LoaderB(worker.index, columns_of(x.b, product.b, first),
+                   columns_of(x.b_scales, product.b_scales, 0), product.n - column, depth);
+  }
+
+  template <typename T>
+  FUNC Lines<T> rows_of(GLOBAL const T* x, THREAD const Strides<Config::kRank>& its, int64 k) const
+      THREAD {
+    return {x + product.batch.offset(problem, its) + row * its.row + k * its.column, its.row,
+            its.column};
+  }
+
+  template <typename T>
+  FUNC Lines<T> columns_of(GLOBAL const T* x, THREAD const Strides<Config::kRank>& its,
+                           int64 k) const THREAD {
+    return {x + product.batch.offset(problem, its) + column * its.column + k * its.row, its.column,
+            its.row};
   }
 
   template <typename AnyMma, typename A, typename B>
@@ -61,7 +74,7 @@ struct TileProduct {
   }
 
   FUNC void multiply(THREAD Mma& mma, Operands<Config> x, int64 first, int64 depth) const THREAD {
-    multiply_with(mma, a_loader(x.a, first, int(depth)), b_loader(x.b, first, int(depth)), depth);
+    multiply_with(mma, a_loader(x, first, int(depth)), b_loader(x, first, int(depth)), depth);
   }
 
   template <typename AnyMma, typename Rows>

@@ -6,7 +6,7 @@ from glass_amd.architectures import HIP, typical_target
 from glass_amd.attention import ATTENTION_CANDIDATES
 from glass_amd.discovery import find_devices
 from glass_amd.hipblaslt import HipblasLt
-from glasshost.kit import CacheWriter, Simt, SplitK, Tiled, sparse_candidates
+from glasshost.kit import CacheWriter, Scaling, Simt, SplitK, Tiled, sparse_candidates
 from glasshost.plugin import Candidate, VendorPlugin
 
 _CANDIDATES: list[Candidate[Any]] = [
@@ -14,6 +14,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     Tiled(HIP),
     HipblasLt(),
     SplitK(HIP),
+    Scaling(HIP),
     *sparse_candidates(HIP),
     *ATTENTION_CANDIDATES,
     CacheWriter(HIP),

@@ -7,7 +7,7 @@ from glass_apple.candidates import AppleSimt, AppleTiled, TiledNax, select_atten
 from glass_apple.discovery import find_devices
 from glass_apple.library import MlxMatmul
 from glass_apple.write_cache import MlxWriteCache
-from glasshost.kit import SplitK, sparse_candidates, unified_attention
+from glasshost.kit import Scaling, SplitK, sparse_candidates, unified_attention
 from glasshost.plugin import Candidate, VendorPlugin
 
 _CANDIDATES: list[Candidate[Any]] = [
@@ -16,6 +16,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     TiledNax(),
     MlxMatmul(),
     SplitK(METAL_DIALECT),
+    Scaling(METAL_DIALECT),
     *sparse_candidates(METAL_DIALECT),
     *unified_attention(METAL_DIALECT, select_attention_path),
     MlxWriteCache(),

@@ -1,7 +1,7 @@
 """What differs between NVIDIA's architectures, as far as a choice of kernel goes."""
 
-from glasshost.kit import TYPES, Atom, Dialect, Type
-from glasshost.plugin import Target
+from glasshost.kit import TYPES, Atom, Dialect, RawTiles, TileShape, Type
+from glasshost.plugin import GemmProblem, Target
 
 OLDEST = 75
 
@@ -32,6 +32,15 @@ _WIDE = {
     (90, "float64"): Atom(Type("MmaWide<double>"), m=16, n=8, k=8, pitches=(4, 4), sum_bytes=8),
     (90, "float32"): Atom(Type("MmaWide<float>"), m=16, n=8, k=8, pitches=(4, 8), sum_bytes=8),
 }
+
+# The speeds are relative to those of the kit's tiles, which decode as they load.
+_FEW_ROWS_OF_MX = (
+    TileShape(32, 64, 512, 32, 16, 0.9),
+    TileShape(16, 64, 512, 16, 16, 0.7),
+    TileShape(16, 32, 512, 16, 16, 0.6),
+    TileShape(8, 64, 512, 8, 16, 0.4),
+    TileShape(8, 32, 512, 8, 16, 0.35),
+)
 
 
 def capability(arch: str) -> int:
@@ -64,6 +73,12 @@ class Cuda(Dialect):
             Atom(Type(f"MmaBytesAlong{arguments}"), m=16, n=16, k=32, pitches=(16, 16)),
             Atom(Type(f"MmaBytesAcross{arguments}"), m=16, n=32, k=16, pitches=(16, 16)),
         )
+
+    def raw_tiles(self, target: Target, p: GemmProblem) -> RawTiles | None:
+        if capability(target.arch) < 80 or p.dtype not in _SIXTEEN_BIT or not p.b_encoded:
+            return None
+        name = f"MmaMx<{TYPES[p.b_encoded.format]}, {str(p.dtype == 'bfloat16').lower()}>"
+        return RawTiles(Atom(Type(name), m=8, n=16, k=128, pitches=(8, 8)), "b", _FEW_ROWS_OF_MX, 4)
 
     def stages(self, target: Target) -> int:
         return 3 if capability(target.arch) >= 80 else 2

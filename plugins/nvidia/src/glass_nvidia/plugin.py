@@ -6,7 +6,15 @@ from glass_nvidia.architectures import CUDA, typical_target
 from glass_nvidia.attention import select_path
 from glass_nvidia.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.discovery import find_devices
-from glasshost.kit import CacheWriter, Simt, SplitK, Tiled, sparse_candidates, unified_attention
+from glasshost.kit import (
+    CacheWriter,
+    Scaling,
+    Simt,
+    SplitK,
+    Tiled,
+    sparse_candidates,
+    unified_attention,
+)
 from glasshost.plugin import Candidate, VendorPlugin
 
 _CANDIDATES: list[Candidate[Any]] = [
@@ -14,6 +22,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
     SplitK(CUDA),
+    Scaling(CUDA),
     *sparse_candidates(CUDA),
     *unified_attention(CUDA, select_path),
     CacheWriter(CUDA),

@@ -44,6 +44,10 @@ struct WordOf {
   using Type = amdgcn::Vector<unsigned, kBytes / 4>;
 };
 template <>
+struct WordOf<1> {
+  using Type = unsigned char;
+};
+template <>
 struct WordOf<2> {
   using Type = unsigned short;
 };

@@ -122,6 +122,6 @@ struct MmaWide {
 
 }  // namespace glass
 
-#include "float8_atoms.h"
+#include "mx_atoms.h"
 
 #endif

@@ -1,4 +1,4 @@
-// FP8 on the 16-bit matrix instructions, in which every FP8 value is exact. atoms.h includes this.
+// FP8 on the 16-bit matrix instructions, in which every FP8 value is exact.
 #pragma once
 
 #include "float8.h"

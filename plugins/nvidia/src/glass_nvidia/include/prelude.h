@@ -44,6 +44,10 @@ FUNC void prefetch(const void* address) { ptx::prefetch_l1(address); }
 FUNC float shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 
 template <>
+struct WordOf<1> {
+  using Type = unsigned char;
+};
+template <>
 struct WordOf<2> {
   using Type = ptx::uint16;
 };

@@ -51,6 +51,18 @@ __device__ __forceinline__ uint16 bf16_from_f32(float value) {
   return bits;
 }
 
+// Before sm_90 there is only the fused form. Adding minus zero changes nothing.
+__device__ __forceinline__ uint32 mul_bf16x2(uint32 x, uint32 y) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(0x80008000));
+  return x;
+}
+
+// As __byte_perm, but a hex digit's top bit fills the byte with its own top bit.
+__device__ __forceinline__ uint32 prmt(uint32 low, uint32 high, uint32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Reads `source_bytes`, and fills the rest with zeros. Only 16-byte copies may bypass L1.
 template <int kBytes, bool kBypassL1>
 __device__ __forceinline__ void cp_async(void* to, const void* from, int source_bytes) {

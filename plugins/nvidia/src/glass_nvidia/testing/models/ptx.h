@@ -32,6 +32,21 @@ inline uint32 f16x2_from_e4m3x2(uint16 codes) {
   return widen(codes & 0xff) | widen(codes >> 8) << 16;
 }
 
+// A product of two has at most 16 bits, so a float holds it, or it is below half of the least.
+inline uint32 mul_bf16x2(uint32 x, uint32 y) {
+  return pair_from_f32<true>(__uint_as_float(x << 16) * __uint_as_float(y << 16),
+                             __uint_as_float(x & 0xffff0000) * __uint_as_float(y & 0xffff0000));
+}
+
+inline uint32 prmt(uint32 low, uint32 high, uint32 selector) {
+  uint32 result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    const uint32 byte = 0xffu << 8 * i;
+    if (selector >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
 // A subnormal result is flushed.
 inline float ex2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 

@@ -1,0 +1,117 @@
+// Loaders of an MX operand, with the interface of BlockLoader. The operand is never expanded in
+// device memory. What lies past an edge reads as zero.
+#pragma once
+
+#include "block_loader.h"
+#include "mx.h"
+
+namespace glass {
+
+// Decodes on the way to shared memory, so any MMA can follow. Spec is MxPiece's, and has the type
+// `To`, and kColumnMajor if neighbouring lines are neighbours in memory.
+template <typename Spec, int kSide, int kDepth, int kThreads>
+struct DecodingLoader {
+  using T = typename Spec::To;
+  using Matrix = Tile<T, kDepth, kVectorBytes / sizeof(T), false, true>;
+  CONST int kBytes = kSide * kDepth * sizeof(T);
+  CONST int kCount = 16, kAlong = kDepth / kCount, kPieces = kSide * kAlong;
+  CONST int kOwn = (kPieces + kThreads - 1) / kThreads;
+  using Piece = MxPiece<Spec, kCount>;
+
+  Lines<typename Spec::T> codes;
+  Lines<Byte> scales;
+  unsigned member;
+  int side, pieces_along, passed;
+  Piece pieces[kOwn];
+
+  FUNC DecodingLoader(int index, Lines<typename Spec::T> stored, Lines<Byte> its_scales,
+                      int64 lines, int depth) THREAD : codes(stored),
+                                                       scales(its_scales),
+                                                       member(index),
+                                                       side(int(smaller<int64>(lines, kSide))),
+                                                       pieces_along(depth / kCount),
+                                                       passed(0) {}
+
+  FUNC void begin(Matrix) THREAD {
+    UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      pieces[i] = Piece{};
+      if (takes_part(i) && line(i) < side && passed + along(i) < pieces_along)
+        pieces[i].load(codes, scales, line(i), unsigned(passed + along(i)));
+    }
+    passed += kAlong;
+  }
+
+  FUNC void end(Matrix tile) const THREAD {
+    UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      if (!takes_part(i)) continue;
+      const MxDecoder<typename Spec::Format, T> decoder(pieces[i].scale);
+      UNROLL
+      for (int e = 0; e < kCount; e += Matrix::kVector)
+        tile.store(line(i), along(i) * kCount + e, decoder.run(pieces[i].words.at, e));
+    }
+  }
+
+  FUNC unsigned piece(int i) const THREAD { return member + i * kThreads; }
+  FUNC bool takes_part(int i) const THREAD { return kPieces % kThreads == 0 || piece(i) < kPieces; }
+  FUNC int line(int i) const THREAD {
+    return Spec::kColumnMajor ? piece(i) % kSide : piece(i) / kAlong;
+  }
+  FUNC int along(int i) const THREAD {
+    return Spec::kColumnMajor ? piece(i) / kSide : piece(i) % kAlong;
+  }
+};
+
+// Copies the bytes as they are, for an atom that reads them. Spec has the Format, and the specs
+// of a BlockLoader for its Codes and for its Scales.
+template <typename Spec, int kSide, int kDepth, int kThreads>
+struct RawLoader {
+  using T = Byte;
+  CONST int kBits = Spec::Format::kBits;
+  using Codes = BlockLoader<typename Spec::Codes, kSide, kDepth * kBits / 8, kThreads, true, true>;
+  using Scales = BlockLoader<typename Spec::Scales, kSide, kDepth / kMxBlock, kThreads, true, true>;
+  CONST int kBytes = Codes::kBytes + Scales::kBytes;
+  static_assert(kBytes % 128 == 0, "the next tile would be misaligned");
+
+  // Indexed (line, byte), and (line, block).
+  struct Matrix {
+    SHARED Byte* data;
+
+    FUNC typename Codes::Matrix codes() const THREAD { return {data}; }
+    FUNC typename Scales::Matrix scales() const THREAD { return {data + Codes::kBytes}; }
+  };
+
+  Codes codes;
+  Scales scales;
+
+  // Along k the stored codes must be neighbours.
+  template <typename Stored>
+  FUNC RawLoader(int member, Lines<Stored> stored, Lines<Byte> its_scales, int64 side, int depth)
+      THREAD : codes(member,
+                     {reinterpret_cast<GLOBAL const Byte*>(stored.corner),
+                      stored.side_stride * int(sizeof(Stored)), 1},
+                     {}, side, depth / 8 * kBits),
+               scales(member, its_scales, {}, side, depth / kMxBlock) {}
+
+  FUNC void begin(Matrix tile) THREAD {
+    codes.begin(tile.codes());
+    scales.begin(tile.scales());
+  }
+
+  FUNC void end(Matrix tile) const THREAD {
+    codes.end(tile.codes());
+    scales.end(tile.scales());
+  }
+};
+
+enum class Loading { plain, decoding, raw };
+
+template <typename Spec, int kSide, int kDepth, int kThreads, bool kCheckSide, bool kCheckDepth>
+using LoaderFor =
+    Either<Spec::kLoading == Loading::plain,
+           BlockLoader<Spec, kSide, kDepth, kThreads, kCheckSide, kCheckDepth>,
+           Either<Spec::kLoading == Loading::raw, RawLoader<Spec, kSide, kDepth, kThreads>,
+                  DecodingLoader<Spec, kSide, kDepth, kThreads>>>;
+
+}  // namespace glass

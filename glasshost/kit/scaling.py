@@ -1,0 +1,98 @@
+"""`<plugin>.mx`: launches of quantize.h and dequantize.h."""
+
+import math
+from collections.abc import Mapping
+
+from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.encoded import BLOCK, codes_spec
+from glasshost.kit.product import ceil_div, has_vector_lines, strides
+from glasshost.kit.source import TYPES, Config, Dialect
+from glasshost.plugin import (
+    GENERIC,
+    MX_FEATURES,
+    Constant,
+    DequantizeProblem,
+    Launch,
+    QuantizeProblem,
+    Recipe,
+    Target,
+    Value,
+)
+
+_THREADS, _PIECE, _PIECES_IN_FLIGHT = 128, 8, 4
+
+
+class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
+    short_name = "mx"
+    ops = frozenset({"quantize", "dequantize"})
+    features = KitCandidate.features | MX_FEATURES
+
+    def priority(self, problem: QuantizeProblem | DequantizeProblem, target: Target) -> int | str:
+        return GENERIC
+
+    def recipe(
+        self,
+        problem: QuantizeProblem | DequantizeProblem,
+        target: Target,
+        settings: Mapping[str, str],
+    ) -> Recipe:
+        if isinstance(problem, DequantizeProblem):
+            return Recipe(self.name, problem, (dequantize(self.dialect, problem, target),))
+        p, names = problem, (problem.encoded.scales.name, problem.encoded.codes.name)
+        # A functional device's kernel has one output.
+        outputs = [names[:1], names[1:]] if target.is_functional else [names]
+        steps = []
+        for each in outputs:
+            config = {
+                "writes_scales": names[0] in each,
+                "writes_codes": names[1] in each,
+                "rounds_up": p.rounding == "rceil",
+            }
+            steps.append(
+                _launch(
+                    self.dialect, "quantize", p, target, config, (p.values.name, *each), BLOCK, 1
+                )
+            )
+        return Recipe(self.name, problem, tuple(steps))
+
+
+def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch:
+    """Its matrices may be named after a product's operands, or after scratch."""
+    arrays = (p.encoded.codes.name, p.encoded.scales.name, p.values.name)
+    return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE, _PIECES_IN_FLIGHT)
+
+
+def _launch(
+    dialect: Dialect,
+    name: str,
+    p: QuantizeProblem | DequantizeProblem,
+    target: Target,
+    config: Config,
+    arrays: tuple[str, ...],
+    piece: int,
+    items: int,
+) -> Launch:
+    values, count = p.values, math.prod(p.batch)
+    lines, length = values.rows, values.columns // piece
+    if is_down := values.column_major:
+        lines, length = length, lines
+    team = 32 if length > 8 * items else 1
+    numbers = [count, *(p.batch or (1,)), values.rows, values.columns]
+    for x in (values, p.encoded.codes, p.encoded.scales):
+        numbers += strides(x, len(p.batch))
+    common: Config = {
+        "Values": TYPES[values.dtype],
+        "Codes": codes_spec(p.encoded, target),
+        "has_value_vectors": not is_down and has_vector_lines(values),
+        "kRank": max(len(p.batch), 1),
+        "kDown": is_down,
+        "kTeam": team,
+        "kItems": items,
+    }
+    return dialect.launch(
+        name,
+        {**common, **config},
+        (*map(Value, arrays), *map(Constant, numbers)),
+        blocks=ceil_div(count * lines * ceil_div(length, team * items), _THREADS // team),
+        threads=_THREADS,
+    )
