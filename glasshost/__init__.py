@@ -7,12 +7,14 @@ from glasshost.errors import DeviceError, Error, OpError, UnsupportedError
 from glasshost.ops import (
     Attention,
     Clamp,
+    Dequantize,
     GatherGemm,
     Gemm,
     Gemv,
     GroupedGemm,
     MaskedGemm,
     PagedAttention,
+    Quantize,
     SegmentedGemm,
     WriteCache,
 )
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attention",
     "Clamp",
+    "Dequantize",
     "Device",
     "DeviceArray",
     "DeviceError",
@@ -47,6 +50,7 @@ __all__ = [
     "MaskedGemm",
     "OpError",
     "PagedAttention",
+    "Quantize",
     "SegmentedGemm",
     "UnsupportedError",
     "WriteCache",

@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import replace
 from typing import Any
 
-from glasshost.arrays.dtypes import ITEMSIZE, dtype_name
+from glasshost.arrays.dtypes import E8M0, FP4_PAIRS, ITEMSIZE, dtype_name
 from glasshost.arrays.layout import Layout, alignment_of
 from glasshost.arrays.library import Array, View
 from glasshost.arrays.memory import HOST, METAL, Place
@@ -16,7 +16,13 @@ _PLATFORMS = {x: name for name, x in _DEVICE_CODES.items()} | {3: "cpu", 11: "cp
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _TYPE_KINDS = {code: kind for kind, code in _TYPE_CODES.items()}
 # Each of these has a code of its own.
-_FP8_CODES = {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
+_FP8_CODES = {
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    E8M0: 14,
+}
 _WHOLE_NAMES = {code: name for name, code in _FP8_CODES.items()} | {_TYPE_CODES["bool"]: "bool"}
 _READ_ONLY, _COPIED = 1, 2
 
@@ -122,5 +128,6 @@ def export(view: View, owner: object, max_version: Any) -> object:
     tensor, _ = _open(capsule)
     tensor.data = view.address
     tensor.device_type, tensor.device_id = exported_device(view.place)
+    dtype = "uint8" if dtype == FP4_PAIRS else dtype
     tensor.type_code = _FP8_CODES.get(dtype) or _TYPE_CODES[dtype.rstrip("0123456789")]
     return capsule

@@ -9,11 +9,13 @@ from glasshost.errors import OpError
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+# MX scales; and torch's type for a byte of two FP4 elements, which NumPy sees as uint8.
+E8M0, FP4_PAIRS = "float8_e8m0fnu", "float4_e2m1fn_x2"
 
 ITEMSIZE = {
     "bool": 1,
     **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **dict.fromkeys(FP8, 1),
+    **dict.fromkeys((*FP8, E8M0, FP4_PAIRS), 1),
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
@@ -41,9 +43,9 @@ def dtype_name(dtype: Any, role: str) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name in ("bfloat16", *FP8):
+    if name in ("bfloat16", *FP8, E8M0):
         import ml_dtypes
 
         extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return extension
-    return np.dtype(name)
+    return np.dtype("uint8" if name == FP4_PAIRS else name)

@@ -1,15 +1,27 @@
 """`cpu.numpy`, which takes every op."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from glasshost.cpu import attention, sparse
 from glasshost.cpu.gemm import gemm_recipe
-from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem
-from glasshost.plugin import GENERIC, Candidate, Device, Frame, Launcher, Recipe, Target, Values
+from glasshost.cpu.mx import MxArray, Scaling
+from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, MX_FEATURES, GemmProblem
+from glasshost.plugin import (
+    GENERIC,
+    Candidate,
+    Device,
+    Frame,
+    Launcher,
+    MxProblem,
+    Recipe,
+    ScalingProblem,
+    Target,
+    Values,
+)
 
 # Each op's function, and the name of its algorithm.
 _FUNCTIONS: dict[str, tuple[Callable[[Any, attention.Arguments], None], str]] = {
@@ -26,13 +38,22 @@ _FUNCTIONS: dict[str, tuple[Callable[[Any, attention.Arguments], None], str]] = 
 class Numpy(Candidate[Any]):
     name = "cpu.numpy"
     platform = "cpu"
-    ops = frozenset({"gemm", "gemv", *_FUNCTIONS})
-    features = GEMM_FEATURES | ATTENTION_FEATURES
+    ops = frozenset({"gemm", "gemv", "quantize", "dequantize", *_FUNCTIONS})
+    features = GEMM_FEATURES | ATTENTION_FEATURES | MX_FEATURES | {"materialised"}
 
     def priority(self, problem: Any, target: Target) -> int | str:
         return GENERIC
 
     def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
+        recipe = self._recipe(problem)
+        if not isinstance(problem, MxProblem):
+            return recipe
+        product = recipe.steps if problem.result.size else ()
+        return replace(recipe, steps=(*map(Scaling, problem.expansions), *product))
+
+    def _recipe(self, problem: Any) -> Recipe:
+        if isinstance(problem, ScalingProblem):
+            return Recipe(self.name, problem, (Scaling(problem),), details={"algorithm": "by_rows"})
         if isinstance(problem, GemmProblem):
             return gemm_recipe(self.name, problem)
         function, algorithm = _FUNCTIONS[problem.op]
@@ -55,6 +76,9 @@ class _Call:
 
         def call(values: Values, stream: int) -> None:
             arguments = {name: layout.view(values[i]) for name, layout, i in arrays}
+            if "b_scales" in arguments:
+                codes, scales = (arguments[name].swapaxes(-1, -2) for name in ("b", "b_scales"))
+                arguments["b"] = MxArray(p.product.b_encoded.format, codes, scales)
             with np.errstate(all="ignore"):
                 self.function(p, arguments | {name: values[i] for name, i in scalars})
 

@@ -1,5 +1,7 @@
 """`Gemm` and `Gemv` on NumPy's `matmul`."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,10 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu.epilogue import activate, store
-from glasshost.plugin import Device, Frame, GemmProblem, Launcher, Recipe, Values
+from glasshost.cpu.mx import MxArray
+from glasshost.plugin import Device, Encoded, Frame, GemmProblem, Launcher, Matrices, Recipe, Values
+
+Factor = NDArray[Any] | MxArray
 
 # The sums of a block this large stay in the cache while `_multiply_in_order` walks along k.
 _BLOCK_ELEMENTS = 1 << 15
@@ -16,8 +21,11 @@ _BLOCK_ELEMENTS = 1 << 15
 
 def gemm_recipe(name: str, problem: GemmProblem) -> Recipe:
     step = _Multiply(problem)
-    widened = [x for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
-    copies = [f"{x.name}: widened to {problem.sum_dtype}" for x in widened]
+    encoded = [x.codes.name for x in problem.encoded]
+    widened = [x.name for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
+    copies = [f"{x}: widened to {problem.sum_dtype}" for x in widened if x not in encoded]
+    if encoded:
+        copies.append(f"{', '.join(encoded)}: expanded to float32, the larger a piece at a time")
     if not step.sums_in_place:
         copies.append(f"out: summed in a {problem.epilogue_dtype} buffer first")
     algorithm = "in_order" if problem.numerics.batch_invariant else "matmul"
@@ -36,14 +44,14 @@ class _Multiply:
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
         p = self.problem
-        operands = [
-            (x.layout(p.batch), frame.index(x.name)) if x else None
-            for x in (p.a, p.b, p.c, p.bias, p.out)
+        readers = [
+            _reader(x, p.batch, frame)
+            for x in (p.a_encoded or p.a, p.b_encoded.T if p.b_encoded else p.b, p.c, p.bias, p.out)
         ]
         scalars = [frame.index(name) for name in ("alpha", "beta", "low", "high")]
 
         def launch(values: Values, stream: int) -> None:
-            arrays = [x[0].view(values[x[1]]) if x else None for x in operands]
+            arrays = [read(values) for read in readers]
             with np.errstate(all="ignore"):
                 self._compute(*arrays, *(values[index] for index in scalars))
 
@@ -69,10 +77,34 @@ class _Multiply:
             store(out, x)
 
 
-def multiply(a: NDArray[Any], b: NDArray[Any], sums: NDArray[Any], *, in_order: bool) -> None:
-    """`sums = a @ b`, in the type of `sums`."""
-    a, b = (x.astype(sums.dtype, copy=False) for x in (a, b))
-    if a.shape[-1] == 0:
+def _reader(
+    x: Matrices | Encoded | None, batch: tuple[int, ...], frame: Frame
+) -> Callable[[Values], Any]:
+    if x is None:
+        return lambda values: None
+    if isinstance(x, Encoded):
+        codes, scales = (_reader(part, batch, frame) for part in x.parts)
+        return lambda values: MxArray(x.format, codes(values), scales(values))
+    layout, index = x.layout(batch), frame.index(x.name)
+    return lambda values: layout.view(values[index])
+
+
+def multiply(a: Factor, b: Factor, sums: NDArray[Any], *, in_order: bool) -> None:
+    """`sums = a @ b`, in the type of `sums`. An MX `b` comes transposed, so that k is last."""
+    if isinstance(a, MxArray) and isinstance(b, MxArray):
+        if math.prod(a.shape) <= math.prod(b.shape):
+            a = a.values()
+        else:
+            b = b.values().swapaxes(-1, -2)
+    a, b = (x if isinstance(x, MxArray) else x.astype(sums.dtype, copy=False) for x in (a, b))
+    if isinstance(a, MxArray):
+        for rows in a.pieces():
+            multiply(a[..., rows, :].values(), b, sums[..., rows, :], in_order=in_order)
+    elif isinstance(b, MxArray):
+        for columns in b.pieces():
+            piece = b[..., columns, :].values().swapaxes(-1, -2)
+            multiply(a, piece, sums[..., columns], in_order=in_order)
+    elif a.shape[-1] == 0:
         sums[...] = 0
     elif in_order:
         _multiply_in_order(a, b, sums)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu.epilogue import activate, store
-from glasshost.cpu.gemm import multiply
+from glasshost.cpu.gemm import Factor, multiply
 from glasshost.plugin import (
     GatherProblem,
     GroupedProblem,
@@ -60,7 +60,9 @@ def gather(p: GatherProblem, x: Arguments) -> None:
     step = max(1, _GATHERED_ELEMENTS // (m * max(n, k)))
     for expert, entries in _by_value(b_picks, np.flatnonzero(~is_padding)):
         at = np.unravel_index(expert, b.shape[:-2])
-        weights = b[at].astype(numpy_dtype(p.product.sum_dtype), copy=False)
+        weights = b[at]
+        if not p.product.b_encoded:
+            weights = weights.astype(numpy_dtype(p.product.sum_dtype), copy=False)
         bias = x["bias"][None][at] if "bias" in x else None
         for some in np.split(entries, range(step, len(entries), step)):
             rows = a[np.unravel_index(a_picks[some], a.shape[:-2])].reshape(len(some) * m, k)
@@ -85,11 +87,11 @@ def segmented(p: SegmentedProblem, x: Arguments) -> None:
 
 
 def _product(
-    p: SparseProblem, x: Arguments, a: Array, b: Array, bias: Array | None = None
+    p: SparseProblem, x: Arguments, a: Array, b: Factor, bias: Array | None = None
 ) -> Array:
     """Of two matrices, with the epilogue, in the result's type."""
     dense = p.product
-    sums = np.empty((len(a), b.shape[1]), numpy_dtype(dense.sum_dtype))
+    sums = np.empty((len(a), b.shape[0 if dense.b_encoded else 1]), numpy_dtype(dense.sum_dtype))
     multiply(a, b, sums, in_order=p.numerics.batch_invariant)
     values = sums.astype(numpy_dtype(dense.epilogue_dtype), copy=False)
     if bias is not None:

@@ -35,7 +35,10 @@ class Call:
 
         libraries = {name: known_library(array) for name, array in operands.arrays.items()}
         lead = libraries[operands.op.operands[0]]
-        self.new_result = lead.allocator(self.problem.result, device)
+        self.allocators = {
+            name: lead.allocator(layout, device) for name, layout in self.problem.outputs.items()
+        }
+        self.new_result = next(iter(self.allocators.values()))
         self.address_of = lead.address
         self.mark_written = libraries["out"].mark_written if "out" in libraries else None
         self.current_stream = lead.stream_getter(device.place)
@@ -47,7 +50,7 @@ class Call:
             self.execute = partial(_execute_joined, self.execute, Joined(device, self.libraries))
 
     def bind(self, operands: Operands, scratch: Buffer) -> Callable[[int], object]:
-        """The launch on these very operands, `out` among them, as a function of the stream."""
+        """The launch on these very operands, results included, as a function of the stream."""
         return partial(self._executor(self.runner.owning(scratch)), operands.values())
 
     def note_declined(self, declined: Declined) -> None:
@@ -64,6 +67,12 @@ def known_library(array: Array) -> ArrayLibrary:
     library = library_of(array)
     assert library, "DLPack operands are borrowed before a Call is made"
     return library
+
+
+def mark_each_written(arrays: tuple[Array, ...]) -> None:
+    for array in arrays:
+        if mark_written := known_library(array).mark_written:
+            mark_written((array,))
 
 
 def _prepare(

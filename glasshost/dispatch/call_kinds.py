@@ -13,5 +13,5 @@ def call_for(operands: Operands, device: Device, selector: Selector) -> Call:
     if device.target.is_functional:
         kind = FunctionalCall if operands.op.has_out else FunctionalUpdatingCall
     else:
-        kind = Call if operands.op.has_out else UpdatingCall
+        kind = Call if operands.op.written == ("out",) else UpdatingCall
     return kind(operands, device, selector)

@@ -83,11 +83,10 @@ def explain(
     staged = staged_layouts(operands, found)
     absent = devices().absent if automatic else {}
     explanation = _explain(operands, found.target, found, selector, absent)
-    explanation.copies[:0] = [f"{name}: to {found.name}" for name in staged if name != "out"]
-    if not op.has_out:
-        explanation.copies += [f"{name}: back to the host" for name in op.written if name in staged]
-    elif ("out" if "out" in operands.layouts else op.operands[0]) in staged:
-        explanation.copies.append("out: back to the host")
+    explanation.copies[:0] = [f"{x}: to {found.name}" for x in staged if x not in op.outputs]
+    # A result that is absent goes where the first operand is.
+    homes = {name: name if name in operands.layouts else op.operands[0] for name in op.written}
+    explanation.copies += [f"{x}: back to the host" for x, home in homes.items() if home in staged]
     return explanation
 
 

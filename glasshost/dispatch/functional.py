@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
-from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, View
-from glasshost.dispatch.call import Call, known_library
+from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, Layout, View
+from glasshost.dispatch.call import Call, known_library, mark_each_written
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
 from glasshost.plugin import Device, FunctionalDevice, Launch, Recipe, Slot, Stride, Values
@@ -17,7 +17,14 @@ class FunctionalCall(Call):
         super().__init__(operands, device, selector)
         self.compute = self._compute
         self._device, self._is_lazy = cast(FunctionalDevice, device), operands.is_lazy
-        self._layouts = [operands.layouts.get(name) for name in operands.op.operands]
+        op, layouts = operands.op, self.problem.outputs | operands.layouts
+        self._layouts: dict[int, Layout] = {
+            index: layouts[name] for index, name in enumerate(op.operands) if name in layouts
+        }
+        self._written = [op.operands.index(name) for name in op.written]
+        self._names, self._result_count = op.operands, len(op.results)
+        if op.written != ("out",):
+            self.mark_written = mark_each_written
 
     def bind(self, operands: Operands, scratch: Buffer) -> Callable[[int], object]:
         aliases = {name: known_library(x).alias(x) for name, x in operands.arrays.items()}
@@ -25,17 +32,21 @@ class FunctionalCall(Call):
         return lambda stream: self._compute(arrays, values)
 
     def _compute(self, arrays: Sequence[Array], values: Values) -> Array:
-        *inputs, out = arrays
         if self.guard:
             self.guard.check(values)
-        slots, result = self._lent(inputs), Slot()
-        self.execute((*slots, result, *values[len(arrays) :]), DEFAULT_STREAM)
-        if self._is_lazy and result.array is not None:
-            return result.array
+        slots = self._lent([None if i in self._written else x for i, x in enumerate(arrays)])
+        self.execute((*slots, *values[len(arrays) :]), DEFAULT_STREAM)
+        written = [self._delivered(slots[i], arrays[i], i) for i in self._written]
+        return written[0] if self._result_count == 1 else tuple(written)
+
+    def _delivered(self, slot: Slot, out: Array, index: int) -> Array:
+        if self._is_lazy and slot.array is not None:
+            return slot.array
         if out is None:
-            out = self.new_result()
-        if result.array is not None:  # An empty result takes no steps.
-            self._device.write(result, *self._placed(out, -1))
+            out = self.allocators[self._names[index]]()
+        if slot.array is not None:  # An empty result takes no steps.
+            slot.dtype = self._layouts[index].dtype
+            self._device.write(slot, *self._placed(out, index))
         return out
 
     def _lent(self, arrays: Sequence[Array]) -> list[Slot]:
@@ -45,7 +56,7 @@ class FunctionalCall(Call):
         ]
 
     def _placed(self, array: Array, index: int) -> tuple[Array, View, object]:
-        library, layout = known_library(array), self._layouts[index] or self.problem.result
+        library, layout = known_library(array), self._layouts[index]
         view = View(layout, self.device.place, library.address(array))
         return array, view, library.storage(array)
 
@@ -57,7 +68,7 @@ def functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
             how = "MLX copies any that is still referred to, or is not row-contiguous"
         return [f"{', '.join(operands.op.written)}: {how}"]
     if not operands.is_lazy:
-        return ["out: computed in a new array, then copied"]
+        return [f"{name}: computed in a new array, then copied" for name in operands.op.written]
     launches = [step for step in recipe.steps if isinstance(step, Launch)]
     if not any(isinstance(x, Stride) for launch in launches for x in launch.arguments):
         return ["inputs: MLX copies any that turns out not to be row-contiguous"] * bool(launches)

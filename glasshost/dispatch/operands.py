@@ -35,10 +35,11 @@ class OverlapGuard:
 
     def _check_closely(self, written: str, other: str, distance: int) -> None:
         ours, theirs = self._layouts[written], self._layouts[other]
-        if other == self._updatable and distance == 0 and theirs.same_elements(ours):
+        updatable = self._updatable if written == "out" else None
+        if other == updatable and distance == 0 and theirs.same_elements(ours):
             return
         if share_elements(ours, theirs, distance):
-            allowed = f", or be exactly {self._updatable}" if self._updatable else ""
+            allowed = f", or be exactly {updatable}" if updatable else ""
             raise OpError(
                 f"{written}: shares memory with {other}; it must be disjoint from it{allowed}"
             )
@@ -84,8 +85,9 @@ class Operands:
     def problem_on(self, target: Target, staged: Mapping[str, Layout] = {}) -> Problem:
         """The problem once some operands are `staged`, and as the target can write it."""
         changed = dict(staged)
-        if target.is_functional and (out := self.layouts.get("out")):
-            changed["out"] = Layout.contiguous(out.shape, out.dtype)
+        for name in self.op.outputs if target.is_functional else ():
+            if out := self.layouts.get(name):
+                changed[name] = Layout.contiguous(out.shape, out.dtype)
         if not changed:
             return self.problem
         return self.op.problem(self.layouts | changed, self.problem.numerics)

@@ -34,14 +34,13 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
     launches = []
     for call, operands in zip(calls, inspected, strict=True):
         whole = operands
-        if operands.op.has_out and "out" not in operands.arrays:
-            whole = Operands(operands.op.replacing({"out": call.new_result()}))
+        if absent := [name for name in operands.op.results if name not in operands.arrays]:
+            whole = Operands(operands.op.replacing({x: call.allocators[x]() for x in absent}))
         written = tuple(whole.arrays[name] for name in whole.op.written)
         # `whole` is here to keep the arrays' memory alive.
         launches.append((call.bind(whole, scratch), call.mark_written, written, whole))
     # The caller's own arrays, and not our stand-ins for them.
-    results = tuple((whole.arrays | ops[-1].arrays())[name] for name in ops[-1].written)
-    result = results[0] if ops[-1].has_out else results
+    result = ops[-1].joined([(whole.arrays | ops[-1].arrays())[x] for x in ops[-1].results])
     checks = [check for operands in inspected for check in operands.rechecks()]
 
     def launch_all(stream: int) -> None:

@@ -79,31 +79,30 @@ def _run_uncached(op: Op, wanted: str | Device | None, candidate: str | None) ->
 
 def _run_on_stand_ins(operands: Operands, device: Device, candidate: str | None) -> Array:
     """Run with our own arrays in place of those on the host, or known only through DLPack."""
-    stand_ins = operands.borrowed(device)
+    op, stand_ins = operands.op, operands.borrowed(device)
     staged = staged_layouts(operands, device)
     for name, layout in staged.items():
         view = operands.views[name]
-        stand_ins[name] = empty(device, layout) if name == "out" else stage(view, layout, device)
-    result = run(operands.op.replacing(stand_ins), candidate=candidate)
+        is_output = name in op.outputs
+        stand_ins[name] = empty(device, layout) if is_output else stage(view, layout, device)
+    results = op.split(run(op.replacing(stand_ins), candidate=candidate))
     # The stand-ins go now, and a DLPack producer may reuse their memory on a stream we cannot see.
     device.synchronize(DEFAULT_STREAM)
 
-    if not operands.op.has_out:
-        for name in staged.keys() & operands.op.written:
-            _fill(operands.arrays[name], stand_ins[name])
-        return tuple(operands.arrays[name] for name in operands.op.written)
-    lead = operands.op.operands[0]
-    if "out" in staged:
-        return _fill(operands.arrays["out"], result)
-    if "out" in operands.arrays:
-        return operands.arrays["out"]
-    if lead not in stand_ins:
-        return result
-    if library := library_of(operands.arrays[lead]):
-        return _fill(library.allocator(operands.problem.result, device_at(HOST))(), result)
-    return _as_foreign(
-        to_device(result, "cpu") if lead in staged else result, operands.arrays[lead]
-    )
+    for name in staged.keys() & op.written:
+        _fill(operands.arrays[name], stand_ins[name])
+    lead = op.operands[0]
+
+    def handed_over(name: str, result: Array) -> Array:
+        if name in operands.arrays or lead not in stand_ins:
+            return operands.arrays.get(name, result)
+        like = operands.arrays[lead]
+        if library := library_of(like):
+            allocate = library.allocator(operands.problem.outputs[name], device_at(HOST))
+            return _fill(allocate(), result)
+        return _as_foreign(to_device(result, "cpu") if lead in staged else result, like)
+
+    return op.joined([handed_over(name, result) for name, result in results.items()])
 
 
 def _fill(array: Array, result: DeviceArray) -> Array:

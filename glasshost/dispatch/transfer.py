@@ -35,9 +35,10 @@ def to_device(array: Array, device: str | Device) -> DeviceArray:
 
 
 def staged_layouts(operands: Operands, device: Device) -> dict[str, Layout]:
-    """The layout that each host operand will have on `device`. The host keeps `out`'s strides."""
+    """The layout that each host operand will have on `device`. An output is made contiguous."""
+    outputs = operands.op.outputs
     return {
-        name: Layout.contiguous(layout.shape, layout.dtype) if name == "out" else _compact(layout)
+        name: Layout.contiguous(layout.shape, layout.dtype) if name in outputs else _compact(layout)
         for name in operands.on_host(device)
         for layout in (operands.layouts[name],)
     }

@@ -7,14 +7,19 @@ from glasshost.ops.base import Numerics, Op, Problem
 from glasshost.ops.gemm import Gemm, Gemv
 from glasshost.ops.gemm_problem import GEMM_FEATURES, GemmProblem
 from glasshost.ops.matrices import Matrices
+from glasshost.ops.mx import Dequantize, Quantize
+from glasshost.ops.mx_formats import MX_FEATURES
+from glasshost.ops.product import Product
 from glasshost.ops.sparse import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm, SparseProduct
 from glasshost.ops.write_cache import WriteCache
 
 __all__ = [
     "ATTENTION_FEATURES",
     "GEMM_FEATURES",
+    "MX_FEATURES",
     "Attention",
     "Clamp",
+    "Dequantize",
     "GatherGemm",
     "Gemm",
     "GemmProblem",
@@ -26,6 +31,8 @@ __all__ = [
     "Op",
     "PagedAttention",
     "Problem",
+    "Product",
+    "Quantize",
     "SegmentedGemm",
     "SparseProduct",
     "WriteCache",

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
@@ -38,6 +38,15 @@ class Problem:
     def dtypes(self) -> dict[str, str]:
         """The type of each operand that is used, by its name in `operands`."""
         return {"out": self.result.dtype}
+
+    @property
+    def outputs(self) -> dict[str, Layout]:
+        """The operands that are written whole, by their names in `operands`."""
+        return {"out": self.result}
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(x.size for x in self.outputs.values())
 
     @property
     def features(self) -> frozenset[str]:
@@ -77,14 +86,19 @@ class Op(ABC):
 
     __slots__ = ()
 
-    # The attributes that hold arrays. The first decides the result's library; "out" is last.
-    operands: ClassVar[tuple[str, ...]]
-    # Those that it writes. An op that has no `out` gives them as its result.
-    written: ClassVar[tuple[str, ...]] = ("out",)
-    # Those for which a number may be given instead.
+    # The operands that `run` returns: one as it is, or several as a tuple.
+    results: ClassVar[tuple[str, ...]] = ("out",)
+    # Whether they are written whole, and made if absent. If not, parts of them are changed.
+    has_out: ClassVar[bool] = True
+    # The operands for which a number may be given instead.
     may_be_numbers: ClassVar[tuple[str, ...]] = ()
     # The input, if any, that `out` may be.
     updatable: ClassVar[str | None] = None
+
+    @property
+    @abstractmethod
+    def operands(self) -> tuple[str, ...]:
+        """The names of its arrays. The first decides the result's library; "out" is last."""
 
     @abstractmethod
     def unpack(self) -> tuple[tuple[Array, ...], Hashable, tuple[float, ...]]:
@@ -100,12 +114,30 @@ class Op(ABC):
         """Validate the op, given the layouts of the operands that are present."""
 
     @property
-    def has_out(self) -> bool:
-        return "out" in self.operands
+    def written(self) -> tuple[str, ...]:
+        """The operands that it writes: the results first."""
+        return self.results
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """Those of them whose old values do not count."""
+        return self.written if self.has_out else ()
+
+    def joined(self, results: Sequence[Array]) -> Array:
+        """What `run` returns for these results."""
+        return results[0] if len(self.results) == 1 else tuple(results)
+
+    def split(self, returned: Array) -> dict[str, Array]:
+        """What `run` returned, by name."""
+        results = (returned,) if len(self.results) == 1 else returned
+        return dict(zip(self.results, results, strict=True))
+
+    def operand(self, name: str) -> Array:
+        return getattr(self, name)
 
     def arrays(self) -> dict[str, Array]:
         """The operands that are present, by name."""
-        given = ((name, getattr(self, name)) for name in self.operands)
+        given = ((name, self.operand(name)) for name in self.operands)
         return {
             name: x
             for name, x in given

@@ -6,9 +6,12 @@ from typing import Any, ClassVar, Literal
 
 from glasshost.arrays import Array, Layout
 from glasshost.ops.activation import Clamp, activation_name, real_number
-from glasshost.ops.base import Numerics, Op
+from glasshost.ops.base import Numerics
 from glasshost.ops.gemm_problem import GemmProblem
 from glasshost.ops.matrices import Matrices, merge_batch_axes
+from glasshost.ops.mx import Dequantize
+from glasshost.ops.mx_problem import MxGemmProblem
+from glasshost.ops.product import Product, unpack_factor
 from glasshost.ops.product_checks import result_dtype, result_shape
 
 # In the traits, since the bounds are scalars. No argument that a caller can pass equals it.
@@ -17,8 +20,8 @@ _ANY_CLAMP = object()
 _TINY = 2.0**-126
 
 
-class _Product(Op):
-    __slots__ = ("a", "activation", "alpha", "b", "beta", "bias", "c", "out", "out_dtype")
+class _Dense(Product):
+    __slots__ = ("activation", "alpha", "beta", "bias", "c", "out", "out_dtype")
 
     updatable = "c"
     _is_gemv: ClassVar[bool]
@@ -56,8 +59,9 @@ class _Product(Op):
             low, high = activation.low, activation.high
             activation = _ANY_CLAMP
         alpha_kind = "one" if alpha == 1.0 else _alpha_kind(alpha)
+        arrays: tuple[Array, ...]
         a, b, c, bias, out = arrays = self.a, self.b, self.c, self.bias, self.out
-        traits = (
+        traits: Hashable = (
             getattr(a, "shape", None),
             getattr(b, "shape", None),
             c is None,
@@ -68,13 +72,20 @@ class _Product(Op):
             alpha_kind,
             beta == 0.0,
         )
+        if type(a) is Dequantize or type(b) is Dequantize:
+            (a, a_scales, a_out), a_traits, _ = unpack_factor(a)
+            (b, b_scales, b_out), b_traits, _ = unpack_factor(b)
+            arrays = a, b, c, bias, a_scales, b_scales, a_out, b_out, out
+            traits = traits, a_traits, b_traits
         return arrays, traits, (alpha or 0.0, beta, low, high)
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GemmProblem:
-        second = self.operands[1]
+        factors = self._factors(layouts, numerics)
+        layouts, second = factors.layouts, self._plain[1]
         activation = activation_name(self.activation)
         batch, sides = result_shape(layouts, second, self._is_gemv)
-        dtype = result_dtype(layouts, "a", second, self.out_dtype)
+        default = "float32" if len(factors.stored) == 2 else ""
+        dtype = result_dtype(layouts, "a", second, self.out_dtype, default)
         result = layouts.get("out") or Layout.contiguous((*batch, *sides), dtype)
 
         # From here on a vector is a matrix of one column.
@@ -85,41 +96,45 @@ class _Product(Op):
         alpha, beta = self.unpack()[2][:2]
         if beta == 0:
             given.pop("c", None)
-        merged, operands = _as_matrices(given, batch)
-        return GemmProblem(
+        merged, operands = _as_matrices(given | factors.stored_layouts, batch)
+        fields = factors.fields(operands, layouts["a"].dtype, layouts["a"].shape[-1])
+        if factors.stored:
+            fields["expansions"] = factors.expansions
+        return (MxGemmProblem if factors.stored else GemmProblem)(
             op="gemv" if self._is_gemv else "gemm",
             result=result,
             numerics=numerics,
             batch=merged,
-            a=operands["a"],
-            b=operands["b"],
             c=operands.get("c"),
             bias=operands.get("bias"),
             out=operands["out"],
             alpha=_alpha_kind(alpha),
             activation=activation,
+            **fields,
         )
 
 
-class Gemm(_Product):
+class Gemm(_Dense):
     """`activation(alpha * a @ b + beta * c + bias)` for `a [..., M, K]` and `b [..., K, N]`.
 
-    Batch dimensions and `c` broadcast as in NumPy. `bias` is `[N]`.
+    Batch dimensions and `c` broadcast as in NumPy. `bias` is `[N]`. A `Dequantize` may stand
+    for `a`, `b` or both.
     """
 
     __slots__ = ()
-    operands = GemmProblem.operands
+    _plain = GemmProblem.operands
+    _may_be_mx = ("a", "b")
     _is_gemv = False
 
 
-class Gemv(_Product):
+class Gemv(_Dense):
     """`activation(alpha * a @ x + beta * c + bias)` for `a [..., M, N]` and `x [..., N]`.
 
     Batch dimensions and `c` broadcast as in NumPy. `bias` is `[M]`.
     """
 
     __slots__ = ()
-    operands = ("a", "x", "c", "bias", "out")
+    _plain = ("a", "x", "c", "bias", "out")
     _is_gemv = True
 
     def __init__(
@@ -161,7 +176,7 @@ def _as_matrices(
 ) -> tuple[tuple[int, ...], dict[str, Matrices]]:
     operands = []
     for name, x in layouts.items():
-        rows, columns = (x if name in ("a", "b") else layouts["out"]).shape[-2:]
+        rows, columns = (layouts["out"] if name in ("c", "bias") else x).shape[-2:]
         operands.append(replace(Matrices.of(name, x, len(batch)), rows=rows, columns=columns))
     merged, operands = merge_batch_axes(batch, operands)
     if batch and not merged:

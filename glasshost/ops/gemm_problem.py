@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from glasshost.arrays.dtypes import FLOATS
 from glasshost.ops.activation import ACTIVATIONS
@@ -30,7 +30,22 @@ class Encoded:
 
     @property
     def T(self) -> "Encoded":
-        return replace(self, codes=self.codes.T, scales=self.scales.T)
+        return self.map(lambda x: x.T)
+
+    @property
+    def parts(self) -> tuple[Matrices, Matrices]:
+        return self.codes, self.scales
+
+    def map(self, change: Callable[[Matrices], Matrices]) -> "Encoded":
+        return replace(self, codes=change(self.codes), scales=change(self.scales))
+
+    def virtual(self, dtype: str, rows: int, columns: int) -> Matrices:
+        """Stands for the values. It has the codes' order, and is shared if both parts are."""
+        steps = zip(self.codes.batch_strides, self.scales.batch_strides, strict=True)
+        batch_strides = tuple(ours or theirs for ours, theirs in steps)
+        return replace(
+            self.codes, dtype=dtype, rows=rows, columns=columns, batch_strides=batch_strides
+        )
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class GemmProblem(Problem):
     `c` and `bias` are broadcast to `[m, n]`; `c` is None when beta is 0. A Gemv has `n == 1`.
     """
 
-    operands = ("a", "b", "c", "bias", "out")
+    operands: ClassVar[tuple[str, ...]] = ("a", "b", "c", "bias", "out")
     scalars = ("alpha", "beta", "low", "high")
 
     batch: tuple[int, ...]
@@ -51,7 +66,7 @@ class GemmProblem(Problem):
     out: Matrices
     alpha: Literal["zero", "one", "other"]
     activation: str | None
-    # With one of these, `a` or `b` is virtual: only its name, sides and type mean anything.
+    # With one of these, `a` or `b` is virtual, and its strides address nothing.
     a_encoded: Encoded | None = None
     b_encoded: Encoded | None = None
 
@@ -80,8 +95,17 @@ class GemmProblem(Problem):
         return self.a.dtype
 
     @property
+    def encoded(self) -> list[Encoded]:
+        return [x for x in (self.a_encoded, self.b_encoded) if x]
+
+    @property
+    def stored(self) -> list[Matrices]:
+        """What is in memory of `a` and `b`."""
+        return [*_parts(self.a, self.a_encoded), *_parts(self.b, self.b_encoded)]
+
+    @property
     def dtypes(self) -> dict[str, str]:
-        return {x.name: x.dtype for x in (self.a, self.b, self.c, self.bias, self.out) if x}
+        return {x.name: x.dtype for x in (*self.stored, self.c, self.bias, self.out) if x}
 
     @property
     def sum_dtype(self) -> str:
@@ -95,23 +119,26 @@ class GemmProblem(Problem):
     @property
     def kind(self) -> str:
         orders = "".join("NT"[x.column_major] for x in (self.a, self.b, self.out))
-        return f"{super().kind} {orders}"
+        formats = (f"{x.codes.name}={x.format}/{x.codes.dtype}" for x in self.encoded)
+        return " ".join([super().kind, orders, *formats])
 
     @cached_property
     def features(self) -> frozenset[str]:
-        full = [x for x in (self.a, self.b, self.c, self.out) if x]
-        used = {
+        full = [x for x in (*self.stored, self.c, self.out) if x]
+        used: dict[str | None, bool] = {
             self.dtype: True,
             "batch": self.count != 1,
             "strided": not all(self._is_plain(x) for x in full)
             or bool(self.bias and max(self.bias.row_stride, self.bias.column_stride, key=abs) != 1),
-            "mixed_types": any(x.dtype != self.dtype for x in (*full, self.bias) if x),
+            "mixed_types": any(x.dtype != self.dtype for x in (self.c, self.bias, self.out) if x),
             "alpha": self.alpha != "one",
             "c": self.c is not None,
             "bias": self.bias is not None,
             self.activation: True,
+            "mx": bool(self.encoded),
         }
-        return super().features | {name for name, on in used.items() if name and on}
+        formats = {x.format for x in self.encoded}
+        return super().features | formats | {name for name, on in used.items() if name and on}
 
     def _is_plain(self, x: Matrices) -> bool:
         return x.is_packed(self.batch) and (x.columns == 1 or not x.column_major)
@@ -125,7 +152,7 @@ class GemmProblem(Problem):
         """Many products with one `b` as one tall product, if their rows are evenly spaced."""
         if len(self.batch) != 1 or not self.b.is_shared:
             return self
-        operands = [x for x in (self.a, self.c, self.bias, self.out) if x]
+        operands = [x for x in (*_parts(self.a, self.a_encoded), self.c, self.bias, self.out) if x]
         if self.m > 1 and any(x.batch_strides[0] != self.m * x.row_stride for x in operands):
             return self
 
@@ -133,8 +160,17 @@ class GemmProblem(Problem):
             stride = x.row_stride if self.m > 1 else x.batch_strides[0] * (self.count > 1)
             return replace(x, rows=self.count * self.m, row_stride=stride, batch_strides=())
 
-        b = replace(self.b, batch_strides=())
-        return replace(self.map_outputs(stack), batch=(), a=stack(self.a), b=b)
+        def alone(x: Matrices) -> Matrices:
+            return replace(x, batch_strides=())
+
+        return replace(
+            self.map_outputs(stack),
+            batch=(),
+            a=stack(self.a),
+            b=alone(self.b),
+            a_encoded=self.a_encoded and self.a_encoded.map(stack),
+            b_encoded=self.b_encoded and self.b_encoded.map(alone),
+        )
 
     def with_row_major_out(self) -> "GemmProblem":
         """This problem or its transpose, `b.T @ a.T`. Operands keep their names."""
@@ -150,3 +186,7 @@ class GemmProblem(Problem):
         batch = f", batch {self.count}" if self.count != 1 else ""
         extras = sorted(self.features - {self.dtype, "batch"})
         return ", ".join([f"{self.op} {'x'.join(map(str, sides))}{batch}", self.dtype, *extras])
+
+
+def _parts(x: Matrices, encoded: Encoded | None) -> tuple[Matrices, ...]:
+    return encoded.parts if encoded else (x,)

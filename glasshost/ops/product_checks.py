@@ -44,10 +44,21 @@ def broadcast(role: str, batch: tuple[int, ...], other: tuple[int, ...]) -> tupl
     return tuple(m if n == 1 else n for n, m in pairs)
 
 
-def result_dtype(layouts: Mapping[str, Layout], first: str, second: str, out_dtype: Any) -> str:
+def chosen_dtype(name: str, out: Layout | None, out_dtype: Any, default: str) -> str:
+    """The type of `out`, which goes by `name`; else `out_dtype`; else the default."""
+    if out_dtype is None:
+        return out.dtype if out else default
+    if (dtype := dtype_name(out_dtype, "out_dtype")) not in FLOATS:
+        raise OpError(f"out_dtype: has type {dtype}; expected one of {', '.join(FLOATS)}")
+    if out and out.dtype != dtype:
+        raise OpError(f"{name}: has type {out.dtype}, but out_dtype is {dtype}")
+    return dtype
+
+
+def result_dtype(
+    layouts: Mapping[str, Layout], first: str, second: str, out_dtype: Any, default: str = ""
+) -> str:
     types = {name: layout.dtype for name, layout in layouts.items()}
-    if out_dtype is not None:
-        types["out_dtype"] = dtype_name(out_dtype, "out_dtype")
     for name, dtype in types.items():
         if dtype not in FLOATS:
             raise OpError(f"{name}: has type {dtype}; expected one of {', '.join(FLOATS)}")
@@ -55,9 +66,7 @@ def result_dtype(layouts: Mapping[str, Layout], first: str, second: str, out_dty
         raise OpError(
             f"{second}: has type {types[second]}; expected {first}'s type, {types[first]}"
         )
-    result = types.get("out", types.get("out_dtype", types[first]))
-    if types.get("out_dtype", result) != result:
-        raise OpError(f"out: has type {result}, but out_dtype is {types['out_dtype']}")
+    result = chosen_dtype("out", layouts.get("out"), out_dtype, default or types[first])
     allowed = dict.fromkeys((types[first], result, "float32"))
     for name in ("c", "bias"):
         if types.get(name, result) not in allowed:

@@ -9,10 +9,13 @@ from glasshost.arrays.dtypes import FLOATS
 from glasshost.arrays.layout import alignment_of
 from glasshost.ops import checks
 from glasshost.ops.activation import Clamp, activation_name
-from glasshost.ops.base import Numerics, Op
+from glasshost.ops.base import Numerics
 from glasshost.ops.checks import INDICES, require
 from glasshost.ops.gemm_problem import GemmProblem
 from glasshost.ops.matrices import Matrices, merge_batch_axes
+from glasshost.ops.mx import Dequantize
+from glasshost.ops.mx_problem import MxGatherProblem, MxGroupedProblem
+from glasshost.ops.product import Factors, Product
 from glasshost.ops.product_checks import broadcast, result_dtype, result_shape
 from glasshost.ops.sparse_problem import (
     GatherProblem,
@@ -26,10 +29,10 @@ from glasshost.ops.sparse_problem import (
 _BLOCK_SIZES = (32, 64, 128)
 
 
-class SparseProduct(Op):
+class SparseProduct(Product):
     """A product that masks or indices steer."""
 
-    __slots__ = ("a", "activation", "b", "out", "out_dtype")
+    __slots__ = ("activation", "out", "out_dtype")
 
     def __init__(
         self, a: Array, b: Array, activation: str | Clamp | None, out: Array, out_dtype: Any
@@ -38,16 +41,21 @@ class SparseProduct(Op):
         self.out, self.out_dtype = out, out_dtype
 
     def unpack(self) -> tuple[tuple[Array, ...], Hashable, tuple[float, ...]]:
-        arrays = tuple([getattr(self, name) for name in self.operands])
+        arrays = tuple([getattr(self, name) for name in self._plain])
         shapes = tuple([x is not None and getattr(x, "shape", None) for x in arrays])
         clamp = self.activation
         bounds = (clamp.low, clamp.high) if isinstance(clamp, Clamp) else (0.0, 0.0)
-        return arrays, (shapes, activation_name(clamp), self.out_dtype), (1.0, 0.0, *bounds)
+        b_traits = None
+        if type(self.b) is Dequantize:
+            (codes, scales, expanded), b_traits, _ = self.b.unpack()
+            arrays = (arrays[0], codes, *arrays[2:-1], scales, expanded, arrays[-1])
+        traits = shapes, activation_name(clamp), self.out_dtype, b_traits
+        return arrays, traits, (1.0, 0.0, *bounds)
 
     def _common(
         self,
         kind: type[SparseProblem],
-        layouts: Mapping[str, Layout],
+        factors: Factors,
         numerics: Numerics,
         shape: tuple[int, ...],
         *,
@@ -55,15 +63,16 @@ class SparseProduct(Op):
         steering: Mapping[str, Layout] = {},
     ) -> dict[str, Any]:
         """The fields of every `SparseProblem`, once the result's `shape` is known."""
-        first, second = self.operands[:2]
+        layouts, (first, second) = factors.layouts, self._plain[:2]
         floats = {name: x for name, x in layouts.items() if name in (first, second, "bias", "out")}
         result = Layout.contiguous(shape, result_dtype(floats, first, second, self.out_dtype))
         if "out" in layouts:
             result = require(layouts, "out", shape, FLOATS)
         names = dict(zip(self.operands, kind.operands, strict=True))
         given = {names[name]: x for name, x in layouts.items()} | {"out": result}
+        given |= factors.stored_layouts
 
-        dense = {name: given[name] for name in ("a", "b", "bias", "out") if name in given}
+        dense = {x: given[x] for x in ("a", "b", "b_scales", "bias", "out") if x in given}
         if "bias" in dense:
             dense["bias"] = _as_row(dense["bias"])
         dense |= {name: _first_matrix(dense[name]) for name in dense.keys() & pooled}
@@ -73,25 +82,25 @@ class SparseProduct(Op):
         batch, operands = merge_batch_axes(shape[:-2], operands)
         x = {each.name: each for each in operands}
         bias = replace(x["bias"], rows=shape[-2]) if "bias" in x else None
-        activation = activation_name(self.activation)
+        product = GemmProblem(
+            op="gemm",
+            result=result,
+            numerics=numerics,
+            batch=batch,
+            c=None,
+            bias=bias,
+            out=x["out"],
+            alpha="one",
+            activation=activation_name(self.activation),
+            **factors.fields(x, x["a"].dtype, x["a"].columns),
+        )
         return {
             "result": result,
             "numerics": numerics,
             "given": tuple((name, given[name]) for name in kind.operands if name in given),
-            "product": GemmProblem(
-                "gemm",
-                result,
-                numerics,
-                batch,
-                x["a"],
-                x["b"],
-                None,
-                bias,
-                x["out"],
-                "one",
-                activation,
-            ),
+            "product": product,
             "steering": tuple(x[name] for name in steering),
+            **({"expansions": factors.expansions} if factors.stored else {}),
         }
 
 
@@ -102,7 +111,7 @@ class MaskedGemm(SparseProduct):
     """
 
     __slots__ = ("block_size", "mask_a", "mask_b", "mask_out")
-    operands = MaskedProblem.operands
+    _plain = MaskedProblem.operands
 
     def __init__(
         self,
@@ -134,7 +143,8 @@ class MaskedGemm(SparseProduct):
                 blocks = (-(-side // size) for side in sides)
                 masks[name] = require(layouts, name, (*own, *blocks), ("bool",))
                 batch = broadcast(name, batch, own)
-        common = self._common(MaskedProblem, layouts, numerics, (*batch, m, n), steering=masks)
+        factors = self._factors(layouts, numerics)
+        common = self._common(MaskedProblem, factors, numerics, (*batch, m, n), steering=masks)
         return MaskedProblem("masked_gemm", **common, block_size=size)
 
 
@@ -142,11 +152,13 @@ class GatherGemm(SparseProduct):
     """`out[i] = activation(a[a_index[i]] @ b[b_index[i]] + bias[b_index[i]])`.
 
     An index counts through all of its operand's batch dimensions, and -1 gives zeros. The two
-    broadcast, and an operand without one broadcasts by its own batch dimensions.
+    broadcast, and an operand without one broadcasts by its own batch dimensions. A `Dequantize`
+    may stand for `b`.
     """
 
     __slots__ = ("a_index", "b_index", "bias")
-    operands = GatherProblem.operands
+    _plain = GatherProblem.operands
+    _may_be_mx = ("b",)
 
     def __init__(
         self,
@@ -164,6 +176,8 @@ class GatherGemm(SparseProduct):
         self.a_index, self.b_index, self.bias = a_index, b_index, bias
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GatherProblem:
+        factors = self._factors(layouts, numerics)
+        layouts, kind = factors.layouts, MxGatherProblem if factors.stored else GatherProblem
         *_, m, k = checks.require_matrices(layouts, "a")
         *experts, _, n = checks.require_matrices(layouts, "b")
         require(layouts, "b", (*experts, k, n), FLOATS)
@@ -171,36 +185,37 @@ class GatherGemm(SparseProduct):
             require(layouts, "bias", (*experts, n), FLOATS)
 
         batch: tuple[int, ...] = ()
-        steering, pools = {}, {}
-        for name, *others in (("a",), ("b", "bias")):
+        steering, pools, stored = {}, {}, factors.layouts | factors.stored_layouts
+        for name, *others in (("a",), ("b", "bias", "b_scales")):
             if index := layouts.get(role := f"{name}_index"):
                 require(layouts, role, index.shape, INDICES)
                 steering[role] = replace(
                     index, shape=(*index.shape, 1, 1), strides=(*index.strides, 0, 0)
                 )
-                pools[name] = _pool({x: layouts[x] for x in (name, *others) if x in layouts})
+                pools[name] = _pool({x: stored[x] for x in (name, *others) if x in stored})
             batch = broadcast(
                 role if index else name, batch, index.shape if index else layouts[name].shape[:-2]
             )
         pooled = [x.name for pool in pools.values() for x in pool.members]
         common = self._common(
-            GatherProblem, layouts, numerics, (*batch, m, n), pooled=pooled, steering=steering
+            kind, factors, numerics, (*batch, m, n), pooled=pooled, steering=steering
         )
-        return GatherProblem("gather_gemm", **common, a_pool=pools.get("a"), b_pool=pools.get("b"))
+        return kind("gather_gemm", **common, a_pool=pools.get("a"), b_pool=pools.get("b"))
 
 
 class GroupedGemm(SparseProduct):
     """Rows `offsets[e]:offsets[e + 1]` of `x [T, K]` times `w[e]`, of `w [E, K, N]`.
 
-    `bias` is `[E, N]`. Rows outside all groups give zeros.
+    `bias` is `[E, N]`. Rows outside all groups give zeros. A `Dequantize` may stand for `w`.
     """
 
     __slots__ = ("bias", "offsets")
-    operands = ("x", "w", "bias", "offsets", "out")
+    _plain = ("x", "w", "bias", "offsets", "out")
+    _may_be_mx = ("w",)
 
     # The same slots, under this op's names.
-    x: Array = vars(SparseProduct)["a"]
-    w: Array = vars(SparseProduct)["b"]
+    x: Array = vars(Product)["a"]
+    w: Array = vars(Product)["b"]
 
     def __init__(
         self,
@@ -217,14 +232,17 @@ class GroupedGemm(SparseProduct):
         self.offsets, self.bias = offsets, bias
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GroupedProblem:
+        factors = self._factors(layouts, numerics)
+        layouts, kind = factors.layouts, MxGroupedProblem if factors.stored else GroupedProblem
         tokens, k = require(layouts, "x", ("T", "K"), FLOATS).shape
         experts, _, n = require(layouts, "w", ("E", k, "N"), FLOATS).shape
         require(layouts, "offsets", (experts + 1,), INDICES)
         members = {"b": layouts["w"]}
         if "bias" in layouts:
             members["bias"] = require(layouts, "bias", (experts, n), FLOATS)
-        common = self._common(GroupedProblem, layouts, numerics, (tokens, n), pooled=members)
-        return GroupedProblem("grouped_gemm", **common, experts=_pool(members))
+        members |= factors.stored_layouts
+        common = self._common(kind, factors, numerics, (tokens, n), pooled=members)
+        return kind("grouped_gemm", **common, experts=_pool(members))
 
 
 class SegmentedGemm(SparseProduct):
@@ -234,7 +252,7 @@ class SegmentedGemm(SparseProduct):
     """
 
     __slots__ = ("segments",)
-    operands = SegmentedProblem.operands
+    _plain = SegmentedProblem.operands
 
     def __init__(
         self, a: Array, b: Array, segments: Array, *, out: Array = None, out_dtype: Any = None
@@ -246,7 +264,8 @@ class SegmentedGemm(SparseProduct):
         m, k = require(layouts, "a", ("M", "K"), FLOATS).shape
         _, n = require(layouts, "b", (k, "N"), FLOATS).shape
         count, _ = require(layouts, "segments", ("S", 2), INDICES).shape
-        common = self._common(SegmentedProblem, layouts, numerics, (count, m, n))
+        factors = self._factors(layouts, numerics)
+        common = self._common(SegmentedProblem, factors, numerics, (count, m, n))
         return SegmentedProblem("segmented_gemm", **common)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from glasshost.arrays import Array, Layout
 from glasshost.ops import indices
@@ -47,7 +48,8 @@ class SparseProblem(LayoutProblem):
         return next((x for x in self.steering if x.name == name), None)
 
     def __str__(self) -> str:
-        return f"{self.op}{str(self.product).removeprefix('gemm')}"
+        own = sorted(self.features - self.product.features - {"strided"})
+        return ", ".join([f"{self.op}{str(self.product).removeprefix('gemm')}", *own])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +61,9 @@ class MaskedProblem(SparseProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class GatherProblem(SparseProblem):
-    operands = ("a", "b", "bias", "a_index", "b_index", "out")
+    operands: ClassVar[tuple[str, ...]] = ("a", "b", "bias", "a_index", "b_index", "out")
 
-    # Each is None without its index. That of `b` has the bias too.
+    # Each is None without its index. That of `b` has its scales and the bias too.
     a_pool: Pool | None
     b_pool: Pool | None
 
@@ -79,9 +81,9 @@ class GatherProblem(SparseProblem):
 class GroupedProblem(SparseProblem):
     """`a` is the op's `x`, and `b` its `w`."""
 
-    operands = ("a", "b", "bias", "offsets", "out")
+    operands: ClassVar[tuple[str, ...]] = ("a", "b", "bias", "offsets", "out")
 
-    # `b`, and the bias.
+    # `b`, its scales and the bias.
     experts: Pool
 
     @property

@@ -17,7 +17,8 @@ class WriteCache(Op):
     """
 
     __slots__ = operands = WriteCacheProblem.operands
-    written = ("k_cache", "v_cache")
+    results = ("k_cache", "v_cache")
+    has_out = False
     may_be_numbers = ("k_scale", "v_scale")
 
     def __init__(

@@ -3,10 +3,17 @@
 from glasshost.arrays import METAL, Buffer, Layout, Place, View
 from glasshost.errors import CompileError, DeviceError
 from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
-from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, GemmProblem, Matrices, Problem
+from glasshost.ops import (
+    ATTENTION_FEATURES,
+    GEMM_FEATURES,
+    MX_FEATURES,
+    GemmProblem,
+    Matrices,
+    Problem,
+)
 from glasshost.ops.attention_problem import AttentionProblem, WriteCacheProblem
 from glasshost.ops.gemm_problem import Encoded
-from glasshost.ops.mx_problem import DequantizeProblem, QuantizeProblem
+from glasshost.ops.mx_problem import DequantizeProblem, MxProblem, QuantizeProblem, ScalingProblem
 from glasshost.ops.sparse_problem import (
     GatherProblem,
     GroupedProblem,
@@ -42,6 +49,7 @@ __all__ = [
     "GENERIC",
     "INTERFACE_VERSION",
     "METAL",
+    "MX_FEATURES",
     "SPECIALISED",
     "Absent",
     "Argument",
@@ -72,6 +80,7 @@ __all__ = [
     "Layout",
     "MaskedProblem",
     "Matrices",
+    "MxProblem",
     "Place",
     "Plugin",
     "Pool",
@@ -80,6 +89,7 @@ __all__ = [
     "Recipe",
     "Runner",
     "RuntimeCompiler",
+    "ScalingProblem",
     "SegmentedProblem",
     "Slot",
     "SparseProblem",

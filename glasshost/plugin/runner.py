@@ -20,7 +20,7 @@ class Runner:
         frame = Frame(recipe.problem, device.is_capturing(stream))
         for name, nbytes in recipe.scratch.items():
             frame.reserve(name, nbytes)
-        steps = recipe.steps if recipe.problem.result.size else ()
+        steps = () if recipe.problem.is_empty else recipe.steps
         self._launchers = [step.prepare(device, frame) for step in steps]
         self._offsets = frame.scratch_offsets
         self._device = device

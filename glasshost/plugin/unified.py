@@ -63,7 +63,7 @@ class Slot:
 class FunctionalDevice(UnifiedDevice):
     """Its kernels cannot write in place: they take arrays, and return a new one.
 
-    Its `Target` says so with `is_functional`, and problems for it have a contiguous `out`.
+    Its `Target` says so with `is_functional`, and problems for it have contiguous `outputs`.
     """
 
     @abstractmethod

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glass_apple.architectures import MAX_DIMENSION, OLDEST_GENERATION, chip, typical_target
-from glass_apple.inputs import is_fp8, mlx_type, shape_for_bytes
+from glass_apple.inputs import goes_as_bytes, mlx_type, shape_for_bytes
 from glass_apple.kernels import MetalKernel
 from glass_apple.runtime import mlx_errors
 from glasshost.plugin import (
@@ -113,7 +113,7 @@ class MetalDevice(FunctionalDevice):
             result = mx.contiguous(slot.array)
             mx.eval(result)
         with torch.inference_mode():  # In which any tensor may be written.
-            array.copy_(torch.from_dlpack(result))
+            array.copy_(torch.from_dlpack(result).view(array.dtype))
         torch.mps.synchronize()  # MLX will reuse the result's buffer, and knows nothing of torch.
 
     def _write_parts(self, slot: Slot, array: Any, view: View, storage: object) -> None:
@@ -167,7 +167,7 @@ def _from_torch(tensor: Any, layout: Layout) -> mx.array:
     torch = sys.modules["torch"]
     torch.mps.synchronize()  # DLPack does not wait for the work on it.
     flat = tensor.detach().as_strided((length,), (1,), 0)
-    return mx.from_dlpack(flat.view(torch.uint8) if is_fp8(layout.dtype) else flat)
+    return mx.from_dlpack(flat.view(torch.uint8) if goes_as_bytes(layout.dtype) else flat)
 
 
 def _plain_strides(layout: Layout) -> list[int]:

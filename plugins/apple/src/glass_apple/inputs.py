@@ -17,9 +17,14 @@ def is_fp8(dtype: str) -> bool:
     return dtype.startswith("float8")
 
 
+def goes_as_bytes(dtype: str) -> bool:
+    """MLX has no FP8 or FP4 types."""
+    return is_fp8(dtype) or dtype.startswith("float4")
+
+
 def mlx_type(dtype: str) -> mx.Dtype:
-    """MLX has no FP8, so that goes as its bits."""
-    found: mx.Dtype = getattr(mx, "uint8" if is_fp8(dtype) else dtype.replace("bool", "bool_"))
+    name = "uint8" if goes_as_bytes(dtype) else dtype.replace("bool", "bool_")
+    found: mx.Dtype = getattr(mx, name)
     return found
 
 

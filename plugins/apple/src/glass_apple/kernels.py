@@ -38,12 +38,12 @@ class MetalKernel:
 
     def __init__(self, launch: Launch, frame: Frame) -> None:
         self._dtypes = frame.problem.dtypes | dict.fromkeys([*frame.scratch, ""], "uint8")
-        shapes = {"out": frame.problem.result.shape}
+        shapes = {name: x.shape for name, x in frame.problem.outputs.items()}
         shapes |= {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
         *self._inputs, self._output = launch.addresses
         if self._output not in shapes or not self._dtypes.keys() >= set(launch.addresses):
             raise Declined(
-                "a Metal kernel takes operands and scratch, and the last must be out or scratch"
+                "a Metal kernel takes operands and scratch, and the last must be one to write"
             )
         self._launch, self._shape = launch, shapes[self._output]
         self._places = {name: frame.index(name) for name in self._inputs if name}
