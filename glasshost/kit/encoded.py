@@ -2,9 +2,8 @@
 
 from glasshost.kit.product import has_vector_lines, run_of
 from glasshost.kit.source import TYPES, Config, Enumerator
+from glasshost.ops.mx_formats import BLOCK, FP4
 from glasshost.plugin import Encoded, GemmProblem, Target
-
-BLOCK = 32
 
 
 def encoded_operands(p: GemmProblem) -> dict[str, Encoded]:
@@ -14,7 +13,7 @@ def encoded_operands(p: GemmProblem) -> dict[str, Encoded]:
 
 
 def code_bits(x: Encoded) -> int:
-    return 4 if x.format.startswith("float4") else 8
+    return 4 if x.format == FP4 else 8
 
 
 def has_vector_codes(x: Encoded) -> bool:

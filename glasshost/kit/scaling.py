@@ -1,18 +1,20 @@
 """`<plugin>.mx`: launches of quantize.h and dequantize.h."""
 
-import math
 from collections.abc import Mapping
 
 from glasshost.kit.candidate import KitCandidate
-from glasshost.kit.encoded import BLOCK, codes_spec
+from glasshost.kit.encoded import codes_spec
 from glasshost.kit.product import ceil_div, has_vector_lines, strides
 from glasshost.kit.source import TYPES, Config, Dialect
+from glasshost.ops.mx_formats import BLOCK
 from glasshost.plugin import (
     GENERIC,
     MX_FEATURES,
     Constant,
     DequantizeProblem,
     Launch,
+    MxProblem,
+    Problem,
     QuantizeProblem,
     Recipe,
     Target,
@@ -62,6 +64,15 @@ def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch
     return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE, _PIECES_IN_FLIGHT)
 
 
+def with_expansions(
+    dialect: Dialect, problem: Problem, target: Target, *steps: Launch
+) -> tuple[Launch, ...]:
+    """A product's steps, after those that write each `Dequantize` that has an `out`."""
+    expansions = problem.expansions if isinstance(problem, MxProblem) else ()
+    writing = [dequantize(dialect, x, target) for x in expansions if x.result.size]
+    return (*writing, *(steps if problem.result.size else ()))
+
+
 def _launch(
     dialect: Dialect,
     name: str,
@@ -72,7 +83,7 @@ def _launch(
     piece: int,
     items: int,
 ) -> Launch:
-    values, count = p.values, math.prod(p.batch)
+    values, count = p.values, p.count
     lines, length = values.rows, values.columns // piece
     if is_down := values.column_major:
         lines, length = length, lines

@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 from glasshost.kit import operand_arguments as pack
 from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.product import ceil_div, common_config, product_numbers, strides
+from glasshost.kit.scaling import with_expansions
 from glasshost.kit.source import Dialect
 from glasshost.kit.tiles import Tile
 from glasshost.kit.tiling import Tiling, depth_refusal
 from glasshost.plugin import (
+    GEMM_FEATURES,
     GENERIC,
+    MX_FEATURES,
     Argument,
     Constant,
     GatherProblem,
@@ -43,6 +46,7 @@ _NO_POOL = Pool((), ())
 
 class _Sparse(KitCandidate[P]):
     variants: tuple[str, ...] = ("units=plain",)
+    features = GEMM_FEATURES | MX_FEATURES
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
@@ -53,6 +57,7 @@ class _Sparse(KitCandidate[P]):
 
     def _recipe(self, problem: P, tiling: Tiling, *steps: Launch) -> Recipe:
         details = tiling.details(self.short_name)
+        steps = with_expansions(self.dialect, problem, tiling.target, *steps)
         return Recipe(self.name, problem, steps, details=details, knobs=tiling.knobs)
 
 
@@ -163,7 +168,9 @@ class Gather(_Sparse[GatherProblem]):
         return Recipe(
             self.name,
             problem,
-            (sort, replace(grouped, starts_early=True)),
+            with_expansions(
+                self.dialect, problem, target, sort, replace(grouped, starts_early=True)
+            ),
             {"sorted": totals.nbytes + 16 * p.count},
             details=tiling.details("sorted"),
             knobs=tiling.knobs,
@@ -182,7 +189,11 @@ def _as_rows(p: GemmProblem, experts: Pool) -> GemmProblem | None:
     def tall(x: Matrices) -> Matrices:
         return replace(x, rows=p.count * p.m, batch_strides=(), alignment=x.line_alignment)
 
-    rows = replace(p.map_outputs(tall), batch=(), a=tall(p.a), b=replace(p.b, batch_strides=()))
+    def alone(x: Matrices) -> Matrices:
+        return replace(x, batch_strides=())
+
+    codes = p.b_encoded and p.b_encoded.map(alone)
+    rows = replace(p.map_outputs(tall), batch=(), a=tall(p.a), b=alone(p.b), b_encoded=codes)
     return None if rows.a.column_major or rows.m > _MAX_ROWS else rows
 
 

@@ -3,15 +3,21 @@
 from collections.abc import Callable, Mapping
 
 from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.scaling import with_expansions
 from glasshost.kit.small_gemm import MAX_SIDE
 from glasshost.kit.source import Dialect
 from glasshost.kit.tiling import Tiling, depth_refusal
 from glasshost.plugin import (
+    GEMM_FEATURES,
     GENERIC,
+    MX_FEATURES,
+    SPECIALISED,
     GemmProblem,
     Recipe,
     Target,
 )
+
+FEW_ROWS = 64
 
 
 class Tiled(KitCandidate[GemmProblem]):
@@ -19,6 +25,7 @@ class Tiled(KitCandidate[GemmProblem]):
 
     short_name = "tiled"
     ops = frozenset({"gemm"})
+    features = GEMM_FEATURES | MX_FEATURES
     variants: tuple[str, ...] = ("units=plain",)
 
     def __init__(
@@ -28,20 +35,23 @@ class Tiled(KitCandidate[GemmProblem]):
         self._beats_library = beats_library
 
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
-        if problem.has_no_products:
+        if problem.has_no_products and not problem.encoded:
             return "there is nothing to multiply"
         if refusal := depth_refusal(problem):
             return refusal
+        if problem.encoded:  # With few rows, nothing else reads the weights only once.
+            return SPECIALISED if problem.stacked().m <= FEW_ROWS else GENERIC + 1
         ahead = self._beats_library and self._beats_library(problem, target)
         return GENERIC - 1 if ahead else GENERIC + 1
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        p = problem.with_row_major_out()
+        p = (problem.stacked() if problem.encoded else problem).with_row_major_out()
         # With fewer rows the small kernel would run, and only the plain units give its bits.
-        like_small = p.numerics.batch_invariant and max(problem.n, problem.k) <= MAX_SIDE
+        is_small = max(problem.n, problem.k) <= MAX_SIDE and not problem.encoded
+        like_small = p.numerics.batch_invariant and is_small
         units = {"units": "plain"} if like_small else {}
         tiling = Tiling.choose(self.dialect, p, target, {**settings, **units})
-        step = tiling.launch("fused_gemm", {})
+        steps = with_expansions(self.dialect, problem, target, tiling.launch("fused_gemm", {}))
         return Recipe(
-            self.name, problem, (step,), details=tiling.details("fused"), knobs=tiling.knobs
+            self.name, problem, steps, details=tiling.details("fused"), knobs=tiling.knobs
         )

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from glasshost.kit.encoded import BLOCK, code_bits, encoded_operands, has_vector_codes
+from glasshost.kit.encoded import code_bits, encoded_operands, has_vector_codes
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up, run_of
 from glasshost.kit.source import Atom, Dialect, TileShape
+from glasshost.ops.mx_formats import BLOCK
 from glasshost.plugin import Declined, GemmProblem, Target
 
 # What a thread can have in flight: asynchronous copies, or bytes of registers for the others.

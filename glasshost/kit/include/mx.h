@@ -33,7 +33,8 @@ struct MxDecoder {
     UNROLL
     for (int e = 0; e < Vector::kSize; ++e) {
       const int bit = (first + e) * Format::kBits;
-      const float code = Format::decode(words[bit / 32] >> bit % 32 & (2 * Format::kSign - 1));
+      const Either<sizeof(To) == 8, To, float> code =
+          Format::decode(words[bit / 32] >> bit % 32 & (2 * Format::kSign - 1));
       values.at[e] = static_cast<To>(code * scale.first * scale.second);
     }
     return values;
