@@ -69,7 +69,8 @@ def launch(
 def _stored(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices | None, Matrices | None]:
     """`a` and `b` or their codes, and their scales."""
     a, b = p.a_encoded, p.b_encoded
-    return a.codes if a else p.a, b.codes if b else p.b, a and a.scales, b and b.scales
+    a_scales, b_scales = (x.scales if x else None for x in (a, b))
+    return a.codes if a else p.a, b.codes if b else p.b, a_scales, b_scales
 
 
 def common_config(p: GemmProblem) -> Config:

@@ -46,7 +46,7 @@ _NO_POOL = Pool((), ())
 
 class _Sparse(KitCandidate[P]):
     variants: tuple[str, ...] = ("units=plain",)
-    features = GEMM_FEATURES | MX_FEATURES
+    features = GEMM_FEATURES | MX_FEATURES | {"materialised"}
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)

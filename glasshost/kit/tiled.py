@@ -25,7 +25,7 @@ class Tiled(KitCandidate[GemmProblem]):
 
     short_name = "tiled"
     ops = frozenset({"gemm"})
-    features = GEMM_FEATURES | MX_FEATURES
+    features = GEMM_FEATURES | MX_FEATURES | {"materialised"}
     variants: tuple[str, ...] = ("units=plain",)
 
     def __init__(
