@@ -21,7 +21,7 @@ from glasshost.plugin import (
     Value,
 )
 
-_THREADS, _PIECE, _PIECES_IN_FLIGHT = 128, 8, 4
+_THREADS, _PIECE, _ITEMS = 128, 8, 4
 
 
 class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
@@ -51,9 +51,7 @@ class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
                 "rounds_up": p.rounding == "rceil",
             }
             steps.append(
-                _launch(
-                    self.dialect, "quantize", p, target, config, (p.values.name, *each), BLOCK, 1
-                )
+                _launch(self.dialect, "quantize", p, target, config, (p.values.name, *each), BLOCK)
             )
         return Recipe(self.name, problem, tuple(steps))
 
@@ -61,7 +59,7 @@ class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
 def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch:
     """Its matrices may be named after a product's operands, or after scratch."""
     arrays = (p.encoded.codes.name, p.encoded.scales.name, p.values.name)
-    return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE, _PIECES_IN_FLIGHT)
+    return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE)
 
 
 def with_expansions(
@@ -81,13 +79,12 @@ def _launch(
     config: Config,
     arrays: tuple[str, ...],
     piece: int,
-    items: int,
 ) -> Launch:
     values, count = p.values, p.count
     lines, length = values.rows, values.columns // piece
     if is_down := values.column_major:
         lines, length = length, lines
-    team = 32 if length > 8 * items else 1
+    team = 32 if length > 8 * _ITEMS else 1
     numbers = [count, *(p.batch or (1,)), values.rows, values.columns]
     for x in (values, p.encoded.codes, p.encoded.scales):
         numbers += strides(x, len(p.batch))
@@ -98,12 +95,12 @@ def _launch(
         "kRank": max(len(p.batch), 1),
         "kDown": is_down,
         "kTeam": team,
-        "kItems": items,
+        "kItems": _ITEMS,
     }
     return dialect.launch(
         name,
         {**common, **config},
         (*map(Value, arrays), *map(Constant, numbers)),
-        blocks=ceil_div(count * lines * ceil_div(length, team * items), _THREADS // team),
+        blocks=ceil_div(count * lines * ceil_div(length, team * _ITEMS), _THREADS // team),
         threads=_THREADS,
     )

@@ -145,4 +145,6 @@ def _copy_load(p: GemmProblem, tile: Tile) -> float:
         copies += count
         if is_staged or run_bytes < 4:
             staged_bytes += count * max(run_bytes, 8)
+    if codes and tile.part_m * tile.part_n >= 64 * 64:  # Decoding needs registers too.
+        staged_bytes *= 3
     return max(copies / _MAX_COPIES, staged_bytes / _MAX_STAGED_BYTES)

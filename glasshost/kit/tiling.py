@@ -70,6 +70,8 @@ class Tiling:
             "BN": tile.n,
             "BK": tile.k,
             "kStages": tile.stages,
+            # Left to itself, the compiler would squeeze a decoding atom into too few registers.
+            "kResident": int(bool(tile.raw)),
             "Mma": self.mma(tile),
             "A": self._loader("a", p.a, is_gathered),
             "B": self._loader("b", p.b.T, False),

@@ -35,22 +35,26 @@ struct Minifloat {
     return bit_cast<float>(bit_cast<unsigned>(value) | (code & kSign) << (32 - kBits));
   }
 
-  // To the nearest, with ties to even. It saturates.
-  static FUNC unsigned encode_number(float value) {
-    const unsigned sign = bit_cast<unsigned>(value) >> (32 - kBits) & kSign;
-    const unsigned wide = smaller(bit_cast<unsigned>(value) & 0x7fffffff, unsigned(kLargestBits));
-    const unsigned binade = larger(wide & 0x7f800000, unsigned(kLeastNormalBits));
-    // The sum's last bit is one step of this binade, so the addition rounds.
-    const float sum =
-        math::fma(bit_cast<float>(binade), float(1 << kDropped), bit_cast<float>(wide));
-    const unsigned magnitude =
-        (bit_cast<unsigned>(sum) + ((binade - kLeastNormalBits) >> kDropped)) & (kSign - 1);
-    return kSpecials == Specials::unsigned_zero && magnitude == 0 ? 0 : sign | magnitude;
+  // Moves a word's codes down, and puts that of a number on top: the nearest, with ties to even.
+  // It saturates. FNUZ is left with a minus zero.
+  static FUNC unsigned push(unsigned word, float value) {
+    const float size = math::min(math::abs(value), bit_cast<float>(unsigned(kLargestBits)));
+    const unsigned binade =
+        bit_cast<unsigned>(math::max(size, bit_cast<float>(unsigned(kLeastNormalBits)))) &
+        0x7f800000;
+    // The sum's last bit is one step of the binade, so the addition rounds. The factor's own last
+    // bits take the bias out of the exponent that is added next.
+    constexpr unsigned kFactor = (127 + kDropped) << 23 | (-(kLeastNormalBits >> kDropped) & 0xff);
+    const float sum = math::fma(bit_cast<float>(binade), bit_cast<float>(kFactor), size);
+    const unsigned code =
+        (bit_cast<unsigned>(sum) << (32 - kBits)) + (binade << (32 - kBits - kDropped));
+    return (code + (word >> kBits)) | (bit_cast<unsigned>(value) & 0x80000000);
   }
 
   static FUNC unsigned encode(float value) {
-    return (bit_cast<unsigned>(value) & 0x7fffffff) > 0x7f800000 ? unsigned(kNan)
-                                                                 : encode_number(value);
+    if (value != value) return kNan;
+    const unsigned code = push(0, value) >> (32 - kBits);
+    return kSpecials == Specials::unsigned_zero && code == kSign ? 0 : code;
   }
 };
 

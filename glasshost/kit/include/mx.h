@@ -52,6 +52,11 @@ struct MxPiece {
   Words words;
   unsigned scale;
 
+  static FUNC void ask_for(Lines<T> codes, Lines<Byte> scales, int64 line, int64 piece) {
+    prefetch(codes.at(line, 0) + piece * Words::kSize * kPerWord);
+    prefetch(scales.at(line, piece / (kMxBlock / kCount)));
+  }
+
   // The piece that is number `piece` along line `line`.
   FUNC void load(Lines<T> codes, Lines<Byte> scales, int64 line, int64 piece) THREAD {
     scale = *scales.at(line, piece / (kMxBlock / kCount));

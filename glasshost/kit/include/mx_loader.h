@@ -16,6 +16,7 @@ struct DecodingLoader {
   CONST int kBytes = kSide * kDepth * sizeof(T);
   CONST int kCount = 16, kAlong = kDepth / kCount, kPieces = kSide * kAlong;
   CONST int kOwn = (kPieces + kThreads - 1) / kThreads;
+  CONST int kAhead = 2;
   using Piece = MxPiece<Spec, kCount>;
 
   Lines<typename Spec::T> codes;
@@ -38,6 +39,11 @@ struct DecodingLoader {
       pieces[i] = Piece{};
       if (takes_part(i) && line(i) < side && passed + along(i) < pieces_along)
         pieces[i].load(codes, scales, line(i), unsigned(passed + along(i)));
+      // Only one tile fits in the registers, so a later one starts towards the cache. Large
+      // tiles have enough work to hide the wait, and no registers for this.
+      const int later = passed + kAhead * kAlong + along(i);
+      if (Spec::kVectors && kSide <= 64 && takes_part(i) && line(i) < side && later < pieces_along)
+        Piece::ask_for(codes, scales, line(i), unsigned(later));
     }
     passed += kAlong;
   }

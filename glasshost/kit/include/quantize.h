@@ -21,25 +21,30 @@ struct Quantize {
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const Sweep<Config, kMxBlock> sweep(worker, params);
-    if (!sweep.has(0)) return;
+    UNROLL_BY(1)
+    for (int i = 0; i < Config::kItems && sweep.has(i); ++i) run_block(arrays, sweep, i);
+  }
+
+  static FUNC void run_block(Arrays arrays, THREAD const Sweep<Config, kMxBlock>& sweep, int i) {
+    THREAD const Params& params = sweep.params;
     float values[kMxBlock];
-    load(values, arrays.x + sweep.offset(params.values, 0, sweep.piece(0) * kMxBlock),
+    load(values, arrays.x + sweep.offset(params.values, i, sweep.piece(i) * kMxBlock),
          params.values.column);
     const unsigned scale = scale_for(values);
     if (Config::writes_scales)
-      arrays.outputs[0][sweep.offset(params.scales, 0, sweep.piece(0))] = scale;
+      arrays.outputs[0][sweep.offset(params.scales, i, sweep.piece(i))] = scale;
     if (!Config::writes_codes) return;
 
     const float factor = unscaling(values, scale);
     GLOBAL Byte* codes = arrays.outputs[Config::writes_scales && Config::writes_codes] +
-                         sweep.offset(params.codes, 0, sweep.piece(0) * kCodeBytes);
+                         sweep.offset(params.codes, i, sweep.piece(i) * kCodeBytes);
     UNROLL
     for (int first = 0; first < kCodeBytes; first += kVectorBytes) {
       Words words{};
       UNROLL
       for (int bit = 0; bit < 8 * kVectorBytes; bit += Format::kBits) {
         const float value = values[(8 * first + bit) / Format::kBits] * factor;
-        words.at[bit / 32] += Format::encode_number(value) << bit % 32;
+        words.at[bit / 32] = Format::push(words.at[bit / 32], value);
       }
       store(codes, params.codes.column, first, scale == 255 ? Words{} : words);
     }

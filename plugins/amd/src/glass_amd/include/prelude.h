@@ -27,6 +27,8 @@ namespace math {
 FUNC float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 FUNC double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 FUNC float exp(float x) { return __builtin_expf(x); }
+FUNC float abs(float x) { return __builtin_fabsf(x); }
+FUNC float min(float x, float y) { return __builtin_fminf(x, y); }
 FUNC float max(float x, float y) { return __builtin_fmaxf(x, y); }
 using amdgcn::erfc;
 using amdgcn::exp;

@@ -6,79 +6,44 @@
 
 namespace glass {
 
-// Two at a time in bfloat16, which has float32's range. That is exact for all but subnormals.
+// Pair i of some codes, in bfloat16.
 template <typename Format>
-struct BfloatPairs {
-  unsigned factor;
-
-  FUNC explicit BfloatPairs(unsigned e) : factor((e == 0 ? 0x40 : e << 7 | (e == 255)) * 0x10001) {}
-
-  FUNC void run(unsigned (&pairs)[4], const unsigned* words, int first) const {
-    UNROLL
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = ptx::mul_bf16x2(widen_pair<Format, true>(words[first / 4 + i / 2], i % 2), factor);
-  }
-};
+FUNC unsigned bfloat_pair(const unsigned* words, int i) {
+  return widen_pair<Format, true>(words[i / 2], i % 2);
+}
 
 // A code's three low bits go to the end of the exponent and the start of the fraction. That is its
 // value times 2^-126, subnormals included.
 template <>
-struct BfloatPairs<E2M1> {
-  // The scale times 2^126, in two factors. The second is nearly always 1.
-  unsigned factor, excess;
-
-  FUNC explicit BfloatPairs(unsigned e)
-      : factor((e == 255 ? 0x7fc0 : smaller(e + 126, 254u) << 7) * 0x10001),
-        excess(e > 128 ? ((e - 1) << 7) * 0x10001 : 0) {}
-
-  FUNC void run(unsigned (&pairs)[4], const unsigned* words, int first) const {
-    const unsigned even = words[first / 8] & 0x0f0f0f0f, odd = words[first / 8] >> 4 & 0x0f0f0f0f;
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      // Selector 8 repeats a byte's top bit, which is 0. The product is two shifts at once.
-      const unsigned codes = ptx::prmt(even, odd, 0x8480 + 0x0101 * i);
-      pairs[i] = ptx::mul_bf16x2(codes * (1 << 12 | 1 << 6) & 0x81c081c0, factor);
-    }
-  }
-
-  template <int kVectors>
-  FUNC void finish(unsigned (&pairs)[kVectors][4]) const {
-    if (excess == 0) return;
-    UNROLL
-    for (int i = 0; i < 4 * kVectors; ++i)
-      pairs[i / 4][i % 4] = ptx::mul_bf16x2(pairs[i / 4][i % 4], excess);
-  }
-};
-
-// kCount pairs of one block, in either 16-bit type.
-template <typename Format, bool kBfloat, int kCount>
-FUNC void decode_pairs(unsigned (&pairs)[kCount / 4][4], const unsigned* words, int first,
-                       unsigned e) {
-  const BfloatPairs<Format> decoder(e);
-  UNROLL
-  for (int i = 0; i < kCount / 4; ++i) decoder.run(pairs[i], words, first + 8 * i);
-  if constexpr (Format::kBits == 4) decoder.finish(pairs);
-  UNROLL
-  for (int i = 0; i < (kBfloat ? 0 : kCount); ++i) {
-    unsigned& pair = pairs[i / 4][i % 4];
-    pair =
-        ptx::pair_from_f32<false>(bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000));
-  }
+FUNC unsigned bfloat_pair<E2M1>(const unsigned* words, int i) {
+  const unsigned even = words[i / 4] & 0x0f0f0f0f, odd = words[i / 4] >> 4 & 0x0f0f0f0f;
+  // Selector 8 repeats a byte's top bit, which is 0. The product is two shifts at once.
+  const unsigned codes = ptx::prmt(even, odd, 0x8480 + 0x0101 * (i % 4));
+  return ptx::mul_bf16x2(codes * (1 << 12 | 1 << 6) & 0x81c081c0, 0x7e807e80);
 }
 
+// It scales in bfloat16, which has float32's range. That is exact for all but subnormals.
 template <typename Format, typename To, bool kBfloat>
 struct MxPairDecoder {
   using Vector = Pack<To, 8>;
 
-  unsigned e;
+  unsigned factor;
 
-  FUNC explicit MxPairDecoder(unsigned scale) : e(scale) {}
+  FUNC explicit MxPairDecoder(unsigned e)
+      : factor((e == 0 ? 0x40 : e << 7 | (e == 255)) * 0x10001) {}
+
+  FUNC unsigned pair(const unsigned* words, int i) const {
+    const unsigned scaled = ptx::mul_bf16x2(bfloat_pair<Format>(words, i), factor);
+    if (kBfloat) return scaled;
+    return ptx::pair_from_f32<false>(bit_cast<float>(scaled << 16),
+                                     bit_cast<float>(scaled & 0xffff0000));
+  }
 
   FUNC Vector run(const unsigned* words, int first) const {
-    unsigned pairs[1][4];
-    decode_pairs<Format, kBfloat, 4>(pairs, words, first, e);
-    return bit_cast<Vector>(
-        Pack<unsigned, 4>{{pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]}});
+    Pack<unsigned, 4> pairs;
+    UNROLL
+    for (int i = 0; i < 4; ++i) pairs.at[i] = pair(words, first / 2 + i);
+    return bit_cast<Vector>(pairs);
   }
 };
 
@@ -103,7 +68,7 @@ struct MmaMx {
     Pack<unsigned, 4> pairs[4];
   };
   struct B {
-    unsigned pairs[2][4][4];
+    unsigned pairs[2][16];
   };
 
   // Two lanes of the four take their block's halves in the other order, which puts their reads of
@@ -137,19 +102,19 @@ struct MmaMx {
         UNROLL
         for (int i = 0; i < Half::kSize; ++i) words[h * Half::kSize + i] = codes.at[i];
       }
-      const unsigned e = *tile.scales().at(lane / 4, lane % 4, line, k / kMxBlock);
-      decode_pairs<Format, kBfloat, 16>(b.pairs[lower], words, 0, e);
+      const MxDecoder<Format, Either<kBfloat, bfloat, half>> decoder(
+          *tile.scales().at(lane / 4, lane % 4, line, k / kMxBlock));
+      UNROLL
+      for (int i = 0; i < 16; ++i) b.pairs[lower][i] = decoder.pair(words, i);
     }
     return b;
   }
 
   static FUNC void mma(float* sums, const A& a, const B& b) {
     UNROLL
-    for (int step = 0; step < 8; ++step) {
-      const int i = step / 2, j = step % 2 * 2;
-      const unsigned left[] = {b.pairs[0][i][j], b.pairs[1][i][j], b.pairs[0][i][j + 1],
-                               b.pairs[1][i][j + 1]};
-      ptx::mma_m16n8k16<kBfloat>(sums, left, &a.pairs[i].at[j]);
+    for (int i = 0; i < 16; i += 2) {
+      const unsigned left[] = {b.pairs[0][i], b.pairs[1][i], b.pairs[0][i + 1], b.pairs[1][i + 1]};
+      ptx::mma_m16n8k16<kBfloat>(sums, left, &a.pairs[i / 4].at[i % 4]);
     }
   }
 

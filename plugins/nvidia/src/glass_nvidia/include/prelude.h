@@ -34,6 +34,8 @@ FUNC double fma(double x, double y, double z) { return ::fma(x, y, z); }
 FUNC float exp(float x) { return ::expf(x); }
 FUNC double exp(double x) { return ::exp(x); }
 FUNC float exp2(float x) { return ptx::ex2_approx(x); }
+FUNC float abs(float x) { return ::fabsf(x); }
+FUNC float min(float x, float y) { return ::fminf(x, y); }
 FUNC float max(float x, float y) { return ::fmaxf(x, y); }
 FUNC float erfc(float x) { return ::erfcf(x); }
 FUNC double erfc(double x) { return ::erfc(x); }

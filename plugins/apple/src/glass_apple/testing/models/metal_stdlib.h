@@ -5,6 +5,7 @@ namespace metal {
 
 inline float abs(float x) { return __builtin_fabsf(x); }
 inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline float fmin(float x, float y) { return __builtin_fminf(x, y); }
 inline float fmax(float x, float y) { return __builtin_fmaxf(x, y); }
 
 inline float simd_shuffle(float value, ushort lane) { return emulator::exchange(value)[lane]; }

@@ -28,6 +28,8 @@ struct alignas(16) uint4 {
 extern "C" {
 float fmaf(float, float, float);
 double fma(double, double, double);
+float fabsf(float);
+float fminf(float, float);
 float fmaxf(float, float);
 float expf(float);
 float exp2f(float);
