@@ -11,7 +11,9 @@ from glasshost.testing.strategies import products
 
 
 def test_conformance():
-    assert_conforms(verify.check("cpu", candidate="cpu.numpy"))
+    # MX's huge cases are many, to reach each kernel variant. The CPU has no variants.
+    only = [x for i, x in enumerate(verify.cases()) if not (x.huge and "mx " in x.name and i % 16)]
+    assert_conforms(verify.check("cpu", candidate="cpu.numpy", only=only))
 
 
 @pytest.mark.parametrize("arrays", ["numpy", "torch"])

@@ -15,7 +15,7 @@ from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
 from glasshost.kit import Dialect
 from glasshost.kit.source import Headers
-from glasshost.ops import Gemm, Gemv, Op, PagedAttention, WriteCache
+from glasshost.ops import Gemm, Gemv, Op, PagedAttention, Quantize, WriteCache
 from glasshost.plugin import Device, Launch
 from glasshost.verify.trial import Checkable
 
@@ -34,9 +34,12 @@ def assert_conforms(report: verify.Report) -> None:
         raise AssertionError("\n".join(failures + idle))
 
 
-def check_op(op: Checkable, device: str | Device, candidate: str | None = None) -> None:
+def check_op(op: Checkable | Quantize, device: str | Device, candidate: str | None = None) -> None:
     """Hold one op on NumPy arrays to the contract."""
-    case = verify.Case("one op", lambda trial: trial.check(op))
+    case = verify.Case(
+        "one op",
+        lambda trial: trial.check_encoding(op) if isinstance(op, Quantize) else trial.check(op),
+    )
     with on_trial():
         case.check(verify.Trial(case, find_device(device), candidate, "glasshost"))
 

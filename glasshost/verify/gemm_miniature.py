@@ -8,6 +8,7 @@ import numpy as np
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.ops import Clamp, Gemm, GemmProblem, Gemv, Matrices
 from glasshost.verify.layouts import every_other, misaligned, padded
+from glasshost.verify.mx_miniature import MX_SIDE, matrix_models, miniature_factor
 from glasshost.verify.oracle import Values
 from glasshost.verify.trial import Trial
 
@@ -24,7 +25,8 @@ def gemm_miniatures(problem: GemmProblem) -> list[Callable[[Trial], None]]:
 
 
 def _check_miniature(p: GemmProblem, side: int, depth: int, trial: Trial) -> None:
-    m, n, k = (min(x, most + x % _SIDE) for x, most in ((p.m, side), (p.n, side), (p.k, depth)))
+    m, n = (min(x, side + x % _SIDE) for x in (p.m, p.n))
+    k = min(p.k, depth + p.k % (MX_SIDE if p.encoded else _SIDE))
     count = max(2, _ELEMENTS // (m * n), _ROWS // m if p.b.is_shared and n < _SIDE else 0)
     batch = (min(p.count, count),) if p.batch else ()
     kind, b_sides, sides = (Gemv, (k,), (m,)) if p.op == "gemv" else (Gemm, (k, n), (m, n))
@@ -54,6 +56,10 @@ def _check_miniature(p: GemmProblem, side: int, depth: int, trial: Trial) -> Non
         out=_laid_out_like(p.out, np.full((*batch, *sides), np.nan), len(sides)),
         out_dtype=p.out.dtype,
     )
+    for encoded in p.encoded:
+        plain = op.operand(name := encoded.codes.name)
+        models = matrix_models(encoded, p.batch, plain.ndim)
+        setattr(op, name, miniature_factor(trial, p, encoded, models, plain))
     trial.check(op)
 
 

@@ -6,9 +6,10 @@ from itertools import product
 
 from glasshost.errors import UnsupportedError
 from glasshost.ops import GemmProblem
-from glasshost.plugin import Device, Recipe, SparseProblem
+from glasshost.plugin import Device, Recipe, ScalingProblem, SparseProblem
 from glasshost.verify.attention_miniature import attention_miniatures
 from glasshost.verify.gemm_miniature import gemm_miniatures
+from glasshost.verify.mx_miniature import check_scaling_miniature
 from glasshost.verify.oracle import Mismatch
 from glasshost.verify.sparse_miniature import check_sparse_miniature
 from glasshost.verify.trial import Case, Trial
@@ -32,6 +33,8 @@ def _attempts(recipe: Recipe) -> Iterable[tuple[Callable[[Trial], None], str]]:
         return product(gemm_miniatures(recipe.problem), _selectors(recipe))
     if isinstance(recipe.problem, SparseProblem):
         return product([partial(check_sparse_miniature, recipe.problem)], _selectors(recipe))
+    if isinstance(recipe.problem, ScalingProblem):
+        return product([partial(check_scaling_miniature, recipe.problem)], _selectors(recipe))
     # Here the lengths decide the path, so another size comes before a looser selector.
     checks = attention_miniatures(recipe.problem)
     return ((check, selector) for selector in _selectors(recipe) for check in checks)

@@ -11,12 +11,14 @@ from glasshost.arrays.layout import MAX_ALIGNMENT
 from glasshost.verify.oracle import Values
 
 
-def _junk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def junk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "u":  # NaN, as MX scales and FP8 codes.
+        return np.full(shape, np.iinfo(dtype).max, dtype)
     return np.full(shape, -1 << 30 if dtype.kind == "i" else np.nan, dtype)
 
 
 def _inside(values: Values, shape: tuple[int, ...], *index: slice) -> Values:
-    view: Values = _junk(shape, values.dtype)[(..., *index)]
+    view: Values = junk(shape, values.dtype)[(..., *index)]
     view[...] = values
     return view
 
@@ -55,7 +57,7 @@ def resembling(model: Layout, x: Values) -> Values:
     layout = Layout(x.shape, _strides_like(model, x.shape), model.dtype)
     low, high = layout.span
     first = -low + (model.alignment + low) % MAX_ALIGNMENT
-    whole = _junk(((first + high) // layout.itemsize,), numpy_dtype(model.dtype))
+    whole = junk(((first + high) // layout.itemsize,), numpy_dtype(model.dtype))
     strides = [step * layout.itemsize for step in layout.strides]
     view: Values = np.ndarray(x.shape, whole.dtype, whole, first, strides)
     view[...] = x

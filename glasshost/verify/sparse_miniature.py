@@ -7,6 +7,7 @@ import numpy as np
 from glasshost.ops import Clamp, SparseProduct
 from glasshost.ops.sparse_problem import GatherProblem, GroupedProblem, MaskedProblem, SparseProblem
 from glasshost.verify.layouts import resembling
+from glasshost.verify.mx_miniature import MX_SIDE, miniature_factor
 from glasshost.verify.oracle import Values
 from glasshost.verify.sparse_operands import Make, Sides, gathered, grouped, masked, segmented
 from glasshost.verify.trial import Trial
@@ -26,7 +27,8 @@ def check_sparse_miniature(p: SparseProblem, trial: Trial) -> None:
     dense = p.product
     # Two blocks each way, so that a mask's entries differ along both of its sides.
     side = max(_SIDE, 2 * p.block_size) if isinstance(p, MaskedProblem) else _SIDE
-    sides = _cut(dense.m, side), _cut(dense.n, side), _cut(dense.k, _DEPTH)
+    k = _cut(dense.k, MX_SIDE, MX_SIDE) if dense.b_encoded else _cut(dense.k, _DEPTH)
+    sides = _cut(dense.m, side), _cut(dense.n, side), k
 
     def make(shape: tuple[int, ...]) -> Values:
         """Exact in every type, with sums that lie where the activations bend."""
@@ -45,7 +47,10 @@ def check_sparse_miniature(p: SparseProblem, trial: Trial) -> None:
     if p.numerics.precision == "exact":
         op.a *= 1 + 2**-12  # A bit that TF32 would drop.
     op.activation = Clamp(-0.5, 1.25) if dense.activation == "clamp" else dense.activation
-    models = dict(zip(op.operands, map(p.layouts.get, p.operands), strict=True))
+    if encoded := dense.b_encoded:
+        op.b = miniature_factor(trial, p, encoded, (p.layouts["b"], p.layouts["b_scales"]), op.b)
+    plain = {name: x for name, x in p.given if not (encoded and name in ("b", "b_scales"))}
+    models = dict(zip(op.operands, map(plain.get, p.operands), strict=True))
     arrays = op.arrays()
     trial.check(
         op.replacing({name: resembling(x, arrays[name]) for name, x in models.items() if x})
@@ -121,8 +126,8 @@ def _segmented(p: SparseProblem, make: Make, sides: Sides) -> SparseProduct:
     return segmented(make, sides, segments, out=np.full((len(segments), m, n), np.nan))
 
 
-def _cut(side: int, shortest: int) -> int:
-    return min(side, shortest + side % _SIDE)
+def _cut(side: int, shortest: int, step: int = _SIDE) -> int:
+    return min(side, shortest + side % step)
 
 
 def _capped(shape: tuple[int, ...], most: int) -> tuple[int, ...]:

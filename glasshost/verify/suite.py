@@ -16,6 +16,8 @@ from glasshost.verify.attention_examples import attention_examples
 from glasshost.verify.attention_sweeps import attention_sweeps
 from glasshost.verify.dense_examples import dense_examples
 from glasshost.verify.dense_sweeps import dense_sweeps
+from glasshost.verify.mx_product_cases import mx_product_cases
+from glasshost.verify.mx_scaling_cases import mx_scaling_cases
 from glasshost.verify.sparse_examples import sparse_examples
 from glasshost.verify.sparse_sweeps import sparse_sweeps
 from glasshost.verify.split_k_sweeps import split_k_sweeps
@@ -71,6 +73,8 @@ def cases(*, huge: bool = True) -> list[Case]:
         split_k_sweeps,
         sparse_examples,
         sparse_sweeps,
+        mx_scaling_cases,
+        mx_product_cases,
     )
     return [case for source in sources for case in source() if huge or not case.huge]
 

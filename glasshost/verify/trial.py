@@ -10,15 +10,28 @@ import numpy as np
 
 from glasshost.arrays import Array, DeviceArray, Layout
 from glasshost.arrays.device_array import restrided
-from glasshost.arrays.dtypes import FP8, dtype_name, numpy_dtype
+from glasshost.arrays.dtypes import E8M0, FP8, dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
 from glasshost.dispatch import options, run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.errors import OpError, UnsupportedError
-from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, SparseProduct, WriteCache
+from glasshost.ops import (
+    Attention,
+    Dequantize,
+    Gemm,
+    Gemv,
+    Op,
+    PagedAttention,
+    Product,
+    Quantize,
+    SparseProduct,
+    WriteCache,
+)
 from glasshost.plugin import Device, FunctionalDevice
 from glasshost.verify.attention_oracle import attention_reference, cache_references
+from glasshost.verify.layouts import junk
+from glasshost.verify.mx_oracle import dequantized, product_reference, quantized
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare, reference
 from glasshost.verify.sparse_oracle import sparse_reference
 
@@ -28,7 +41,7 @@ LIBRARIES = ("glasshost", "numpy", "torch", "cupy")
 FUNCTIONAL_LIBRARIES = ("glasshost", "numpy", "mlx")
 
 # The ops that have a reference and one result.
-Checkable = Gemm | Gemv | SparseProduct | Attention | PagedAttention
+Checkable = Gemm | Gemv | SparseProduct | Attention | PagedAttention | Dequantize
 
 _GUARD_ELEMENTS = 64
 
@@ -57,6 +70,9 @@ class Trial:
     def integers(self, shape: tuple[int, ...], dtype: str) -> Values:
         return self._random.integers(-4, 5, shape).astype(numpy_dtype(dtype))
 
+    def choice(self, values: Values, shape: tuple[int, ...]) -> Values:
+        return self._random.choice(values, shape)
+
     def check(
         self,
         op: Checkable,
@@ -69,15 +85,15 @@ class Trial:
         It must match the reference, and `equals` if given; repeat bit for bit; and write
         nothing but `out`.
         """
-        (result,) = self._run_mirrored(op)
-        if isinstance(op, Gemm | Gemv):
-            expected, dtype = reference(op), op.out_dtype or op.a.dtype
-        elif isinstance(op, SparseProduct):
-            expected = sparse_reference(op)
-            dtype = op.out_dtype or (op.a if op.out is None else op.out).dtype
-        else:
-            expected, dtype = attention_reference(op), (op.q if op.out is None else op.out).dtype
+        result, *expansions = self._run_mirrored(op)
+        expected, dtype = _expected(op)
         compare(result, expected, exact=exact)
+        if isinstance(op, Dequantize):
+            _compare_expansion(result, op)
+        elif isinstance(op, Product):
+            materialised = [x for x in op.mx_factors.values() if x.out is not None]
+            for values, factor in zip(expansions, materialised, strict=True):
+                _compare_expansion(values, factor)
         if result.dtype != numpy_dtype(dtype_name(dtype, "out")):
             raise Mismatch(f"the result has type {result.dtype}")
         if equals is not None:
@@ -87,6 +103,17 @@ class Trial:
         if self._run_mirrored(again)[0].tobytes() != result.tobytes():
             raise Mismatch("the same call gave other bits the second time, into an `out` of NaNs")
         return result
+
+    def check_encoding(self, op: Quantize) -> tuple[Values, Values]:
+        """As `check`. Only the reference's own bytes will do."""
+        expected = quantized(op)
+        again = op.replacing(dict(zip(op.results, map(guarded, expected), strict=True)))
+        for each in (op, again) if op.out is None else (op,):
+            for name, result, x in zip(op.results, self._run_mirrored(each), expected, strict=True):
+                if each.out is None and result.dtype != np.uint8:
+                    raise Mismatch(f"{name} has type {result.dtype}")
+                _compare_bytes(name, result.view(np.uint8), x)
+        return expected
 
     def survives(self, op: Op) -> None:
         """Run an op with bad indices, unchecked. It may raise, or write anything in its result."""
@@ -113,6 +140,7 @@ class Trial:
         return result
 
     def _results(self, op: Op) -> list[Values]:
+        """The values of all that it writes."""
         if self._library == "mlx":
             return self._run_lazily(op)
         device = self.device if self._library == "numpy" else None
@@ -121,11 +149,11 @@ class Trial:
         except UnsupportedError:
             self._require_expressible(op)
             raise
-        results, arrays = (result,) if op.has_out else result, op.arrays()
-        for name, x in zip(op.written, results, strict=True):
+        results, arrays = op.split(result), op.arrays()
+        for name, x in results.items():
             if type(x) is not type(arrays[op.operands[0]]) or x is not arrays.get(name, x):
                 raise Mismatch(f"run returned another {type(x).__name__} than it should")
-        return [to_device(x, "cpu").numpy() for x in results]
+        return [to_device((arrays | results)[name], "cpu").numpy() for name in op.written]
 
     @property
     def home(self) -> Device | str:
@@ -156,17 +184,19 @@ class Trial:
         """On MLX's views of the arrays. It writes none of them, so that is done here."""
         self._require_expressible(op)  # It also checks `out`, which `run` will not see.
         lend, arrays = cast(FunctionalDevice, self.device).lend, op.arrays()
-        if any(x.dtype.name in FP8 for x in arrays.values()):
+        if any(x.dtype.name in (*FP8, E8M0) for x in arrays.values()):
             raise Inexpressible("MLX has no FP8 types")
+        if op.written != op.results:
+            raise Inexpressible("MLX cannot materialise a factor")
         lazy = op.replacing({name: lend(x, *view_of(x, name)).array for name, x in arrays.items()})
+        lazy = lazy.replacing(dict.fromkeys(op.outputs))
         if "out" in arrays:
-            lazy.out = None
-            if isinstance(op, Gemm | Gemv | SparseProduct):
+            if isinstance(op, Gemm | Gemv | SparseProduct | Dequantize):
                 lazy.out_dtype = op.out.dtype
             elif op.out.dtype != op.q.dtype:
                 raise Inexpressible("without `out`, attention gives q's type")
         result = run(lazy, candidate=self._candidate)
-        results = [to_device(x, "cpu").numpy() for x in ((result,) if op.has_out else result)]
+        results = [to_device(x, "cpu").numpy() for x in op.split(result).values()]
         for name, values in zip(op.written, results, strict=True):
             if name in arrays:
                 arrays[name].copy_from(values)
@@ -194,9 +224,38 @@ class Trial:
         return results
 
 
+def _expected(op: Checkable) -> tuple[Reference, Any]:
+    """The result, and its type."""
+    if isinstance(op, Attention | PagedAttention):
+        return attention_reference(op), (op.q if op.out is None else op.out).dtype
+    dtype = op.out_dtype if op.out is None else op.out.dtype
+    if isinstance(op, Dequantize):
+        return Reference(values := dequantized(op), np.zeros(values.shape)), dtype or "float32"
+    plain = (x.dtype for x in (op.a, op.b) if type(x) is not Dequantize)
+    of_plain = sparse_reference if isinstance(op, SparseProduct) else reference
+    return product_reference(op, of_plain), dtype or next(plain, "float32")
+
+
+def _compare_expansion(result: Values, op: Dequantize) -> None:
+    values = dequantized(op)
+    compare(result, Reference(values, np.zeros(values.shape)))
+    _compare_bytes("the signs", *(np.signbit(x) & ~np.isnan(values) for x in (result, values)))
+
+
+def _compare_bytes(name: str, result: Values, expected: Values) -> None:
+    if result.shape != expected.shape:
+        raise Mismatch(f"{name} has shape {result.shape}; expected {expected.shape}")
+    if len(wrong := np.argwhere(result != expected)):
+        first = tuple(wrong[0].tolist())
+        raise Mismatch(
+            f"{len(wrong)} of {name} are wrong; "
+            f"at {first} is {int(result[first]):#x}, expected {int(expected[first]):#x}"
+        )
+
+
 def guarded(like: Values) -> Values:
     """An `out` of NaNs, with more on either side."""
-    buffer = np.full(like.size + 2 * _GUARD_ELEMENTS, np.nan, like.dtype)
+    buffer: Values = junk((like.size + 2 * _GUARD_ELEMENTS,), like.dtype)
     return buffer[_GUARD_ELEMENTS : _GUARD_ELEMENTS + like.size].reshape(like.shape)
 
 
