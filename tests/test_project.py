@@ -124,6 +124,14 @@ def test_the_kalman_example(arrays):
     assert "500 filters, 100 steps" in text
 
 
+def test_the_expert_layer_example():
+    arguments = ["--width", "96", "--device", "cpu"]
+    text = subprocess.check_output(
+        [sys.executable, ROOT / "docs/examples/expert_layer.py", *arguments], text=True
+    )
+    assert "down_proj runs on cpu.numpy" in text
+
+
 def test_every_public_name_and_hook_is_documented():
     def words(page):
         return set(
@@ -137,7 +145,8 @@ def test_every_public_name_and_hook_is_documented():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/attention.md", "docs/dispatch.md", "docs/sparse.md"]
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("api", "attention", "dispatch", "mx", "sparse"))],
 )
 def test_the_docs_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
