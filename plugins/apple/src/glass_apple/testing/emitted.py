@@ -28,7 +28,7 @@ _REWRITES = (
     (r"\*reinterpret_cast<GLOBAL const (Params)\*>", r"copy_of<\1>"),
 )
 # MLX's names for the types of indices and of bytes, in the signatures that it writes.
-_TYPES = "using int32_t = int;\nusing uint8_t = unsigned char;\n"
+_TYPES = "using int32_t = int;\nusing uint32_t = unsigned;\nusing uint8_t = unsigned char;\n"
 _BUILT_INS = {
     "threadgroup_position_in_grid": "uint3{emulator::block_index.x, emulator::block_index.y, 0}",
     "simdgroup_index_in_threadgroup": "emulator::thread_index.x / 32",
