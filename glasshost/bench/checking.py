@@ -1,18 +1,25 @@
 """A benchmark's result against the reference, on a sample that the host can afford."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from glasshost.bench.sampling import Sparse, dense_samples, few_elements, spread
-from glasshost.dispatch import run, to_device
-from glasshost.ops import Gemm, Gemv, PagedAttention
-from glasshost.verify import Mismatch, compare, reference
+from glasshost.bench.mx_checking import check_mx
+from glasshost.bench.sampling import (
+    Sparse,
+    dense_samples,
+    few_elements,
+    on_host,
+    require_written,
+    spread,
+)
+from glasshost.dispatch import run
+from glasshost.ops import Dequantize, Gemm, Gemv, GroupedGemm, PagedAttention, Quantize
+from glasshost.verify import compare, reference
 from glasshost.verify.attention_oracle import attention_reference
 
-Checkable = Gemm | Gemv | Sparse | PagedAttention
+Checkable = Gemm | Gemv | Sparse | PagedAttention | Quantize | Dequantize
 
 _PRODUCT_ROWS = 48
 # From this depth on, the reference of that many whole rows would take seconds.
@@ -22,6 +29,11 @@ _REQUESTS, _QUERIES = 3, 8
 
 def check(op: Checkable, candidate: str | None = None) -> None:
     """Run `op` into an `out` of NaNs, and raise `Mismatch` if the result is wrong."""
+    if isinstance(op, Quantize | Dequantize) or (
+        isinstance(op, Gemm | GroupedGemm) and op.mx_factors
+    ):
+        check_mx(op, candidate)
+        return
     op.out.fill_(torch.nan)
     if isinstance(op, PagedAttention):
         _check_attention(op, candidate)
@@ -34,13 +46,13 @@ def check(op: Checkable, candidate: str | None = None) -> None:
 def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
     run(op, candidate=candidate)
     if isinstance(op, Gemm) and op.out.ndim == 2 and len(op.b) >= _DEEP:
-        _require_written(op.out)
+        require_written(op.out)
         op = few_elements(op)
     picks = spread(len(op.out), _PRODUCT_ROWS)
     is_batched = op.a.ndim > 2
     follows_out = {"a", "c", "out"} | ({op.operands[1]} if is_batched else set())
     sample = {
-        name: _on_host(x[picks] if name in follows_out and len(x) == len(op.out) else x)
+        name: on_host(x[picks] if name in follows_out and len(x) == len(op.out) else x)
         for name, x in op.arrays().items()
     }
     compare(sample["out"], reference(op.replacing(sample)))
@@ -48,10 +60,10 @@ def _check_product(op: Gemm | Gemv, candidate: str | None) -> None:
 
 def _check_sparse(op: Sparse, candidate: str | None) -> None:
     run(op, candidate=candidate)
-    _require_written(op.out)
+    require_written(op.out)
     for sample in dense_samples(op):
-        on_host = sample.replacing({name: _on_host(x) for name, x in sample.arrays().items()})
-        compare(on_host.out, reference(on_host))
+        copied = sample.replacing({name: on_host(x) for name, x in sample.arrays().items()})
+        compare(copied.out, reference(copied))
 
 
 def _check_attention(op: PagedAttention, candidate: str | None) -> None:
@@ -59,7 +71,7 @@ def _check_attention(op: PagedAttention, candidate: str | None) -> None:
     # the error allowed. The scale is a run-time argument, so the kernels stay the same.
     sharper = op.replacing({"scale": 2 * (op.scale or op.q.shape[-1] ** -0.5)})
     run(sharper, candidate=candidate)
-    _require_written(op.out)
+    require_written(op.out)
     for sample in _attention_samples(sharper):
         compare(sample.out, attention_reference(sample))
 
@@ -95,13 +107,4 @@ def _one_head(
         "kv_lens": np.array([kv_len]),
         "block_table": np.arange(len(pages))[None],
     }
-    return op.replacing({name: _on_host(x) for name, x in (arrays | indices).items()})
-
-
-def _require_written(out: Any) -> None:
-    if out.isnan().any():
-        raise Mismatch("the result has NaNs, or was not all written")
-
-
-def _on_host(x: Any) -> Any:
-    return to_device(x, "cpu").numpy()
+    return op.replacing({name: on_host(x) for name, x in (arrays | indices).items()})

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from glasshost.dispatch import to_device
 from glasshost.ops import GatherGemm, Gemm, GroupedGemm, MaskedGemm, SegmentedGemm
+from glasshost.verify import Mismatch
 
 Sparse = MaskedGemm | GatherGemm | GroupedGemm | SegmentedGemm
 
@@ -16,6 +18,15 @@ _MANY, _FEW = 48, 8
 def spread(length: int, count: int) -> list[int]:
     """Up to `count` indices, evenly apart, with both ends among them."""
     return sorted({(length - 1) * i // (count - 1) for i in range(count)})
+
+
+def require_written(out: Any) -> None:
+    if out.isnan().any():
+        raise Mismatch("the result has NaNs, or was not all written")
+
+
+def on_host(x: Any) -> Any:
+    return to_device(x, "cpu").numpy()
 
 
 def few_elements(op: Gemm) -> Gemm:

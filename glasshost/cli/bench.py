@@ -21,7 +21,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="small, overhead, gemm, sparse, attention or cpu; may repeat. "
+            help="small, overhead, gemm, sparse, attention, mx or cpu; may repeat. "
             "Default: all that suit the device."
         ),
     ] = None,
