@@ -105,9 +105,22 @@ def test_explain_attention_sizes_the_cache(glasshost):
             {"x": (3, 5), "w": (2, 5, 4), "bias": (2, 4), "offsets": (3,)},
         ),
         ("segmented 3x4x5 --segments 6", {"a": (3, 5), "b": (5, 4), "segments": (6, 2)}),
+        (
+            "gemm 3x4x64 --format-a e5m2 --format-b e2m1 --batch 2",
+            {"a": (2, 3, 64), "a_scales": (2, 3, 2), "b": (2, 32, 4), "b_scales": (2, 2, 4)},
+        ),
+        (
+            "grouped 3x4x64 --format-b e2m1 --words",
+            {"x": (3, 64), "w": (8, 8, 4), "w_scales": (8, 2, 4), "offsets": (9,)},
+        ),
+        (
+            "gather 3x4x32 --format-b e4m3",
+            {"a": (1, 3, 32), "b": (8, 32, 4), "b_scales": (8, 1, 4), "b_index": (1,)},
+        ),
+        ("dequantize 64x3 --down --words --batch 2", {"elements": (2, 16, 3), "scales": (2, 2, 3)}),
     ],
 )
-def test_explain_shapes_the_sparse_products(glasshost, flags, shapes):
+def test_explain_shapes_the_operands(glasshost, flags, shapes):
     with mock.patch.object(gh, "explain", wraps=gh.explain) as explain:
         assert glasshost(f"explain {flags} --device cpu")[0] == 0
     assert {name: x.shape for name, x in explain.call_args.args[0].arrays().items()} == shapes
@@ -119,6 +132,28 @@ def test_explain_passes_flags_on_to_the_sparse_products(glasshost, op):
     problem = json.loads(glasshost(f"explain {op} 3x4x5 {flags}")[1])["problem"]
     assert problem.startswith(f"{op}_gemm 3x4x5")
     assert problem.endswith("bfloat16, mixed_types, strided")
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("quantize 3x64", "quantize 3x64, float32, float8_e4m3fn"),
+        (
+            "quantize 64x3 --down --dtype bf16 --format e2m1 --rounding rceil",
+            "quantize 3x64, bfloat16, float4_e2m1fn, rceil",
+        ),
+        ("dequantize 3x64 --format e5m2 --out-dtype fp16", "dequantize 3x64, float16, float8_e5m2"),
+    ],
+)
+def test_explain_conversions(glasshost, flags, problem):
+    assert json.loads(glasshost(f"explain {flags} --device cpu --json")[1])["problem"] == problem
+
+
+def test_explain_stores_mx_weights_by_rows_of_k(glasshost):
+    with mock.patch.object(gh, "explain", wraps=gh.explain) as explain:
+        glasshost("explain gemm 3x4x64 --format-b e2m1 --transpose-b --device cpu")
+    b = explain.call_args.args[0].b
+    assert (b.elements.strides, b.scales.strides) == ((1, 32), (1, 2))
 
 
 def test_explain_exits_with_1_when_nothing_would_run(glasshost):
@@ -144,6 +179,11 @@ def test_explain_exits_with_1_when_nothing_would_run(glasshost):
         ("explain grouped 3x3x3 --batch 2", "--batch: does not apply to grouped"),
         ("explain masked 3x3x3 --block-size 48", "block_size: "),
         ("explain segmented 3x3x3 --bias", "--bias: does not apply to segmented"),
+        ("explain gemm 3x3x48 --format-b e4m3", "expected a multiple of 32"),
+        ("explain gemm 3x3x32 --format-a e3m2", "format: expected one of"),
+        ("explain gemm 3x3x32 --words", "--words: applies only to"),
+        ("explain grouped 3x3x32 --format-a e4m3", "--format-a: does not apply to grouped"),
+        ("explain quantize 3x32 --rounding up", "rounding: expected"),
         ("explain gemm 3x3x3 --dtype float8", "unsupported type float8"),
         ("explain gemm 3x3x3 --arch sm_90 --device cpu", "not both"),
         ("check --device cpu --candidate nvidia", "has none named"),

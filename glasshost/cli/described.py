@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import glasshost as gh
 from glasshost.arrays import Layout
 from glasshost.ops import Op
+from glasshost.ops.mx_checks import choice, resized
+from glasshost.ops.mx_formats import BLOCK, FORMATS, codes_per_block
 
 
 class Described(NamedTuple):
@@ -21,6 +23,44 @@ def _batched(batch: int | None, dtype: str, *shape: int, transposed: bool = Fals
     leading = () if batch is None else (batch,)
     layout = gh.spec((*leading, *(shape[::-1] if transposed else shape)), dtype)
     return layout.mT if transposed else layout
+
+
+def _encoded(
+    batch: int | None,
+    sides: tuple[int, int],
+    axis: int,
+    format: str,
+    *,
+    words: bool,
+    transposed: bool = False,
+) -> gh.Dequantize:
+    """MX matrices, with their blocks along `sides[axis]`."""
+    storage = "uint32" if words else "uint8"
+    per_block = codes_per_block(FORMATS[choice("format", format, tuple(FORMATS))], storage)
+    blocks, spare = divmod(sides[axis], BLOCK)
+    if spare:
+        raise gh.OpError(
+            f"size: expected a multiple of {BLOCK} along the blocks; got {sides[axis]}"
+        )
+    elements, scales = (
+        _batched(batch, dtype, *resized(sides, axis, length), transposed=transposed)
+        for dtype, length in ((storage, blocks * per_block), ("uint8", blocks))
+    )
+    return gh.Dequantize(elements, scales, format)
+
+
+def _factor(
+    batch: int | None,
+    dtype: str,
+    sides: tuple[int, int],
+    depth_axis: int,
+    transposed: bool,
+    format: str | None,
+    words: bool,
+) -> Layout | gh.Dequantize:
+    if format is None:
+        return _batched(batch, dtype, *sides, transposed=transposed)
+    return _encoded(batch, sides, depth_axis, format, words=words, transposed=transposed)
 
 
 def _gemm(
@@ -36,10 +76,13 @@ def _gemm(
     c: bool = False,
     bias: bool = False,
     activation: str | None = None,
+    format_a: str | None = None,
+    format_b: str | None = None,
+    words: bool = False,
 ) -> Op:
     return gh.Gemm(
-        _batched(batch, dtype, m, k, transposed=transpose_a),
-        _batched(batch, dtype, k, n, transposed=transpose_b),
+        _factor(batch, dtype, (m, k), 1, transpose_a, format_a, words),
+        _factor(batch, dtype, (k, n), 0, transpose_b, format_b, words),
         c=_batched(batch, dtype, m, n) if c else None,
         bias=gh.spec((n,), dtype) if bias else None,
         activation=activation,
@@ -112,11 +155,13 @@ def _gather(
     activation: str | None = None,
     experts: int = 8,
     a_count: int | None = None,
+    format_b: str | None = None,
+    words: bool = False,
 ) -> Op:
     index = gh.spec((batch,), "int32")
     return gh.GatherGemm(
         _batched(a_count or batch, dtype, m, k, transposed=transpose_a),
-        _batched(experts, dtype, k, n, transposed=transpose_b),
+        _factor(experts, dtype, (k, n), 0, transpose_b, format_b, words),
         a_index=index if a_count else None,
         b_index=index,
         bias=gh.spec((experts, n), dtype) if bias else None,
@@ -137,10 +182,12 @@ def _grouped(
     bias: bool = False,
     activation: str | None = None,
     experts: int = 8,
+    format_b: str | None = None,
+    words: bool = False,
 ) -> Op:
     return gh.GroupedGemm(
         _batched(None, dtype, tokens, k, transposed=transpose_a),
-        _batched(experts, dtype, k, n, transposed=transpose_b),
+        _factor(experts, dtype, (k, n), 0, transpose_b, format_b, words),
         gh.spec((experts + 1,), "int32"),
         bias=gh.spec((experts, n), dtype) if bias else None,
         activation=activation,
@@ -165,6 +212,34 @@ def _segmented(
         gh.spec((segments, 2), "int32"),
         out_dtype=out_dtype,
     )
+
+
+def _quantize(
+    m: int,
+    n: int,
+    *,
+    batch: int | None = None,
+    dtype: str = "float32",
+    format: str = "e4m3",
+    down: bool = False,
+    rounding: str = "floor",
+) -> Op:
+    x = _batched(batch, dtype, m, n)
+    return gh.Quantize(x, format, axis=-2 if down else -1, rounding=rounding)
+
+
+def _dequantize(
+    m: int,
+    n: int,
+    *,
+    batch: int | None = None,
+    out_dtype: str | None = None,
+    format: str = "e4m3",
+    down: bool = False,
+    words: bool = False,
+) -> Op:
+    stored = _encoded(batch, (m, n), 0 if down else 1, format, words=words)
+    return gh.Dequantize(stored.elements, stored.scales, format, out_dtype=out_dtype)
 
 
 def _attention(
@@ -226,5 +301,7 @@ OPS = {
     "gather": Described("MxNxK", _gather),
     "grouped": Described("TxNxK", _grouped),
     "segmented": Described("MxNxK", _segmented),
+    "quantize": Described("MxN", _quantize),
+    "dequantize": Described("MxN", _dequantize),
     "attention": Described("LqxLk", _attention),
 }

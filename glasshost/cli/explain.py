@@ -25,6 +25,10 @@ def _sparse(text: str, *names: str, least: int | None = None) -> Any:
     return typer.Option(*names, help=text, min=least, rich_help_panel="Sparse products")
 
 
+def _mx(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="MX")
+
+
 def _attention(text: str, *names: str, least: int | None = None) -> Any:
     return typer.Option(*names, help=text, min=least, rich_help_panel="Attention")
 
@@ -56,6 +60,12 @@ def explain(
     experts: Annotated[int | None, _sparse("How many matrices b has. Default: 8.", least=1)] = None,
     a_count: Annotated[int | None, _sparse("Gather a too, from this many.", least=1)] = None,
     segments: Annotated[int | None, _sparse("How many segments. Default: 8.", least=0)] = None,
+    format_a: Annotated[str | None, _mx("a is MX: e4m3, e5m2 or e2m1.")] = None,
+    format_b: Annotated[str | None, _mx("The same for b, or the experts' weights.")] = None,
+    format: Annotated[str | None, _mx("For quantize and dequantize. Default: e4m3.")] = None,
+    words: Annotated[bool | None, _mx("Elements are in uint32, as MLX's are.", "--words")] = None,
+    down: Annotated[bool | None, _mx("A conversion's blocks run along M.", "--down")] = None,
+    rounding: Annotated[str | None, _mx("floor or rceil. Default: floor.")] = None,
     heads: Annotated[int | None, _attention("Query heads. Default: 32.", least=1)] = None,
     kv_heads: Annotated[int | None, _attention("Default: as many as --heads.", least=1)] = None,
     head_size: Annotated[int | None, _attention("Default: 128.", least=1)] = None,
@@ -101,4 +111,6 @@ def _build(op: str, size: str, given: Mapping[str, object]) -> Op:
         if name not in inspect.signature(build).parameters:
             flag = "--" + "no-" * (value is False) + name.replace("_", "-")
             raise gh.OpError(f"{flag}: does not apply to {op}")
+    if "words" in given and op != "dequantize" and not given.keys() & {"format_a", "format_b"}:
+        raise gh.OpError("--words: applies only to an operand that has an MX format")
     return build(*map(int, size.lower().split("x")), **given)
