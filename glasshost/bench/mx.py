@@ -47,7 +47,7 @@ def quantize(bench: Workbench, rows: int, columns: int, format: str) -> Quantize
 
 def dequantize(bench: Workbench, rows: int, columns: int, format: str) -> Dequantize:
     x = bench.random((rows, columns), "bfloat16")
-    return Dequantize(*run(Quantize(x, format)), format, out=x)
+    return _rows(x, format).replacing({"out": x})
 
 
 def _rows(x: Any, format: str) -> Dequantize:
