@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from glass_apple.architectures import METAL_DIALECT, chip
+from glass_apple.library_mx import MODES, MxAlgorithm, mx_algorithm, require_mx_route
 from glass_apple.library_sparse import SparseAlgorithm, sparse_algorithm
 from glasshost.kit import KitCandidate
 from glasshost.plugin import (
     GEMM_FEATURES,
     GENERIC,
+    SPECIALISED,
     Device,
     Frame,
     GemmProblem,
     Launcher,
     Matrices,
     Recipe,
+    ScalingProblem,
     SparseProblem,
     Target,
 )
@@ -34,7 +37,7 @@ class Product:
     # The inputs that are made contiguous first.
     compacted: tuple[str, ...]
     widens: bool
-    algorithm: Algorithm
+    algorithm: Algorithm | MxAlgorithm
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
         from glass_apple.library_ops import launcher
@@ -49,7 +52,7 @@ class SparseProduct:
     problem: SparseProblem
     compacted: tuple[str, ...]
     widens: bool
-    algorithm: SparseAlgorithm
+    algorithm: SparseAlgorithm | MxAlgorithm
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
         from glass_apple.library_sparse_ops import launcher
@@ -57,16 +60,34 @@ class SparseProduct:
         return launcher(self, frame)
 
 
-class MlxMatmul(KitCandidate[GemmProblem | SparseProblem]):
+@dataclass(frozen=True)
+class Expansion:
+    """The same for `Dequantize`."""
+
+    problem: ScalingProblem
+
+    def prepare(self, device: Device, frame: Frame) -> Launcher:
+        from glass_apple.library_ops import expansion_launcher
+
+        return expansion_launcher(self.problem, frame)
+
+
+MlxProblem = GemmProblem | SparseProblem | ScalingProblem
+
+
+class MlxMatmul(KitCandidate[MlxProblem]):
     short_name = "mlx"
     ops = KitCandidate.ops | {"masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
+    ops |= {"quantize", "dequantize"}
     # Its order of summing follows the sizes.
-    features = GEMM_FEATURES - {"batch_invariant"}
+    features = GEMM_FEATURES - {"batch_invariant"} | {"mx", "rceil", *MODES}
 
     def __init__(self) -> None:
         super().__init__(METAL_DIALECT)
 
-    def priority(self, problem: GemmProblem | SparseProblem, target: Target) -> int | str:
+    def priority(self, problem: MlxProblem, target: Target) -> int | str:
+        if isinstance(problem, ScalingProblem) or "mx" in problem.features:
+            return _mx_priority(problem)
         if isinstance(problem, GemmProblem):
             return GENERIC
         p = problem.product
@@ -77,9 +98,11 @@ class MlxMatmul(KitCandidate[GemmProblem | SparseProblem]):
         is_wasteful = step.widens or step.algorithm == "gather_mm_by_rows"
         return GENERIC + 1 if is_wasteful else GENERIC - 1
 
-    def recipe(
-        self, problem: GemmProblem | SparseProblem, target: Target, settings: Mapping[str, str]
-    ) -> Recipe:
+    def recipe(self, problem: MlxProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
+        if isinstance(problem, ScalingProblem):
+            details = {"algorithm": "dequantize"}
+            notes = _mx_copies("elements, scales", "along the blocks")
+            return Recipe(self.name, problem, (Expansion(problem),), details=details, copies=notes)
         step: Product | SparseProduct
         if isinstance(problem, GemmProblem):
             p, step = problem, _dense_step(problem, target)
@@ -87,7 +110,9 @@ class MlxMatmul(KitCandidate[GemmProblem | SparseProblem]):
             p, step = problem.product, _sparse_step(problem, target)
         copies = [f"{name}: made contiguous" for name in step.compacted]
         if step.widens:
-            copies += [f"{name}: widened to float32" for name in ("a", "b")]
+            copies += [f"{name}: widened to float32" for name in ("a" if p.encoded else "ab")]
+        if p.encoded:
+            copies += _mx_copies("b, b_scales", "[N, K]")
         details = {
             "algorithm": step.algorithm,
             "epilogue": "separate" if _needs_unrounded_sums(p) or p.activation else "none",
@@ -95,12 +120,34 @@ class MlxMatmul(KitCandidate[GemmProblem | SparseProblem]):
         return Recipe(self.name, problem, (step,), details=details, copies=tuple(copies))
 
 
+def _mx_priority(problem: MlxProblem) -> int | str:
+    require_mx_route(problem)
+    if isinstance(problem, ScalingProblem):
+        return GENERIC - 1
+    p = problem if isinstance(problem, GemmProblem) else problem.product
+    if max(p.count * p.m * max(p.n, p.k), p.n * p.k) > _MAX_REACH:
+        return "MLX finds a matrix's elements by 32-bit offsets"
+    # Ahead of all our kernels, for which MLX would copy a lazy `w.T` in every call.
+    return SPECIALISED - 1
+
+
+def _mx_copies(names: str, order: str) -> tuple[str, ...]:
+    """A lazy array's strides are not known, so this cannot be more definite."""
+    return (f"{names}: MLX copies any that is not stored {order}, without gaps",)
+
+
 def _dense_step(p: GemmProblem, target: Target) -> Product:
+    if p.encoded:
+        return Product(p, (), widens(p), mx_algorithm(p, chip(target.arch).has_nax))
     return Product(p, _unreadable(p.a, p.b), widens(p), _algorithm(p, target))
 
 
 def _sparse_step(problem: SparseProblem, target: Target) -> SparseProduct:
     p, layouts = problem.product, problem.layouts
+    if p.encoded:
+        return SparseProduct(
+            problem, (), widens(p), mx_algorithm(problem, chip(target.arch).has_nax)
+        )
     # The product has only the first of the matrices that an index picks from.
     a, b = (Matrices.of(name, layouts[name], len(layouts[name].shape) - 2) for name in "ab")
     algorithm = sparse_algorithm(problem, chip(target.arch).has_nax, _risks_tf32(p, target))

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
+from glass_apple.library_mx_ops import Quantized
 from glass_apple.runtime import mlx_errors
-from glasshost.plugin import Frame, Launcher, Values
+from glasshost.plugin import Frame, Launcher, ScalingProblem, Values
 
 if TYPE_CHECKING:
     from glass_apple.library import Product, SparseProduct
@@ -17,13 +18,17 @@ _MASK_BLOCK = 64
 
 def launcher(step: "Product", frame: Frame) -> Launcher:
     p = step.problem
-    names = (*p.operands, *p.scalars)
+    names = ("a", "b", "c", "bias", "out", *p.scalars)
     places, out_dtype = [frame.index(name) for name in names], getattr(mx, p.out.dtype)
+    scales = frame.index("b_scales") if p.b_encoded else None
 
     def build(values: Values, stream: int) -> None:
         a, b, c, bias, out, alpha, beta, low, high = (values[i] for i in places)
         with mlx_errors, on_gpu():
-            x = _sums(step, a.array, b.array)
+            if scales is None:
+                x = _sums(step, a.array, b.array)
+            else:
+                x = _mx_sums(step, a.array, b.array, values[scales].array)
             if p.alpha != "one":
                 x = x * alpha
             if p.c:
@@ -37,15 +42,30 @@ def launcher(step: "Product", frame: Frame) -> Launcher:
     return build
 
 
+def expansion_launcher(p: ScalingProblem, frame: Frame) -> Launcher:
+    places, dtype = [frame.index(name) for name in p.operands], getattr(mx, p.dtype)
+
+    def build(values: Values, stream: int) -> None:
+        codes, scales, out = (values[i] for i in places)
+        axis = next(i for i, n in enumerate(p.result.shape) if scales.array.shape[i] != n)
+        with mlx_errors, on_gpu():
+            stored = Quantized.of(codes.array, scales.array, p.encoded.format, axis)
+            out.array = mx.moveaxis(stored.values(dtype), -1, axis)
+
+    return build
+
+
 def on_gpu() -> AbstractContextManager[object]:
     """Our kernels go there whatever MLX's default device, and first uses vouch for it alone."""
     return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)
 
 
 def factors(step: "Product | SparseProduct", a: mx.array, b: mx.array) -> tuple[mx.array, mx.array]:
-    """`a` and `b`, as MLX may be given them."""
+    """`a` and `b`, as MLX may be given them. MX codes stay as they are."""
     a, b = (mx.contiguous(x) if name in step.compacted else x for name, x in (("a", a), ("b", b)))
-    return (a.astype(mx.float32), b.astype(mx.float32)) if step.widens else (a, b)
+    if not step.widens:
+        return a, b
+    return a.astype(mx.float32), b if "mx" in step.problem.features else b.astype(mx.float32)
 
 
 def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
@@ -57,6 +77,16 @@ def _sums(step: "Product", a: mx.array, b: mx.array) -> mx.array:
     if step.algorithm == "block_masked_mm":  # With every block wanted, it is a plain product.
         return mx.block_masked_mm(a, b, _MASK_BLOCK, mask_out=mx.array(True))
     return mx.matmul(a, b)
+
+
+def _mx_sums(step: "Product", a: mx.array, codes: mx.array, scales: mx.array) -> mx.array:
+    p = step.problem
+    assert p.b_encoded
+    if p.has_no_products:
+        return mx.zeros(p.result.shape)
+    a, codes = factors(step, a, codes)
+    b = Quantized.of(codes, scales, p.b_encoded.format, -2)
+    return b.shared_product(a) if step.algorithm == "quantized_matmul" else b.batched_product(a)
 
 
 def activate(x: mx.array, activation: str | None, low: float, high: float) -> mx.array:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
+from glass_apple.library_mx_ops import Quantized
 from glass_apple.library_ops import activate, factors, on_gpu
 from glass_apple.runtime import mlx_errors
 from glasshost.plugin import (
@@ -51,7 +52,7 @@ def _product(step: "SparseProduct", inputs: Inputs, bounds: Bounds) -> mx.array:
     if isinstance(p, GatherProblem):
         return _gathered(p, inputs, bounds)
     if isinstance(p, GroupedProblem):
-        return _grouped(p, inputs, bounds, step.algorithm == "gather_mm_sorted")
+        return _grouped(p, inputs, bounds, step.algorithm.endswith("_sorted"))
     if p.product.k == 0:
         return mx.zeros(p.result.shape)
     return _masked(p, inputs) if isinstance(p, MaskedProblem) else _segmented(inputs)
@@ -67,11 +68,10 @@ def _masked(p: MaskedProblem, inputs: Inputs) -> mx.array:
 
 
 def _gathered(p: GatherProblem, inputs: Inputs, bounds: Bounds) -> mx.array:
-    # MLX's kernels read a first batch stride even if there is no batch.
-    a, b = (inputs[name] if inputs[name].ndim > 2 else inputs[name][None] for name in "ab")
+    a, b = (_with_batch(inputs[name]) for name in "ab")
     a_index, a_is_real = _picks(inputs.get("a_index"), a)
     b_index, b_is_real = _picks(inputs.get("b_index"), b)
-    sums = mx.gather_mm(a, b, a_index, b_index) if p.product.k else mx.zeros(p.result.shape)
+    sums = _gather_mm(p, inputs, a, a_index, b_index) if p.product.k else mx.zeros(p.result.shape)
     return _epilogue(p, sums, inputs.get("bias"), b_index, a_is_real & b_is_real, bounds)
 
 
@@ -83,10 +83,31 @@ def _grouped(p: GroupedProblem, inputs: Inputs, bounds: Bounds, is_sorted: bool)
     groups = mx.cumsum(mx.zeros(len(rows) + 1, mx.int32).at[starts].add(1))[:-1] - 1
     experts, is_real = _picks(groups, w)
     if p.product.k:
-        sums = mx.gather_mm(rows, w, rhs_indices=experts, sorted_indices=is_sorted)
+        sums = _gather_mm(p, inputs, rows, None, experts, is_sorted=is_sorted)
     else:
         sums = mx.zeros((len(rows), 1, p.product.n))
     return _epilogue(p, sums, inputs.get("bias"), experts, is_real, bounds)
+
+
+def _gather_mm(
+    p: GatherProblem | GroupedProblem,
+    inputs: Inputs,
+    a: mx.array,
+    a_index: mx.array | None,
+    b_index: mx.array,
+    *,
+    is_sorted: bool = False,
+) -> mx.array:
+    b = _with_batch(inputs["b"])
+    if encoded := p.product.b_encoded:
+        weights = Quantized.of(b, _with_batch(inputs["b_scales"]), encoded.format, -2)
+        return weights.gathered_product(a, a_index, b_index, is_sorted=is_sorted)
+    return mx.gather_mm(a, b, a_index, b_index, sorted_indices=is_sorted)
+
+
+def _with_batch(x: mx.array) -> mx.array:
+    """MLX's kernels read a first batch stride even if there is no batch."""
+    return x if x.ndim > 2 else x[None]
 
 
 def _segmented(inputs: Inputs) -> mx.array:

@@ -11,6 +11,7 @@ from unittest import mock
 import mlx.core as mx
 
 from glass_apple.architectures import chip
+from glass_apple.testing import fake_mx
 from glass_apple.testing.deferred import Extent, deferred
 from glass_apple.testing.emitted import MAX_GUARDED_BYTES, Emitted
 from glass_apple.testing.fake_products import FakeProducts
@@ -45,6 +46,9 @@ class FakeMetal:
                 block_masked_mm=products.block_masked_mm,
                 gather_mm=products.gather_mm,
                 segmented_mm=products.segmented_mm,
+                dequantize=fake_mx.dequantize,
+                quantized_matmul=fake_mx.quantized_matmul,
+                gather_qmm=fake_mx.gather_qmm,
             ),
         ):
             yield
