@@ -12,7 +12,11 @@ from glasshost.plugin import (
     MX_FEATURES,
     Constant,
     DequantizeProblem,
+    Encoded,
+    GemmProblem,
     Launch,
+    Layout,
+    Matrices,
     MxProblem,
     Problem,
     QuantizeProblem,
@@ -22,6 +26,7 @@ from glasshost.plugin import (
 )
 
 _THREADS, _PIECE, _ITEMS = 128, 8, 4
+_RESIDENT = 0
 
 
 class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
@@ -62,6 +67,18 @@ def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch
     return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE)
 
 
+def expanded(name: str, x: Encoded, values: Matrices, p: GemmProblem) -> DequantizeProblem:
+    """From an MX operand of `p` whose columns are k, to packed scratch of that name."""
+    rows, columns = values.rows, values.columns
+    count = 1 if values.is_shared else p.count
+    steps = Layout.contiguous((*p.batch, rows, columns), values.dtype).strides[:-2]
+    batch_strides = tuple(0 if values.is_shared else step for step in steps)
+    scratch = Matrices(name, values.dtype, rows, columns, columns * (rows > 1), 1, batch_strides)
+    result = Layout.contiguous((count, rows, columns), values.dtype)
+    batch = tuple(1 if values.is_shared else n for n in p.batch)
+    return DequantizeProblem("dequantize", result, p.numerics, batch, scratch, x)
+
+
 def with_expansions(
     dialect: Dialect, problem: Problem, target: Target, *steps: Launch
 ) -> tuple[Launch, ...]:
@@ -93,6 +110,7 @@ def _launch(
         "Codes": codes_spec(p.encoded, target),
         "has_value_vectors": not is_down and has_vector_lines(values),
         "kRank": max(len(p.batch), 1),
+        "kResident": _RESIDENT,
         "kDown": is_down,
         "kTeam": team,
         "kItems": _ITEMS,

@@ -76,6 +76,7 @@ class Tiling:
             "A": self._loader("a", p.a, is_gathered),
             "B": self._loader("b", p.b.T, False),
             "kOutRun": 1 if p.out.column_major else run_of(p.out),
+            "waits_for_a": False,
             "has_batch": bool(p.batch),
             "align_M": p.m % tile.m == 0,
             "align_N": p.n % tile.n == 0,

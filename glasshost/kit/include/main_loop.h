@@ -6,7 +6,8 @@
 
 namespace glass {
 
-template <int kStages, int kDepth, typename LoaderA, typename LoaderB>
+// With kWaitsForA, the kernel before is still writing a, so b is started on first.
+template <int kStages, int kDepth, typename LoaderA, typename LoaderB, bool kWaitsForA = false>
 struct MainLoop {
   static_assert(kStages >= 2, "one tile is multiplied while another arrives");
 
@@ -26,11 +27,7 @@ struct MainLoop {
     constexpr int kSteps = kDepth / Mma::kStep;
     static_assert(kSteps % 2 == 0, "the two sets of fragments take turns");
 
-    UNROLL
-    for (int stage = 0; stage < kStages - 1; ++stage) {
-      begin(a, b, stage);
-      end(a, b, stage);
-    }
+    fill(a, b);
     copy_wait<kStages - 2>();
     barrier();
 
@@ -56,6 +53,25 @@ struct MainLoop {
       mma.multiply(fragments[1]);
     }
     copy_wait<0>();
+  }
+
+  FUNC void fill(THREAD LoaderA& a, THREAD LoaderB& b) const THREAD {
+    if (kWaitsForA) {
+      UNROLL
+      for (int stage = 0; stage < kStages - 1; ++stage) {
+        b.begin(b_tile(stage));
+        b.end(b_tile(stage));
+      }
+      wait_for_previous_kernel();
+    }
+    UNROLL
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      a.begin(a_tile(stage));
+      if (!kWaitsForA) b.begin(b_tile(stage));
+      a.end(a_tile(stage));
+      if (!kWaitsForA) b.end(b_tile(stage));
+      copy_commit();
+    }
   }
 
   FUNC void begin(THREAD LoaderA& a, THREAD LoaderB& b, int stage) const THREAD {

@@ -71,12 +71,14 @@ struct DecodingLoader {
 
 // Copies the bytes as they are, for an atom that reads them. Spec has the Format, and the specs
 // of a BlockLoader for its Codes and for its Scales.
-template <typename Spec, int kSide, int kDepth, int kThreads>
+template <typename Spec, int kSide, int kDepth, int kThreads, bool kCheckSide, bool kCheckDepth>
 struct RawLoader {
   using T = Byte;
   CONST int kBits = Spec::Format::kBits;
-  using Codes = BlockLoader<typename Spec::Codes, kSide, kDepth * kBits / 8, kThreads, true, true>;
-  using Scales = BlockLoader<typename Spec::Scales, kSide, kDepth / kMxBlock, kThreads, true, true>;
+  using Codes = BlockLoader<typename Spec::Codes, kSide, kDepth * kBits / 8, kThreads, kCheckSide,
+                            kCheckDepth>;
+  using Scales = BlockLoader<typename Spec::Scales, kSide, kDepth / kMxBlock, kThreads, kCheckSide,
+                             kCheckDepth>;
   CONST int kBytes = Codes::kBytes + Scales::kBytes;
   static_assert(kBytes % 128 == 0, "the next tile would be misaligned");
 
@@ -114,10 +116,10 @@ struct RawLoader {
 enum class Loading { plain, decoding, raw };
 
 template <typename Spec, int kSide, int kDepth, int kThreads, bool kCheckSide, bool kCheckDepth>
-using LoaderFor =
-    Either<Spec::kLoading == Loading::plain,
-           BlockLoader<Spec, kSide, kDepth, kThreads, kCheckSide, kCheckDepth>,
-           Either<Spec::kLoading == Loading::raw, RawLoader<Spec, kSide, kDepth, kThreads>,
-                  DecodingLoader<Spec, kSide, kDepth, kThreads>>>;
+using LoaderFor = Either<Spec::kLoading == Loading::plain,
+                         BlockLoader<Spec, kSide, kDepth, kThreads, kCheckSide, kCheckDepth>,
+                         Either<Spec::kLoading == Loading::raw,
+                                RawLoader<Spec, kSide, kDepth, kThreads, kCheckSide, kCheckDepth>,
+                                DecodingLoader<Spec, kSide, kDepth, kThreads>>>;
 
 }  // namespace glass

@@ -21,6 +21,11 @@ struct Quantize {
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const Sweep<Config, kMxBlock> sweep(worker, params);
+    UNROLL
+    for (int i = 1; i < (Config::has_value_vectors ? Config::kItems : 0); ++i) {
+      if (sweep.has(i))
+        prefetch(arrays.x + sweep.offset(params.values, i, sweep.piece(i) * kMxBlock));
+    }
     UNROLL_BY(1)
     for (int i = 0; i < Config::kItems && sweep.has(i); ++i) run_block(arrays, sweep, i);
   }

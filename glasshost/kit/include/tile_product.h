@@ -69,7 +69,7 @@ struct TileProduct {
 
   template <typename AnyMma, typename A, typename B>
   FUNC void multiply_with(THREAD AnyMma& mma, A a, B b, int64 depth) const THREAD {
-    const MainLoop<Config::kStages, Config::BK, A, B> loop{worker};
+    const MainLoop<Config::kStages, Config::BK, A, B, Config::waits_for_a> loop{worker};
     loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
   }
 

@@ -16,10 +16,10 @@ FUNC unsigned bfloat_pair(const unsigned* words, int i) {
 // value times 2^-126, subnormals included.
 template <>
 FUNC unsigned bfloat_pair<E2M1>(const unsigned* words, int i) {
-  const unsigned even = words[i / 4] & 0x0f0f0f0f, odd = words[i / 4] >> 4 & 0x0f0f0f0f;
-  // Selector 8 repeats a byte's top bit, which is 0. The product is two shifts at once.
-  const unsigned codes = ptx::prmt(even, odd, 0x8480 + 0x0101 * (i % 4));
-  return ptx::mul_bf16x2(codes * (1 << 12 | 1 << 6) & 0x81c081c0, 0x7e807e80);
+  // Each half gets a byte with its code in the upper four bits, and above that eight copies of the
+  // sign.
+  const unsigned codes = ptx::prmt(words[i / 4] << 4, words[i / 4], 0xc480 + 0x1111 * (i % 4));
+  return ptx::mul_bf16x2(codes << 2 & 0x81c081c0, 0x7e807e80);
 }
 
 // It scales in bfloat16, which has float32's range. That is exact for all but subnormals.
