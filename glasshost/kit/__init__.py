@@ -4,6 +4,7 @@ from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_at
 from glasshost.kit.attention_launch import whole_launch
 from glasshost.kit.attention_tiles import AttentionTile, Geometry
 from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.encoded import codes_spec
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
     LibraryRules,
@@ -12,8 +13,10 @@ from glasshost.kit.library_gemm import (
     library_form,
     library_recipe,
     library_refusal,
+    scratch_matrices,
 )
-from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two
+from glasshost.kit.library_mx import Prepared, expanded
+from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two, round_up
 from glasshost.kit.scaling import Scaling, dequantize
 from glasshost.kit.simt import Simt, is_small
 from glasshost.kit.source import TYPES, Atom, Dialect, RawTiles, TileShape, Type
@@ -36,6 +39,7 @@ __all__ = [
     "LibraryRules",
     "Matmul",
     "Path",
+    "Prepared",
     "RawTiles",
     "Scaling",
     "Simt",
@@ -44,7 +48,9 @@ __all__ = [
     "Tiled",
     "Type",
     "ceil_div",
+    "codes_spec",
     "dequantize",
+    "expanded",
     "has_vector_lines",
     "is_readable",
     "is_row_vector",
@@ -54,6 +60,8 @@ __all__ = [
     "library_recipe",
     "library_refusal",
     "next_power_of_two",
+    "round_up",
+    "scratch_matrices",
     "sparse_candidates",
     "unified_attention",
     "whole_launch",

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import add, itemgetter
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from glasshost.plugin import (
     Declined,
@@ -38,6 +38,9 @@ def library_operands(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices, Matr
 class LibraryCall(ABC):
     """The descriptors and the algorithm for `count` products. Making one may raise `Declined`."""
 
+    # The names of the buffers whose addresses `set_scales` takes.
+    scales: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, device: GpuDevice, problem: GemmProblem, count: int) -> None:
         self.device, self.problem, self.count = device, problem, count
         # The scalars live here and the bias pointer in the descriptor, so threads take turns.
@@ -45,7 +48,7 @@ class LibraryCall(ABC):
         self._scalars = ((ctypes.c_double if problem.dtype == "float64" else ctypes.c_float) * 2)()
         self._alpha = ctypes.addressof(self._scalars)
         self._beta = self._alpha + ctypes.sizeof(self._scalars) // 2
-        self._epilogue: tuple[int, float, float] | None = None
+        self._epilogue: tuple[Any, ...] | None = None
 
         self.descriptor = self.describe()
         if problem.bias:
@@ -72,6 +75,9 @@ class LibraryCall(ABC):
     def set_epilogue(self, bias: int, low: float, high: float) -> None:
         """Put what the problem uses of these into the descriptor."""
 
+    def set_scales(self, addresses: Sequence[int]) -> None:  # noqa: B027 (most have none)
+        """Put them into the descriptor."""
+
     @abstractmethod
     def matmul(self, arguments: Sequence[Any], stream: int) -> None:
         """Call the library with a handle, `arguments` and the stream."""
@@ -85,7 +91,7 @@ class LibraryCall(ABC):
         addresses: Iterable[int],
         alpha: float,
         beta: float,
-        epilogue: tuple[int, float, float],
+        epilogue: tuple[Any, ...],
         workspace: int,
         stream: int,
     ) -> None:
@@ -93,7 +99,8 @@ class LibraryCall(ABC):
         with self._lock:
             self._scalars[0], self._scalars[1] = alpha, beta
             if epilogue != self._epilogue:
-                self.set_epilogue(*epilogue)
+                self.set_epilogue(*epilogue[:3])
+                self.set_scales(epilogue[3:])
                 self._epilogue = epilogue
             operands = (self._alpha, *a, *b, self._beta, *c, *d)
             self.matmul(
@@ -119,7 +126,8 @@ class Matmul:
         workspace = frame.reserve("workspace", workspace_bytes) if workspace_bytes else None
 
         addresses = itemgetter(*(frame.index(x.name) for x in library_operands(p)))
-        epilogue = itemgetter(*map(frame.index, (p.bias.name if p.bias else "bias", "low", "high")))
+        described = (p.bias.name if p.bias else "bias", "low", "high", *self.call.scales)
+        epilogue = itemgetter(*map(frame.index, described))
         alpha, beta = frame.index("alpha"), frame.index("beta")
         steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in library_operands(p)]
         parts = [

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.kit.elementwise import finish, repack
 from glasshost.kit.library_call import LibraryCall, Matmul
 from glasshost.kit.product import VECTOR_BYTES, has_vector_lines, round_up
@@ -68,6 +67,23 @@ def is_row_vector(bias: Matrices) -> bool:
     return bias.is_shared and bias.row_stride == 0 and bias.has_dense_lines
 
 
+def scratch_matrices(
+    like: Matrices, batch: tuple[int, ...], sides: tuple[int, int] | None = None
+) -> tuple[Matrices, int]:
+    """Scratch of the same name, type and orientation, with every line aligned; and its bytes."""
+    rows, columns = sides or (like.rows, like.columns)
+    lines, length = (columns, rows) if like.column_major else (rows, columns)
+    # Lines that are long enough start on a cache line, which the fastest kernels like.
+    unit = _CACHE_LINE_BYTES if length >= _PADDED_SIDE else VECTOR_BYTES
+    pitch = round_up(length, unit // like.itemsize)
+    count = 1 if like.is_shared else math.prod(batch)
+    steps = (lines * pitch * math.prod(batch[axis + 1 :]) for axis in range(len(batch)))
+    strides = [pitch * (lines > 1), int(length > 1)][:: -1 if like.column_major else 1]
+    batch_strides = tuple(0 if like.is_shared else step for step in steps)
+    buffer = Matrices(like.name, like.dtype, rows, columns, strides[0], strides[1], batch_strides)
+    return buffer, count * lines * pitch * like.itemsize
+
+
 def _can_fuse(p: GemmProblem, rules: LibraryRules) -> bool:
     def is_like_out(x: Matrices) -> bool:
         return x.dtype == p.out.dtype and not x.column_major and is_readable(x, p.batch)
@@ -76,7 +92,7 @@ def _can_fuse(p: GemmProblem, rules: LibraryRules) -> bool:
     aligned = _is_worth_padding(p) or all(map(has_vector_lines, operands))
     return (
         p.dtype not in rules.lacking
-        and p.out.dtype in (p.dtype, p.sum_dtype)
+        and (p.out.dtype in (p.dtype, p.sum_dtype) or (p.a.itemsize, p.out.itemsize) == (1, 2))
         and p.alpha != "zero"  # BLAS would not read a and b, and so hide their NaNs.
         and (not p.c or (is_like_out(p.c) and not _is_worth_padding(p)))
         and (not p.bias or (p.bias.dtype == p.out.dtype and is_row_vector(p.bias)))
@@ -85,8 +101,11 @@ def _can_fuse(p: GemmProblem, rules: LibraryRules) -> bool:
 
 
 def _is_worth_padding(p: GemmProblem) -> bool:
-    """Libraries' fast 16-bit kernels want every line aligned, and are several times as fast."""
-    return (
+    """Libraries' fast 16-bit kernels want every line aligned, and are several times as fast.
+
+    For FP8 they have no others.
+    """
+    return p.a.itemsize == 1 or (
         p.a.itemsize == 2
         and min(p.m, p.n, p.k) >= _PADDED_SIDE
         and p.count * p.m * p.n * p.k >= _PADDED_WORK
@@ -137,12 +156,13 @@ class _Builder:
 
     def _with_readable_inputs(self) -> GemmProblem:
         p = self._problem
-        dtype = p.sum_dtype if p.dtype in self._rules.lacking else p.dtype
-        a, b = (
-            x if x.dtype == dtype and self._fits(x, *sides) else self._repacked(x, dtype, *sides)
-            for x, sides in ((p.a, (self._m, self._k)), (p.b, (self._k, self._n)))
-        )
+        a, b = self._readable(p.a, self._m, self._k), self._readable(p.b, self._k, self._n)
         return replace(p, a=a, b=b)
+
+    def _readable(self, x: Matrices, rows: int, columns: int) -> Matrices:
+        if x.dtype in self._rules.lacking:
+            return self._repacked(x, self._problem.sum_dtype, rows, columns)
+        return x if self._fits(x, rows, columns) else self._repacked(x, x.dtype, rows, columns)
 
     def _fits(self, x: Matrices, rows: int, columns: int) -> bool:
         readable = (x.rows, x.columns) == (rows, columns) and is_readable(x, self._problem.batch)
@@ -155,15 +175,6 @@ class _Builder:
         return copy
 
     def _buffer(self, name: str, like: Matrices, dtype: str, rows: int, columns: int) -> Matrices:
-        """Scratch in the same orientation, with every line aligned."""
-        batch = self._problem.batch
-        lines, length = (columns, rows) if like.column_major else (rows, columns)
-        # Lines that are long enough start on a cache line, which the fastest kernels like.
-        unit = _CACHE_LINE_BYTES if length >= _PADDED_SIDE else VECTOR_BYTES
-        pitch = round_up(length, unit // ITEMSIZE[dtype])
-        count = 1 if like.is_shared else math.prod(batch)
-        self._scratch[name] = count * lines * pitch * ITEMSIZE[dtype]
-        steps = (lines * pitch * math.prod(batch[axis + 1 :]) for axis in range(len(batch)))
-        strides = [pitch * (lines > 1), int(length > 1)][:: -1 if like.column_major else 1]
-        batch_strides = tuple(0 if like.is_shared else step for step in steps)
-        return Matrices(name, dtype, rows, columns, strides[0], strides[1], batch_strides)
+        wanted = replace(like, name=name, dtype=dtype)
+        buffer, self._scratch[name] = scratch_matrices(wanted, self._problem.batch, (rows, columns))
+        return buffer

@@ -25,9 +25,9 @@ _DEEP = 1024
 # A float32 product needs sides of this, and twice the depth, for matrix units to pay.
 _TILE = 64
 # Scratch below this never counts against the library.
-_AMPLE_SCRATCH = 1 << 30
+AMPLE_SCRATCH = 1 << 30
 # Here the library has matrix instructions that `nvidia.tiled` does not use.
-_NEWER_MATRIX_UNITS = range(90, 120)
+NEWER_MATRIX_UNITS = range(90, 120)
 
 
 class CublasLt(KitCandidate[GemmProblem]):
@@ -45,15 +45,18 @@ class CublasLt(KitCandidate[GemmProblem]):
         operands = sum(x.layout(problem.batch).nbytes for x in (problem.a, problem.b, problem.out))
         scratch = sum(self.recipe(problem, target, {}).scratch.values())
         expands = any(0 in x.batch_strides and not x.is_shared for x in (problem.a, problem.b))
-        return GENERIC + 2 if expands or scratch > max(1.25 * operands, _AMPLE_SCRATCH) else GENERIC
+        return GENERIC + 2 if expands or scratch > max(1.25 * operands, AMPLE_SCRATCH) else GENERIC
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        lacking = () if capability(target.arch) >= 80 else ("bfloat16",)
-        rules = LibraryRules(CublasLtCall, partial(_fuses, target), lacking)
-        return library_recipe(self.name, CUDA, rules, problem, settings)
+        return library_recipe(self.name, CUDA, library_rules(target), problem, settings)
 
 
-def _fuses(target: Target, p: GemmProblem, aligned: bool) -> bool:
+def library_rules(target: Target) -> LibraryRules:
+    lacking = () if capability(target.arch) >= 80 else ("bfloat16",)
+    return LibraryRules(CublasLtCall, partial(fuses, target), lacking)
+
+
+def fuses(target: Target, p: GemmProblem, aligned: bool) -> bool:
     """Whether the library's own epilogue gives the right result. docs/nvidia.md has the trials."""
     if p.activation not in (None, "relu", "gelu_tanh"):
         return False
@@ -71,5 +74,5 @@ def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
         return False
     if p.dtype == "float32":
         return p.numerics.precision == "exact" and min(p.m, p.n, p.k // 2) >= _TILE
-    has_edge = p.a.itemsize == 8 or capability(target.arch) in _NEWER_MATRIX_UNITS
+    has_edge = p.a.itemsize == 8 or capability(target.arch) in NEWER_MATRIX_UNITS
     return (p.k <= _SHALLOW or not has_edge) and bool(CublasLt().recipe(p, target, {}).copies)

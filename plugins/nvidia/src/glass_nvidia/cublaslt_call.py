@@ -10,8 +10,10 @@ from glasshost.plugin import Declined, DeviceError, GemmProblem, GpuDevice, Matr
 
 # cudaDataType and cublasComputeType_t. nvmath's own enums would import much more of it.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
+_DATA_TYPES |= {"float8_e4m3fn": 28, "float8_e5m2": 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _NOT_SUPPORTED = 15
+_FIRST_WITH_ROW_SCALES = 120900
 
 # What NVIDIA recommends for Hopper. A call takes only as much as its algorithm asks for.
 _MAX_WORKSPACE_BYTES = 32 << 20
@@ -142,3 +144,40 @@ class CublasLtCall(LibraryCall):
             algorithm, self._lt.MatmulAlgoConfigAttribute.ID, *place
         )
         return value.value
+
+
+class ScaledCall(CublasLtCall):
+    """An FP8 product, with a float32 scale for each row and each column of the result."""
+
+    scales = ("column_scales", "row_scales")
+
+    def __init__(self, device: GpuDevice, problem: GemmProblem, count: int) -> None:
+        if _bindings().get_version() < _FIRST_WITH_ROW_SCALES:
+            raise Declined("cuBLASLt takes a scale for each row only from version 12.9")
+        try:
+            super().__init__(device, problem, count)
+        except DeviceError as error:
+            # For FP8, the library also calls it an invalid value when it has no kernel.
+            raise Declined(str(error)) from None
+
+    def describe(self) -> int:
+        lt, names = self._lt, self._lt.MatmulDescAttribute
+        descriptor = super().describe()
+        mode = ctypes.c_int32(lt.MatmulMatrixScale.OUTER_VEC_32F)
+        for name, value in (
+            (names.A_SCALE_MODE, mode),
+            (names.B_SCALE_MODE, mode),
+            # The heuristic refuses those modes unless it sees aligned pointers.
+            (names.A_SCALE_POINTER, ctypes.c_void_p(256)),
+            (names.B_SCALE_POINTER, ctypes.c_void_p(256)),
+            # The FP8 units keep about 14 bits, so their sums must move to float32 as they go.
+            (names.FAST_ACCUM, ctypes.c_int8(0)),
+        ):
+            _set(lt.matmul_desc_set_attribute, descriptor, name, value)
+        return descriptor
+
+    def set_scales(self, addresses: Sequence[int]) -> None:
+        lt, names = self._lt, self._lt.MatmulDescAttribute
+        pointers = names.A_SCALE_POINTER, names.B_SCALE_POINTER
+        for name, address in zip(pointers, addresses, strict=True):
+            _set(lt.matmul_desc_set_attribute, self.descriptor, name, ctypes.c_void_p(address))

@@ -5,6 +5,7 @@ from typing import Any
 from glass_nvidia.architectures import CUDA, typical_target
 from glass_nvidia.attention import select_path
 from glass_nvidia.cublaslt import CublasLt, tiled_beats_cublaslt
+from glass_nvidia.cublaslt_mx import CublasLtMx
 from glass_nvidia.discovery import find_devices
 from glasshost.kit import (
     CacheWriter,
@@ -21,6 +22,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     Simt(CUDA),
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
+    CublasLtMx(),
     SplitK(CUDA),
     Scaling(CUDA),
     *sparse_candidates(CUDA),

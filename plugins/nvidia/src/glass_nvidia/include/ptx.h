@@ -134,6 +134,23 @@ __device__ __forceinline__ uint32 f16x2_from_e4m3x2(uint16 codes) {
   return pair;
 }
 
+// To E5M2 or to E4M3. It saturates, infinities included.
+template <bool kE5M2>
+__device__ __forceinline__ uint16 fp8x2_from_f16x2(uint32 pair) {
+  uint16 codes;
+  if constexpr (kE5M2) {
+    asm("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(codes) : "r"(pair));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes) : "r"(pair));
+  }
+  return codes;
+}
+
+__device__ __forceinline__ uint32 mul_f16x2(uint32 x, uint32 y) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 #endif
 
 #if __CUDA_ARCH__ >= 900

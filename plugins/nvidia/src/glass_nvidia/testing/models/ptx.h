@@ -32,6 +32,32 @@ inline uint32 f16x2_from_e4m3x2(uint16 codes) {
   return widen(codes & 0xff) | widen(codes >> 8) << 16;
 }
 
+template <bool kE5M2>
+uint16 fp8x2_from_f16x2(uint32 pair) {
+  auto narrow = [](uint16 bits) -> uint32 {
+    auto value_of = [](int code) {
+      return f32_from_f16(kE5M2 ? code << 8 : f16x2_from_e4m3x2(code));
+    };
+    const float magnitude = f32_from_f16(bits & 0x7fff);
+    if (magnitude != magnitude) return 0x7f;
+    // The last code whose midpoint with the one before is passed, or is met if the code is even.
+    int code = 0;
+    for (int step = 64; step; step /= 2) {
+      const int next = code + step;
+      if (next > (kE5M2 ? 0x7b : 0x7e)) continue;
+      const float middle = (value_of(next - 1) + value_of(next)) / 2;
+      if (magnitude > middle || (magnitude == middle && next % 2 == 0)) code = next;
+    }
+    return code | (bits >> 8 & 0x80);
+  };
+  return narrow(pair) | narrow(pair >> 16) << 8;
+}
+
+inline uint32 mul_f16x2(uint32 x, uint32 y) {
+  return pair_from_f32<false>(f32_from_f16(x) * f32_from_f16(y),
+                              f32_from_f16(x >> 16) * f32_from_f16(y >> 16));
+}
+
 // A product of two has at most 16 bits, so a float holds it, or it is below half of the least.
 inline uint32 mul_bf16x2(uint32 x, uint32 y) {
   return pair_from_f32<true>(__uint_as_float(x << 16) * __uint_as_float(y << 16),
