@@ -22,10 +22,11 @@ from glasshost.kit.simt import Simt, is_small
 from glasshost.kit.source import TYPES, Atom, Dialect, RawTiles, TileShape, Type
 from glasshost.kit.sparse import sparse_candidates
 from glasshost.kit.splitk import SplitK
-from glasshost.kit.tiled import Tiled
+from glasshost.kit.tiled import FEW_ROWS, Tiled
 from glasshost.kit.write_cache import CacheWriter
 
 __all__ = [
+    "FEW_ROWS",
     "TYPES",
     "Atom",
     "AttentionCandidate",

@@ -14,6 +14,7 @@ from glass_nvidia.cublaslt import (
 from glass_nvidia.cublaslt_call import ScaledCall
 from glass_nvidia.folding import fold_refusal, folded
 from glasshost.kit import (
+    FEW_ROWS,
     KitCandidate,
     LibraryRules,
     expanded,
@@ -23,7 +24,6 @@ from glasshost.kit import (
 )
 from glasshost.plugin import GENERIC, MX_FEATURES, Declined, GemmProblem, Recipe, Target
 
-_FEW_ROWS = 64
 # The products that an element must take part in for its copy to pay: where the library has newer
 # matrix instructions than `nvidia.tiled`, and elsewhere.
 _USES_IF_NEWER, _USES = 256, 1024
@@ -44,8 +44,8 @@ class CublasLtMx(KitCandidate[GemmProblem]):
             return "neither operand is MX"
         if refusal := library_refusal(problem):
             return refusal
-        if problem.stacked().m <= _FEW_ROWS:
-            return f"with up to {_FEW_ROWS} rows, MX operands are read as they are stored"
+        if problem.stacked().m <= FEW_ROWS:
+            return f"with up to {FEW_ROWS} rows, MX operands are read as they are stored"
         stored = sum(x.layout(problem.batch).nbytes for x in (*problem.stored, problem.out))
         scratch = sum(self.recipe(problem, target, {}).scratch.values())
         is_modest = scratch <= max(2 * stored, AMPLE_SCRATCH)

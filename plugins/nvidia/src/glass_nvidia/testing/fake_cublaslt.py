@@ -2,12 +2,13 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from glass_nvidia.architectures import capability
-from glasshost.testing.fake_blas import TYPES, FakeBlas, Matrix, Product, Record
+from glass_nvidia.testing import fake_row_scales
+from glasshost.testing.fake_blas import FP8_KINDS, TYPES, FakeBlas, Matrix, Product, Record
 from glasshost.testing.fake_gpu import FakeGpu
 from glasshost.testing.fake_library import Int, Refusal, Word, put, put_word
 
@@ -18,6 +19,7 @@ _HOPPER_FAMILY, _OLDER_FAMILY = 66, 24
 # (compute type, scale type, type of A and B, type of C and D), from cublasLtMatmul's table.
 _COMBINATIONS = {
     *((_COMPUTE_32F, 0, inputs, output) for inputs in (0, 2, 14) for output in (inputs, 0)),
+    *((_COMPUTE_32F, 0, fp8, output) for fp8 in FP8_KINDS for output in (0, 2, 14)),
     (_COMPUTE_TF32, 0, 0, 0),
     (_COMPUTE_64F, 1, 1, 1),
 }
@@ -34,6 +36,11 @@ class FakeCublasLt(FakeBlas):
         4: ("trans_b", ctypes.c_int32),
         7: ("epilogue", ctypes.c_uint32),
         8: ("bias", ctypes.c_uint64),
+        17: ("a_scales", ctypes.c_uint64),
+        18: ("b_scales", ctypes.c_uint64),
+        25: ("fast_accumulation", ctypes.c_int8),
+        31: ("a_scale_mode", ctypes.c_int32),
+        32: ("b_scale_mode", ctypes.c_int32),
     }
     layout_attributes = {5: ("count", ctypes.c_int32), 6: ("stride", ctypes.c_int64)}
     preference_attributes = {
@@ -56,11 +63,11 @@ class FakeCublasLt(FakeBlas):
 
     def __init__(self, driver: FakeGpu, major: int) -> None:
         self.avoids_hopper_family = False
-        self._major = major
+        self.version = major * 10000 if major > 12 else 120900
         super().__init__(f"libcublasLt.so.{major}", driver)
 
     def cublasLtGetVersion(self) -> int:
-        return self._major * 10000
+        return self.version
 
     def cublasLtMatmulAlgoGetHeuristic(
         self,
@@ -125,12 +132,30 @@ class FakeCublasLt(FakeBlas):
         if compute == _COMPUTE_TF32:
             a, b = (((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) for x in (a, b))
         half = a.shape[2] // 2 if rounds_parts else 0
-        sums = rounded(a[:, :, :half] @ b[:, :half]) + a[:, :, half:] @ b[:, half:]
+        if is_fp8 := product.a.itemsize == 1:
+            sums = fake_row_scales.sums(a, b, product.call.get("fast_accumulation", 0))
+            sums *= self._scales(product.call["a_scales"], a.shape[1])
+            sums *= self._scales(product.call["b_scales"], b.shape[2]).swapaxes(1, 2)
+        else:
+            sums = rounded(a[:, :, :half] @ b[:, :half]) + a[:, :, half:] @ b[:, half:]
         sums = product.alpha * sums if product.alpha else np.zeros_like(sums)  # BLAS reads neither.
         if family != _HOPPER_FAMILY or (product.beta and addresses[2] == addresses[3]):
             sums = rounded(sums)
         kinds = {name: kind for kind, name in TYPES.items()}
-        return self.finish(sums, product, kinds[str(product.d.dtype)])
+        bias = "bfloat16" if is_fp8 and product.d.itemsize == 4 else str(product.d.dtype)
+        return self.finish(sums, product, kinds[bias])
+
+    def _scales(self, address: int, count: int) -> Matrix:
+        column = {"kind": 0, "rows": count, "columns": 1, "ld": count, "count": 1, "stride": 0}
+        return self.view(address, column)
+
+    def _validate(self, handle: int, call: Record, layouts: Sequence[Record]) -> int:
+        arch = self.gpu.active_card().target.arch
+        invalid, unsupported = fake_row_scales.broken_rules(call, layouts, arch, self.version)
+        for status, faults in ((self.invalid_value, invalid), (self.not_supported, unsupported)):
+            for reason in filter(faults.get, faults):
+                raise Refusal(status, reason)
+        return super()._validate(handle, call, layouts)
 
 
 def _read_algorithm(address: int) -> tuple[int, ...]:
