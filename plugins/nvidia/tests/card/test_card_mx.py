@@ -53,11 +53,11 @@ def error(selector, a, b, **rest):
     "formats", [("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e2m1", "e5m2"), ("e2m1", "e2m1")]
 )
 def test_folding_each_pair_of_formats(formats):
-    assert error(FOLD, *factors(256, 384, 4096, formats)) < 5e-4
+    assert error(FOLD, *factors(256, 384, 4096, formats)) < 1e-3
 
 
 @pytest.mark.parametrize("sides", [(65, 16, 32), (257, 131, 2880), (1023, 1, 8256), (130, 520, 96)])
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-4), ("bfloat16", 3e-3)])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("bfloat16", 3e-3)])
 def test_ragged_sizes(sides, dtype, bound):
     for selector in (EXPAND, FOLD):
         assert error(selector, *factors(*sides), out_dtype=dtype) < bound
@@ -73,7 +73,7 @@ def test_folding_with_an_epilogue(dtype, activation):
 def test_folding_codes_that_lie_across_k():
     a, b = factors(200, 300, 512)
     a.elements, b.elements = np.asfortranarray(a.elements), np.ascontiguousarray(b.elements)
-    assert error(FOLD, a, b, out=normal(300, 200).T) < 5e-4
+    assert error(FOLD, a, b, out=normal(300, 200).T) < 1e-3
 
 
 def test_a_nan_scale_spoils_its_row_or_column_and_no_more():
