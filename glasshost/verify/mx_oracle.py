@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from glasshost.dispatch.settings import current_numerics
 from glasshost.ops import Dequantize, Product, Quantize
 from glasshost.verify.oracle import Reference, Values, round_to
 
 _BLOCK = 32
+# FP8 units may cut each of 128 products to 13 bits of their sum before float32 takes over.
+_FP8_ROUNDOFF = 2.0**-6
 _SCALES = np.array([2.0 ** (byte - 127) for byte in range(255)] + [math.nan])
 
 
@@ -108,6 +111,10 @@ def product_reference(op: Product, plain_reference: Callable[[Any], Reference]) 
                 setattr(rounded, name, (nearest := round_to(values, narrow)).astype(np.float32))
                 is_exact &= np.array_equal(values, nearest, equal_nan=True)
         expected = plain_reference(exact)
+        if len(op.mx_factors) == 2 and current_numerics().precision == "fast":
+            sizes = abs(exact.a).astype(np.float64) @ abs(exact.b)
+            more = _FP8_ROUNDOFF * abs(getattr(op, "alpha", 1)) * sizes
+            expected = expected._replace(slack=expected.slack + more)
         if is_exact:
             return expected
         # The contract lets a product round the dequantised values.

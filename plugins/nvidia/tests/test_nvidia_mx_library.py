@@ -187,3 +187,10 @@ def test_what_the_library_lacks_is_done_without(hopper, fast, monkeypatch, quirk
     result = gh.run(op, device=hopper, candidate=LIBRARY)
     assert launches(hopper) == steps
     np.testing.assert_allclose(result, gh.run(op), atol=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_fp8_units_pass_the_test_of_a_first_use(fast):
+    with mock_device("sm_90") as device:
+        gh.run(gh.Gemm(*factors(65, 16, 160)), device=device, candidate=FOLD)
+        assert launches(device).count("cublasLtMatmul") > 1
