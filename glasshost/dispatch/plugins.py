@@ -11,6 +11,7 @@ import pluggy
 
 from glasshost import hookspecs
 from glasshost.cpu import plugin as cpu_plugin
+from glasshost.dispatch.settings import watch_variable
 from glasshost.plugin import Candidate, Launcher, Plugin, Recipe, Runner
 
 MAX_REMEMBERED = 4096
@@ -68,6 +69,8 @@ class Registry(pluggy.PluginManager):
             if self.is_registered(plugin) and "already registered" not in str(error):
                 self.unregister(plugin)
             raise
+        for variable in filter(None, (x.enabled_by for x in self.candidates.values())):
+            watch_variable(variable)
         forget_decisions()
         return registered
 

@@ -28,6 +28,8 @@ _lookup = os.environ._data.get  # type: ignore[attr-defined]
 _PRECISION = os.environ.encodekey("GLASSHOST_PRECISION")
 _BATCH_INVARIANT = os.environ.encodekey("GLASSHOST_BATCH_INVARIANT")
 _CHECKED = os.environ.encodekey("GLASSHOST_CHECKED")
+# Those that turn candidates on.
+_switches: list[Hashable] = []
 
 
 @contextmanager
@@ -78,7 +80,17 @@ def _choosing(**changes: Any) -> Iterator[None]:
 
 def options_key() -> Hashable:
     """Equal whenever the options in force are, and cheap enough for every call."""
-    return _chosen.get(), _lookup(_PRECISION), _lookup(_BATCH_INVARIANT), _lookup(_CHECKED)
+    key = _chosen.get(), _lookup(_PRECISION), _lookup(_BATCH_INVARIANT), _lookup(_CHECKED)
+    for switch in _switches:
+        if _lookup(switch):
+            return key, *map(_lookup, _switches)
+    return key
+
+
+def watch_variable(name: str) -> None:
+    """Make it a part of `options_key`, so that no remembered call outlives a change of it."""
+    if (switch := os.environ.encodekey(name)) not in _switches:
+        _switches.append(switch)
 
 
 def current_numerics() -> Numerics:

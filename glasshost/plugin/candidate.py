@@ -39,6 +39,12 @@ class Candidate(ABC, Generic[P]):
     variants: tuple[str, ...] = ()
     # The folder of receipts that its plugin ships, if any.
     receipts: Traversable | None = None
+    # If it is off by default: the environment variable that turns it on when set to 1.
+    enabled_by: str | None = None
+
+    @property
+    def is_off(self) -> bool:
+        return self.enabled_by is not None and os.environ.get(self.enabled_by) != "1"
 
     def source_hash(self) -> str:
         """Changes when its kernels do, so that old receipts and test results stop counting."""
@@ -54,6 +60,8 @@ class Candidate(ABC, Generic[P]):
             return f"runs on {self.platform} devices, not on {target.arch}"
         if problem.op not in self.ops:
             return f"does not compute {problem.op}"
+        if self.is_off:
+            return f"is off by default; set {self.enabled_by}=1 to turn it on"
         if not target.has_types_of(problem):
             return f"{target.platform} devices have no float64; use float32, or the CPU"
         if unknown := problem.features - self.features:

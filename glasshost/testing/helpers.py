@@ -7,7 +7,7 @@ from unittest import mock
 
 from glasshost import verify
 from glasshost.arrays import spec
-from glasshost.dispatch import find_device, forget_decisions
+from glasshost.dispatch import candidates, find_device, forget_decisions
 from glasshost.dispatch.discovery import find_target
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.resolve import resolve
@@ -21,14 +21,17 @@ from glasshost.verify.trial import Checkable
 
 
 def assert_conforms(report: verify.Report) -> None:
-    """Nothing failed, and every candidate was put to some test."""
+    """Nothing failed, and every candidate that is on was put to some test."""
     failures = [
         f"{name} on {case}: {why}"
         for name, x in report.tallies.items()
         for case, why in x.failed.items()
     ]
+    off = {x.name for x in candidates() if x.is_off}
     idle = [
-        f"{name} claimed no case" for name, tally in report.tallies.items() if not tally.claimed
+        f"{name} claimed no case"
+        for name, tally in report.tallies.items()
+        if not tally.claimed and name.partition(":")[0] not in off
     ]
     if failures or idle:
         raise AssertionError("\n".join(failures + idle))
