@@ -4,6 +4,7 @@ from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_at
 from glasshost.kit.attention_launch import whole_launch
 from glasshost.kit.attention_tiles import AttentionTile, Geometry
 from glasshost.kit.candidate import KitCandidate
+from glasshost.kit.encoded import encoded_operands
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
     LibraryRules,
@@ -45,6 +46,7 @@ __all__ = [
     "Type",
     "ceil_div",
     "dequantize",
+    "encoded_operands",
     "has_vector_lines",
     "is_readable",
     "is_row_vector",

@@ -20,6 +20,8 @@ Attributes = Mapping[int, tuple[str, Any]]
 
 # The two vendors number these alike.
 TYPES = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}
+TYPES |= {28: "float8_e4m3fn", 29: "float8_e5m2"}
+FP8_KINDS = frozenset({28, 29})
 RELU, BIAS, GELU = 2, 4, 32
 
 # From this depth on, the fakes want a workspace, as the real ones do when they split k.
@@ -195,7 +197,9 @@ class FakeBlas(FakeLibrary):
             "the bias pointer is not set": call["epilogue"] & BIAS and not call["bias"],
         }
         unsupported = {
-            "unlike types in A and B, or C and D": (a["kind"], c["kind"]) != (b["kind"], d["kind"]),
+            "unlike types in A and B": a["kind"] != b["kind"]
+            and {a["kind"], b["kind"]} != FP8_KINDS,
+            "unlike types in C and D": c["kind"] != d["kind"],
             "this batch": a["count"] > 65535 or any(x["stride"] < 0 for x in layouts),
             **self.unsupported(call, a, d),
         }

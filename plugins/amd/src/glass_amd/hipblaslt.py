@@ -12,7 +12,7 @@ from glasshost.kit import (
     library_form,
     library_refusal,
 )
-from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
+from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Matrices, Recipe, Target
 
 # The results' types that the library lists for each input type.
 _RESULT_TYPES = {
@@ -43,6 +43,12 @@ class HipblasLt(KitCandidate[GemmProblem]):
         return Recipe(self.name, problem, (step,), details={"epilogue": "fused"})
 
 
+def span_refusal(x: Matrices, batch: tuple[int, ...]) -> str | None:
+    if x.layout(batch).span[1] >= _MAX_SPAN_BYTES:
+        return f"{x.name} spans 2 GiB or more, where the library's 32-bit offsets wrap"
+    return None
+
+
 def _refusal(p: GemmProblem) -> str | None:
     if p.out.dtype not in _RESULT_TYPES[p.dtype]:
         return f"gives no {p.out.dtype} result from {p.dtype}"
@@ -53,8 +59,8 @@ def _refusal(p: GemmProblem) -> str | None:
             return f"{x.name}'s batch is neither evenly spaced nor one matrix for all"
         if not is_readable(x, p.batch):
             return f"{x.name} is neither row-major nor column-major, with positive strides"
-        if x.layout(p.batch).span[1] >= _MAX_SPAN_BYTES:
-            return f"{x.name} spans 2 GiB or more, where the library's 32-bit offsets wrap"
+        if reason := span_refusal(x, p.batch):
+            return reason
     if p.c and (p.c.dtype != p.out.dtype or p.c.column_major):
         return "c must have the result's type and order"
     if p.bias and not is_row_vector(p.bias):

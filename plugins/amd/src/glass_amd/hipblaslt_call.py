@@ -13,7 +13,13 @@ from glasshost.plugin import Declined, DeviceError, GpuDevice, Matrices
 if TYPE_CHECKING:
     from glass_amd.hipblaslt_handles import Handles
 
-_DATA_TYPES = {"float32": "HIP_R_32F", "float16": "HIP_R_16F", "bfloat16": "HIP_R_16BF"}
+_DATA_TYPES = {
+    "float32": "HIP_R_32F",
+    "float16": "HIP_R_16F",
+    "bfloat16": "HIP_R_16BF",
+    "float8_e4m3fn": "HIP_R_8F_E4M3",
+    "float8_e5m2": "HIP_R_8F_E5M2",
+}
 _AS_STORED, _TRANSPOSED = 111, 112
 
 # Each activation's epilogue, without a bias and with one.

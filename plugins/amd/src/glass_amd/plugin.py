@@ -6,6 +6,7 @@ from glass_amd.architectures import HIP, typical_target
 from glass_amd.attention import ATTENTION_CANDIDATES
 from glass_amd.discovery import find_devices
 from glass_amd.hipblaslt import HipblasLt
+from glass_amd.hipblaslt_mx import HipblasLtMx
 from glasshost.kit import CacheWriter, Scaling, Simt, SplitK, Tiled, sparse_candidates
 from glasshost.plugin import Candidate, VendorPlugin
 
@@ -13,6 +14,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     Simt(HIP),
     Tiled(HIP),
     HipblasLt(),
+    HipblasLtMx(),
     SplitK(HIP),
     Scaling(HIP),
     *sparse_candidates(HIP),

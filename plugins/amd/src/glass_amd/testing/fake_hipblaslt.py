@@ -3,11 +3,13 @@
 import ctypes
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from glasshost.testing.fake_blas import BIAS, FakeBlas, Matrix, Product, Record
+from glass_amd.testing import fake_block_scales
+from glasshost.plugin import Layout
+from glasshost.testing.fake_blas import BIAS, FP8_KINDS, FakeBlas, Matrix, Product, Record
 from glasshost.testing.fake_library import Int, Refusal, Word, put
 
 _AS_STORED, _TRANSPOSED = 111, 112
@@ -25,6 +27,7 @@ _COMBINATIONS = {
     (_FLOAT16, _FLOAT16),
     (_FLOAT16, _FLOAT32),
     (_BFLOAT16, _BFLOAT16),
+    *((fp8, result) for fp8 in FP8_KINDS for result in (_FLOAT32, _FLOAT16, _BFLOAT16)),
 }
 
 
@@ -37,6 +40,10 @@ class FakeHipblasLt(FakeBlas):
         2: ("epilogue", ctypes.c_uint32),
         3: ("bias", ctypes.c_uint64),
         4: ("bias_kind", ctypes.c_int32),
+        5: ("a_scales", ctypes.c_uint64),
+        6: ("b_scales", ctypes.c_uint64),
+        31: ("a_scale_mode", ctypes.c_int32),
+        32: ("b_scale_mode", ctypes.c_int32),
         102: ("low", ctypes.c_float),
         103: ("high", ctypes.c_float),
     }
@@ -107,9 +114,38 @@ class FakeHipblasLt(FakeBlas):
         ):
             raise Refusal(self.internal_error, "two streams would share one handle's flags")
         handle["stream"] = stream
-        call, sums = product.call, product.a.astype(np.float32) @ product.b.astype(np.float32)
+        call, sums = product.call, self._sums(product)
         sums = product.alpha * sums if product.alpha else np.zeros_like(sums)  # BLAS reads neither.
         x = self.finish(sums, product, call["bias_kind"])
         if call["epilogue"] & _CLAMP:
             return np.asarray(np.fmin(np.fmax(x, call.get("low", 0)), call.get("high", 0)))
         return np.asarray(x / (1 + np.exp(-x))) if call["epilogue"] & _SWISH else x
+
+    def _sums(self, product: Product) -> Matrix:
+        if not _has_block_scales(product.call):
+            return product.a.astype(np.float32) @ product.b.astype(np.float32)
+        a = self._scaled(product.call, "a", product.a[0])
+        b = self._scaled(product.call, "b", product.b[0].T)
+        return np.asarray(a @ b.T, np.float32)[None]
+
+    def _scaled(self, call: Record, operand: str, codes: Matrix) -> Matrix:
+        card, count = self.gpu.active_card(), codes.size // fake_block_scales.BLOCK
+        if not card.memory.holds(address := call.get(f"{operand}_scales", 0), count):
+            raise Refusal(self.invalid_value, "the scales are not set, or are too few")
+        scales = Layout.contiguous((count,), "uint8").view(address)
+        is_along_k = self.is_transposed(call, operand) == (operand == "a")
+        return fake_block_scales.scaled(codes, scales, is_along_k, card.target.arch)
+
+    def _validate(self, handle: int, call: Record, layouts: Sequence[Record]) -> int:
+        k = super()._validate(handle, call, layouts)
+        if _has_block_scales(call):
+            transposed = self.is_transposed(call, "a"), self.is_transposed(call, "b")
+            arch = self.gpu.active_card().target.arch
+            faults = fake_block_scales.broken_rules(call, layouts, k, transposed, arch)
+            for reason in filter(faults.get, faults):
+                raise Refusal(self.not_supported, reason)
+        return k
+
+
+def _has_block_scales(call: Record) -> bool:
+    return any(call.get(f"{operand}_scale_mode") for operand in "ab")
