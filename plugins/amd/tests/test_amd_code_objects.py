@@ -72,6 +72,31 @@ def test_matrix_instructions_spills_and_lds(inspect, arch):
         assert set(re.findall(r"v_(?:mfma|wmma)_f32_\d+x\d+x\d+", listing)) == expected
 
 
+def mx_spec(lines, format):
+    codes = gh.spec((lines, 4096 // (2 if format == "e2m1" else 1)), "uint8")
+    return codes, gh.spec((lines, 4096 // 32), "uint8")
+
+
+@pytest.mark.parametrize(
+    ("tile", "a_format", "b_format", "selectors"),
+    [
+        ("128x128", "e4m3", "e4m3", set()),
+        ("64x64", "e5m2", "e4m3", {"blgp:1"}),
+        ("16x64", "e4m3", "e2m1", {"cbsz:4"}),
+    ],
+)
+def test_the_scaled_instruction_spills_and_lds(inspect, tile, a_format, b_format, selectors):
+    a = gh.Dequantize(*mx_spec(4000, a_format), a_format)
+    b = gh.Dequantize(*(x.mT for x in mx_spec(4000, b_format)), b_format)
+    (launch,) = launches_for(gh.Gemm(a, b), "gfx950", f"amd.tiled:tile={tile}x256raw")
+    facts, listing = inspect(launch, "gfx950")
+    assert set(re.findall(r"v_mfma\w+", listing)) == {"v_mfma_scale_f32_16x16x128_f8f6f4"}
+    # The formats of the instruction's A, which is our b, and of its B. E4M3 is the default.
+    assert set(re.findall(r"(?:cbsz|blgp):\d", listing)) == selectors
+    assert facts["vgpr_spill_count"] == facts["private_segment_fixed_size"] == 0
+    assert facts["group_segment_fixed_size"] + launch.shared_memory <= 160 * 1024
+
+
 def test_a_real_card_never_gets_a_mocks_quick_code_object(mi300):
     a = gh.spec((1000, 6, 6))
     (launch,) = launches_for(gh.Gemm(a, a), "gfx942", "amd.simt")

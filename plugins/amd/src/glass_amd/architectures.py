@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from glasshost.kit import Atom, Dialect, Type
-from glasshost.plugin import Target
+from glasshost.kit import TYPES, Atom, Dialect, RawTiles, TileShape, Type
+from glasshost.plugin import GemmProblem, Target
 
 # The compute units of a typical card, and the LDS that a workgroup can have, in KiB.
 _TYPICAL = {"gfx90a": (104, 64), "gfx942": (304, 64), "gfx950": (256, 160), "gfx1250": (256, 320)}
@@ -13,6 +13,16 @@ _OTHERS = (48, 64)
 # The depth of the 16-bit matrix instruction. Elsewhere we use plain arithmetic.
 _ATOM_DEPTHS = {"gfx90a": 16, "gfx942": 16, "gfx950": 32, "gfx1250": 32}
 _ATOM_TYPES = {"float16": Type("MmaHalf"), "bfloat16": Type("MmaBfloat")}
+
+# What gfx950's scaled MFMA reads. FNUZ is not among them.
+_SCALED_FORMATS = frozenset({"float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"})
+# The speeds are not measured: they are twice the kit's, as the instruction's nominal rate is.
+_SCALED_TILES = (
+    TileShape(128, 128, 512, 64, 32, 2.0),
+    TileShape(64, 64, 512, 32, 32, 1.4),
+    TileShape(32, 32, 512, 16, 16, 0.7),
+    TileShape(16, 64, 512, 16, 16, 0.44),
+)
 
 
 def architecture(name: str) -> str | None:
@@ -53,6 +63,14 @@ class Hip(Dialect):
         return atom and replace(
             atom, type=Type(atom.type.replace("Mma", "Chained")), flushes_subnormals=flushes
         )
+
+    def raw_tiles(self, target: Target, p: GemmProblem) -> RawTiles | None:
+        a, b = p.a_encoded, p.b_encoded
+        if target.arch != "gfx950" or not (a and b and {a.format, b.format} <= _SCALED_FORMATS):
+            return None
+        name = Type(f"MmaScaled<{TYPES[a.format]}, {TYPES[b.format]}>")
+        atom = Atom(name, m=16, n=16, k=128, pitches=(16, 16))
+        return RawTiles(atom, "ab", _SCALED_TILES, self.stages(target))
 
 
 HIP = Hip()

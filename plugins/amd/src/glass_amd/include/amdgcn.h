@@ -90,6 +90,15 @@ FUNC void mfma_16x16x32(float* d, const void* a, const void* b) {
   }
 }
 
+// Each operand has its format's number, and its scale in the lowest byte, which the zeros select.
+template <int kFormatA, int kFormatB>
+FUNC void mfma_scale_16x16x128(float* d, const void* a, const void* b, int a_scale, int b_scale) {
+  using Operand = Vector<int, 8>;
+  scatter(d, __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+                 gather<Operand>(a), gather<Operand>(b), gather<Vector<float, 4>>(d), kFormatA,
+                 kFormatB, 0, a_scale, 0, b_scale));
+}
+
 #elif defined(__gfx1250__)
 
 // The other arguments would negate an operand, or hint that it is reused.

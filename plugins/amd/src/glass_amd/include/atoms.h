@@ -3,6 +3,10 @@
 
 #include "basics.h"
 
+#if defined(__gfx950__)
+#include "mx_atoms.h"
+#endif
+
 namespace glass {
 
 // All are 16 x 16. Lane l holds index l % 16 of either operand, at runs of kDepthRun along k that

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lane_layouts.h"
+#include "scaled_operand.h"
 
 #define FUNC inline
 #define GLASS_KERNEL(threads) extern "C" void
@@ -74,6 +75,21 @@ void mfma_16x16x16(float* d, const void* a, const void* b) {
 template <bool kBfloat>
 void mfma_16x16x32(float* d, const void* a, const void* b) {
   multiply<Mfma16x16x32, kBfloat>(d, a, b);
+}
+
+// In doubles, since a scaled element can lie outside a float's range while its products do not.
+template <int kFormatA, int kFormatB>
+void mfma_scale_16x16x128(float* d, const void* a, const void* b, int a_scale, int b_scale) {
+  using InA = Slots<typename ScaledOperand<kFormatA>::Layout>;
+  using InB = Slots<typename ScaledOperand<kFormatB>::Layout>;
+  constexpr auto kFormat = emulator::Format::float64;
+  static constexpr emulator::MatrixInstruction kInstruction{
+      16, 16, 128, {kFormat, InA::a}, {kFormat, InB::b}, InA::sum};
+  double left[32], right[32], sums[] = {d[0], d[1], d[2], d[3]};
+  scaled_elements<kFormatA>(left, a, a_scale);
+  scaled_elements<kFormatB>(right, b, b_scale);
+  emulator::multiply(kInstruction, sums, left, right);
+  for (int r = 0; r < 4; ++r) d[r] = float(sums[r]);
 }
 
 template <bool kBfloat>

@@ -17,6 +17,17 @@ struct Mfma16x16x32 : Mfma16x16x16 {
   static constexpr int k(int lane, int e) { return 8 * (lane / 16) + e; }
 };
 
+// The scaled instruction. Each operand's layout follows its own format.
+struct Mfma16x16x128Fp8 : Mfma16x16x16 {
+  static constexpr int kDepth = 128, kElements = 32;
+  static constexpr int k(int lane, int e) { return 64 * (e / 16) + 16 * (lane / 16) + e % 16; }
+  static constexpr int scale_lane(int index, int block) { return 16 * block + index; }
+};
+
+struct Mfma16x16x128Fp4 : Mfma16x16x128Fp8 {
+  static constexpr int k(int lane, int e) { return 32 * (lane / 16) + e; }
+};
+
 struct Wmma16x16x32 : Mfma16x16x16 {
   static constexpr int kLanes = 32, kDepth = 32, kElements = 16, kSums = 8;
   static constexpr int k(int lane, int e) { return 16 * (e / 8) + 8 * (lane / 16) + e % 8; }
