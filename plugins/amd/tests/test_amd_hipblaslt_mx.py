@@ -179,3 +179,10 @@ def test_plain_scales_on_gfx1250_would_be_wrong(mx_product, monkeypatch):
     with mock_device("gfx1250") as device:
         device.trusted = True
         assert (gh.run(op, device=device, candidate=LIBRARY) != expected).mean() > 0.9
+
+
+@pytest.mark.parametrize("sides", [(24, 16, 128), (16, 24, 128), (16, 16, 160)])
+def test_the_library_itself_refuses_other_sides(mi350, mx_product, monkeypatch, sides):
+    monkeypatch.setattr(hipblaslt_mx, "_size_refusals", lambda p: ())
+    with pytest.raises(gh.UnsupportedError, match="NOT_SUPPORTED"):
+        gh.run(mx_product(*sides)[0], device=mi350, candidate=LIBRARY)

@@ -1,4 +1,4 @@
-// include/amdgcn.h, modelled. The tests compare its lane layouts with Triton's.
+// include/amdgcn.h, modelled. The tests compare its 16-bit lane layouts with Triton's.
 #pragma once
 
 #include "lane_layouts.h"

@@ -17,7 +17,7 @@ struct Mfma16x16x32 : Mfma16x16x16 {
   static constexpr int k(int lane, int e) { return 8 * (lane / 16) + e; }
 };
 
-// The scaled instruction. Each operand's layout follows its own format.
+// The scaled instruction, as AMD's rocjitsu has it. Each operand's layout follows its own format.
 struct Mfma16x16x128Fp8 : Mfma16x16x16 {
   static constexpr int kDepth = 128, kElements = 32;
   static constexpr int k(int lane, int e) { return 64 * (e / 16) + 16 * (lane / 16) + e % 16; }
