@@ -5,8 +5,10 @@ import glasshost as gh
 from glass_amd import hipblaslt_mx
 from glass_amd.mx_relayout import Order, relayout
 from glass_amd.testing import mock_device
+from glasshost import verify
 from glasshost.arrays import Layout
 from glasshost.arrays.device_array import restrided
+from glasshost.testing.helpers import assert_conforms
 
 LIBRARY, SWITCH = "amd.hipblaslt_mx", "GLASS_AMD_ENABLE_MX_GEMM"
 ALONG_K, SOURCES = ("CC", "CC"), ("FC", "FF")
@@ -186,3 +188,22 @@ def test_the_library_itself_refuses_other_sides(mi350, mx_product, monkeypatch, 
     monkeypatch.setattr(hipblaslt_mx, "_size_refusals", lambda p: ())
     with pytest.raises(gh.UnsupportedError, match="NOT_SUPPORTED"):
         gh.run(mx_product(*sides)[0], device=mi350, candidate=LIBRARY)
+
+
+def test_a_missing_swizzle_fails_its_first_use(mx_product, monkeypatch, tmp_path):
+    monkeypatch.setattr(hipblaslt_mx, "relayout", lambda x, to, _: relayout(x, to, Order.ALONG_K))
+    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
+    op, _ = mx_product(32, 48, 256)
+    with (
+        mock_device("gfx1250") as device,
+        pytest.warns(RuntimeWarning, match="hipblaslt_mx is switched off"),
+        pytest.raises(gh.UnsupportedError, match="known answer was wrong"),
+    ):
+        gh.run(op, device=device, candidate=LIBRARY)
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
+def test_the_conformance_suite(arch):
+    cases = [x for x in verify.cases(huge=False) if x.op == "gemm" and "mx" in x.name.lower()]
+    with mock_device(arch) as device:
+        assert_conforms(verify.check(device, candidate=LIBRARY, only=cases))
