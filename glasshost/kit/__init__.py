@@ -4,7 +4,7 @@ from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_at
 from glasshost.kit.attention_launch import whole_launch
 from glasshost.kit.attention_tiles import AttentionTile, Geometry
 from glasshost.kit.candidate import KitCandidate
-from glasshost.kit.encoded import codes_spec
+from glasshost.kit.encoded import codes_spec, encoded_operands
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
     LibraryRules,
@@ -51,6 +51,7 @@ __all__ = [
     "ceil_div",
     "codes_spec",
     "dequantize",
+    "encoded_operands",
     "expanded",
     "has_vector_lines",
     "is_readable",
