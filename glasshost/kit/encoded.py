@@ -22,12 +22,11 @@ def has_vector_codes(x: Encoded) -> bool:
 
 
 def codes_spec(x: Encoded, target: Target) -> Config:
-    # A lazy array may start at any byte.
-    is_aligned = not target.is_functional or x.codes.itemsize == 4
+    # A lazy array may have any strides, and start at any byte.
     return {
         "Format": TYPES[x.format],
         "T": TYPES[x.codes.dtype],
-        "kVectors": is_aligned and has_vector_codes(x),
+        "kVectors": not target.is_functional and has_vector_codes(x),
     }
 
 

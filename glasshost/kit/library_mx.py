@@ -35,10 +35,12 @@ class Prepared(NamedTuple):
         )
 
 
-def expanded(dialect: Dialect, p: GemmProblem, target: Target) -> Prepared:
-    """Each MX operand in the product's type, and in the order in which its codes lie."""
+def expanded(dialect: Dialect, p: GemmProblem, target: Target, places: str = "ab") -> Prepared:
+    """Each MX operand at those places in the product's type, and in its codes' order."""
     steps, scratch, copies, operands = [], {}, [], {"a": p.a, "b": p.b}
     for place, x in encoded_operands(p).items():
+        if place not in places:
+            continue
         name = f"{x.codes.name}_expanded"
         like = replace(x.virtual(p.dtype, x.codes.rows, p.k), name=name)
         values, scratch[name] = scratch_matrices(like, p.batch)
@@ -47,5 +49,6 @@ def expanded(dialect: Dialect, p: GemmProblem, target: Target) -> Prepared:
         steps.append(dequantize(dialect, part, target))
         copies.append(f"{x.codes.name}: expanded into {scratch[name]} bytes of {p.dtype} scratch")
         operands[place] = values if place == "a" else values.T
-    plain = replace(p, a=operands["a"], b=operands["b"], a_encoded=None, b_encoded=None)
+    b_encoded = None if "b" in places else p.b_encoded
+    plain = replace(p, a=operands["a"], b=operands["b"], a_encoded=None, b_encoded=b_encoded)
     return Prepared("expand", plain, tuple(steps), scratch, tuple(copies))

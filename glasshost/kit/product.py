@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from glasshost.kit.operand_arguments import NOTHING
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
-from glasshost.plugin import Argument, Constant, GemmProblem, Launch, Matrices, Value
+from glasshost.ops.mx_formats import PLAIN_CODES
+from glasshost.plugin import Argument, Constant, GemmProblem, Launch, Matrices, Stride, Value
 
 VECTOR_BYTES = 16
 
@@ -94,10 +95,16 @@ def common_config(p: GemmProblem) -> Config:
 
 def product_numbers(p: GemmProblem) -> list[Argument]:
     """`Product`."""
-    numbers = [p.count, *(p.batch or (1,)), p.m, p.n, p.k]
+    numbers: list[Argument] = list(map(Constant, [p.count, *(p.batch or (1,)), p.m, p.n, p.k]))
     for x in (*_stored(p), p.c, p.bias, p.out):
-        numbers += strides(x or p.out, len(p.batch))
-    return [*(Value(name, p.epilogue_dtype) for name in p.scalars), *map(Constant, numbers)]
+        numbers += stride_arguments(x or p.out, len(p.batch))
+    return [*(Value(name, p.epilogue_dtype) for name in p.scalars), *numbers]
+
+
+def stride_arguments(x: Matrices | None, rank: int) -> list[Argument]:
+    """MX codes and scales are read at any strides, so lazy ones need not be copied."""
+    is_mx = x is not None and x.dtype in PLAIN_CODES
+    return [Stride(x.name, step) if x and is_mx else Constant(step) for step in strides(x, rank)]
 
 
 def strides(x: Matrices | None, rank: int) -> list[int]:

@@ -12,15 +12,12 @@ from glasshost.plugin import (
     MX_FEATURES,
     Constant,
     DequantizeProblem,
-    Encoded,
-    GemmProblem,
     Launch,
-    Layout,
-    Matrices,
     MxProblem,
     Problem,
     QuantizeProblem,
     Recipe,
+    Step,
     Target,
     Value,
 )
@@ -67,21 +64,9 @@ def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch
     return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE)
 
 
-def expanded(name: str, x: Encoded, values: Matrices, p: GemmProblem) -> DequantizeProblem:
-    """From an MX operand of `p` whose columns are k, to packed scratch of that name."""
-    rows, columns = values.rows, values.columns
-    count = 1 if values.is_shared else p.count
-    steps = Layout.contiguous((*p.batch, rows, columns), values.dtype).strides[:-2]
-    batch_strides = tuple(0 if values.is_shared else step for step in steps)
-    scratch = Matrices(name, values.dtype, rows, columns, columns * (rows > 1), 1, batch_strides)
-    result = Layout.contiguous((count, rows, columns), values.dtype)
-    batch = tuple(1 if values.is_shared else n for n in p.batch)
-    return DequantizeProblem("dequantize", result, p.numerics, batch, scratch, x)
-
-
 def with_expansions(
-    dialect: Dialect, problem: Problem, target: Target, *steps: Launch
-) -> tuple[Launch, ...]:
+    dialect: Dialect, problem: Problem, target: Target, *steps: Step
+) -> tuple[Step, ...]:
     """A product's steps, after those that write each `Dequantize` that has an `out`."""
     expansions = problem.expansions if isinstance(problem, MxProblem) else ()
     writing = [dequantize(dialect, x, target) for x in expansions if x.result.size]

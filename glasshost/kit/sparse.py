@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 
 from glasshost.kit import operand_arguments as pack
 from glasshost.kit.candidate import KitCandidate
-from glasshost.kit.product import ceil_div, common_config, product_numbers, strides
+from glasshost.kit.product import (
+    ceil_div,
+    common_config,
+    product_numbers,
+    stride_arguments,
+    strides,
+)
 from glasshost.kit.scaling import with_expansions
 from glasshost.kit.source import Dialect
 from glasshost.kit.tiles import Tile
@@ -29,6 +35,7 @@ from glasshost.plugin import (
     Recipe,
     SegmentedProblem,
     SparseProblem,
+    Step,
     Target,
     Value,
 )
@@ -55,7 +62,7 @@ class _Sparse(KitCandidate[P]):
     def priority(self, problem: P, target: Target) -> int | str:
         return depth_refusal(problem.product) or GENERIC
 
-    def _recipe(self, problem: P, tiling: Tiling, *steps: Launch) -> Recipe:
+    def _recipe(self, problem: P, tiling: Tiling, *steps: Step) -> Recipe:
         details = tiling.details(self.short_name)
         steps = with_expansions(self.dialect, problem, tiling.target, *steps)
         return Recipe(self.name, problem, steps, details=details, knobs=tiling.knobs)
@@ -142,10 +149,14 @@ class Gather(_Sparse[GatherProblem]):
         p, pools = problem.product, (problem.a_pool or _NO_POOL, problem.b_pool or _NO_POOL)
         rank = max(1, *(len(x.batch) for x in pools))
         arrays = pack.addresses(("a_index", "b_index"), problem.layouts)
-        choices = []
+        choices: list[Argument] = []
         for index, pool in zip(map(problem.steered_by, ("a_index", "b_index")), pools, strict=True):
             words = index.itemsize // 4 if index else 0
-            choices += [words, *strides(index, len(p.batch)), *_pool_numbers(pool, rank)]
+            choices += [
+                Constant(words),
+                *stride_arguments(index, len(p.batch)),
+                *_pool_numbers(pool, rank),
+            ]
 
         if not (problem.b_pool and (rows := _as_rows(p, problem.b_pool))):
             tiling = Tiling.choose(self.dialect, p, target, settings)
@@ -157,7 +168,7 @@ class Gather(_Sparse[GatherProblem]):
         sort = self.dialect.launch(
             "gather_sort",
             {"Real": common_config(p)["Real"], "kRank": max(len(p.batch), 1), "kPoolRank": rank},
-            (*arrays, Value("sorted"), *product_numbers(p), *map(Constant, choices)),
+            (*arrays, Value("sorted"), *product_numbers(p), *choices),
             blocks=experts.count + 1,
             threads=_SORT_THREADS,
             shared_memory=8 * _SORT_THREADS,
@@ -222,7 +233,7 @@ def _grouped_launch(
         *(p.m // height, height, strips),
     )
     # A group's last strip is often less than half full. The same warps then take half the rows.
-    is_tall = tile.atom is not None and tile.m >= 128
+    is_tall = tile.atom is not None and tile.m >= 128 and not p.encoded
     short = replace(tile, m=tile.m // 2, part_m=tile.part_m // 2) if is_tall else tile
     return tiling.launch(
         "grouped_gemm",
@@ -239,8 +250,11 @@ def _grouped_launch(
     )
 
 
-def _pool_numbers(pool: Pool, rank: int) -> list[int]:
+def _pool_numbers(pool: Pool, rank: int) -> list[Argument]:
     by_name = {x.name: x for x in pool.members}
     members = (by_name.get("a") or by_name.get("b"), by_name.get("b_scales"), by_name.get("bias"))
     sizes = (*pool.batch, *[1] * rank)[:rank]
-    return [pool.count, *sizes, *(each for x in members for each in strides(x, rank))]
+    return [
+        *map(Constant, (pool.count, *sizes)),
+        *(y for x in members for y in stride_arguments(x, rank)),
+    ]

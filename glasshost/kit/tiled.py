@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from glasshost.kit.candidate import KitCandidate
-from glasshost.kit.scaling import dequantize, expanded, with_expansions
+from glasshost.kit.library_mx import Prepared, expanded
+from glasshost.kit.scaling import with_expansions
 from glasshost.kit.small_gemm import MAX_SIDE
 from glasshost.kit.source import Dialect
 from glasshost.kit.tiling import Tiling, depth_refusal
@@ -52,30 +53,12 @@ class Tiled(KitCandidate[GemmProblem]):
         like_small = p.numerics.batch_invariant and is_small
         units = {"units": "plain"} if like_small else {}
         tiling = Tiling.choose(self.dialect, p, target, {**settings, **units})
-        steps, scratch = [tiling.launch("fused_gemm", {})], {}
-        copies: tuple[str, ...] = ()
-        if (
-            p.a_encoded
-            and tiling.tile.raw == "b"
-            and p.m <= FEW_ROWS < p.n
-            and not p.has_no_products
-        ):
-            # Every block would decode the same few rows again.
-            rows = expanded("a_values", p.a_encoded, p.a, p)
-            plain = replace(p, a=rows.values, a_encoded=None)
-            tiling = Tiling.choose(self.dialect, plain, target, settings)
-            product = replace(tiling.launch("fused_gemm", {"waits_for_a": True}), starts_early=True)
-            steps, scratch = (
-                [dequantize(self.dialect, rows, target), product],
-                {"a_values": rows.result.nbytes},
-            )
-            copies = (f"{p.a.name}: expanded into {rows.result.nbytes} bytes of scratch",)
-        return Recipe(
-            self.name,
-            problem,
-            with_expansions(self.dialect, problem, target, *steps),
-            scratch,
-            tiling.details("fused"),
-            tiling.knobs,
-            copies,
-        )
+        first = Prepared("fused", p, (), {}, ())
+        if p.a_encoded and tiling.tile.raw == "b" and p.m <= FEW_ROWS < p.n and p.k:
+            first = expanded(self.dialect, p, target, "a")  # Or every block would decode it again.
+            tiling = Tiling.choose(self.dialect, first.plain, target, settings)
+        waits = bool(first.steps)
+        step = replace(tiling.launch("fused_gemm", {"waits_for_a": waits}), starts_early=waits)
+        steps = with_expansions(self.dialect, problem, target, *first.steps, step)
+        details = tiling.details("fused")
+        return Recipe(self.name, problem, steps, first.scratch, details, tiling.knobs, first.copies)

@@ -18,6 +18,7 @@ from glasshost.ops.mx_checks import MxLayout, as_integers, choice, require_mx, r
 from glasshost.ops.mx_formats import (
     BLOCK,
     FORMATS,
+    QUANTIZED_TYPES,
     ROUNDINGS,
     SCALE_TYPES,
     TYPED_CODES,
@@ -64,7 +65,7 @@ class Quantize(Op):
         return other
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> QuantizeProblem:
-        x = require(layouts, "x", layouts["x"].shape if "x" in layouts else (), FLOATS)
+        x = require(layouts, "x", layouts["x"].shape if "x" in layouts else (), QUANTIZED_TYPES)
         format = FORMATS[choice("format", self.format, tuple(FORMATS))]
         rounding, axis = choice("rounding", self.rounding, ROUNDINGS), self._axis(x.shape)
         typed = [dtype for dtype, its_format in TYPED_CODES.items() if its_format == format]

@@ -8,6 +8,7 @@ BLOCK = 32
 FP4 = "float4_e2m1fn"
 # What each of the ops' names for a format means, unless the array's type says FNUZ.
 FORMATS = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": FP4}
+QUANTIZED_TYPES = ("float32", "float16", "bfloat16")
 ROUNDINGS = ("floor", "rceil")
 
 # The format of each type of array that has one.

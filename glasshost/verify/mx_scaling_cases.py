@@ -7,7 +7,7 @@ import numpy as np
 
 from glasshost.arrays.dtypes import FLOATS, numpy_dtype
 from glasshost.ops import Dequantize, Quantize
-from glasshost.ops.mx_formats import FORMATS, ROUNDINGS
+from glasshost.ops.mx_formats import FORMATS, QUANTIZED_TYPES, ROUNDINGS
 from glasshost.verify.layouts import LAYOUTS, every_other, misaligned, oddly_padded
 from glasshost.verify.mx_operands import (
     ONE,
@@ -105,7 +105,7 @@ def _large(trial: Trial) -> None:
 
 def _quantize_cases() -> Iterator[_Row]:
     yield "500 saturates, or raises the scale", _five_hundred, False
-    for choices in product(FORMATS, ROUNDINGS, FLOATS):
+    for choices in product(FORMATS, ROUNDINGS, QUANTIZED_TYPES):
         yield f"edges, {' '.join(choices)}", _given(_edges, *choices), choices not in _QUANTIZED
     for format, axis in product(FORMATS, (0, 1)):
         check = _given(_any_axis, format, "floor", "bfloat16", axis)

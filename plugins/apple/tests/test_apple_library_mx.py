@@ -143,3 +143,17 @@ def test_mlxs_own_weights_reach_it_uncopied(m3, function):
         assert np.asarray(given).flags.c_contiguous
         assert np.shares_memory(np.asarray(given), np.asarray(own))
     assert not m3.metal.history
+
+
+def test_our_kernels_read_lazy_transposed_weights_where_they_lie(m3):
+    mx.random.seed(0)
+    x, (w, s) = mx.random.normal((5, 96)), mx.quantize(mx.random.normal((3, 40, 96)), mode="mxfp4")
+    wide = mx.dequantize(w, s, mode="mxfp4").astype(mx.float32).swapaxes(1, 2)
+    w, s, offsets = w.swapaxes(1, 2), s.swapaxes(1, 2), mx.array([0, 0, 0, 5])
+    for op in (
+        gh.Gemm(x, gh.Dequantize(w[2], s[2], "e2m1")),
+        gh.GroupedGemm(x, gh.Dequantize(w, s, "e2m1"), offsets),
+    ):
+        assert mx.allclose(gh.run(op), x @ wide[2], atol=1e-4)
+        (copies,) = gh.explain(op).copies
+        assert set(copies.partition(":")[0].split(", ")) <= {"a", "x", "offsets"}
