@@ -23,7 +23,7 @@ from glasshost.plugin import (
 )
 
 _THREADS, _PIECE, _ITEMS = 128, 8, 4
-_RESIDENT = 0
+_RESIDENT = 7
 
 
 class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):

@@ -108,7 +108,9 @@ def _possible_tiles(
         if not atom and size == 2 and part_m * part_n > 16:
             continue  # It would spill registers.
         shared_memory = stages * (m + n) * k * size
-        has_registers = part_m * part_n * sum_bytes <= lanes * dialect.sum_bytes_per_thread
+        # Decoding MX needs registers too.
+        spare = dialect.sum_bytes_per_thread - 128 * bool(p.encoded and atom)
+        has_registers = part_m * part_n * sum_bytes <= lanes * spare
         if has_registers and shared_memory <= target.shared_memory:
             yield Tile(m, n, k, part_m, part_n, threads, stages, shared_memory, speed, atom)
 
@@ -145,6 +147,4 @@ def _copy_load(p: GemmProblem, tile: Tile) -> float:
         copies += count
         if is_staged or run_bytes < 4:
             staged_bytes += count * max(run_bytes, 8)
-    if codes and tile.part_m * tile.part_n >= 64 * 64:  # Decoding needs registers too.
-        staged_bytes *= 3
     return max(copies / _MAX_COPIES, staged_bytes / _MAX_STAGED_BYTES)

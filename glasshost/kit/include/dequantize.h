@@ -33,11 +33,12 @@ struct Dequantize {
     for (int i = 0; i < kItems; ++i) {
       if (sweep.has(i)) pieces[i].load(codes, scales, sweep.row(i), sweep.piece(i));
     }
+    Walk<GLOBAL Out*> results = sweep.walk(arrays.out, params.values, kCount);
     UNROLL
     for (int i = 0; i < kItems; ++i) {
       if (!sweep.has(i)) continue;
       const Decoder decoder(pieces[i].scale);
-      GLOBAL Out* out = arrays.out + sweep.offset(params.values, i, sweep.piece(i) * kCount);
+      GLOBAL Out* out = results.next();
       UNROLL
       for (int first = 0; first < kCount; first += Decoder::Vector::kSize)
         store(out, params.values.column, first, decoder.run(pieces[i].words.at, first));

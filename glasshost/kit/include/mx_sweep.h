@@ -14,6 +14,17 @@ struct ScalingParams {
   Strides<Config::kRank> values, codes, scales;
 };
 
+template <typename Pointer>
+struct Walk {
+  Pointer place;
+  int64 step;
+
+  FUNC Pointer next() THREAD {
+    place += step;
+    return place - step;
+  }
+};
+
 // A team of neighbouring threads takes kItems x kTeam pieces of kCount elements: along one row,
 // or with kDown down one column of pieces, if that is how the values lie.
 template <typename Config, int kCount>
@@ -43,9 +54,16 @@ struct Sweep {
     return params.batch.offset(problem, strides);
   }
 
-  FUNC int64 offset(THREAD const Strides<Config::kRank>& strides, int item, int64 column) const
+  FUNC int count() const THREAD {
+    return int(smaller<int64>(ceil_div<int64>(larger<int64>(length - first, 0), kTeam), kItems));
+  }
+
+  // Through this thread's pieces, in an array that has `width` columns for each.
+  template <typename Pointer>
+  FUNC Walk<Pointer> walk(Pointer array, THREAD const Strides<Config::kRank>& its, int width) const
       THREAD {
-    return start(strides) + row(item) * strides.row + column * strides.column;
+    return {array + start(its) + row(0) * its.row + piece(0) * width * its.column,
+            kTeam * (Config::kDown ? its.row : width * its.column)};
   }
 };
 

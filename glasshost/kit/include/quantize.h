@@ -5,6 +5,35 @@
 
 namespace glass {
 
+// One word of codes, from numbers that are to be multiplied by a power of two first.
+template <typename Format>
+FUNC unsigned encode_word(THREAD const float* values, float factor) {
+  unsigned word = 0;
+  UNROLL
+  for (int e = 0; e < 32 / Format::kBits; ++e) word = Format::push(word, values[e] * factor);
+  return word;
+}
+
+// E2M1's codes lie on three lines, and on the lowest of them. From 2^23 on floats are whole
+// numbers, so each line rounds as it is computed. That takes a third fewer instructions.
+template <>
+FUNC unsigned encode_word<E2M1>(THREAD const float* values, float factor) {
+  constexpr float kWhole = 8388608;
+  unsigned codes = 0, signs = 0;
+  UNROLL
+  for (int e = 7; e >= 0; --e) {
+    const float size = math::abs(values[e]);
+    const unsigned steep = bit_cast<unsigned>(math::fma(size, 2 * factor, kWhole));
+    const unsigned middle = bit_cast<unsigned>(math::fma(size, factor, kWhole + 2));
+    const unsigned flat = bit_cast<unsigned>(math::fma(size, 0.5f * factor, kWhole + 4));
+    const unsigned code =
+        smaller(smaller(steep, middle), smaller(flat, bit_cast<unsigned>(kWhole + 7)));
+    codes = 16 * codes + (code - bit_cast<unsigned>(kWhole));
+    signs = signs << 4 | bit_cast<unsigned>(values[e]) >> 28;
+  }
+  return codes | (signs & 0x88888888);
+}
+
 template <typename Config>
 struct Quantize {
   using In = typename Config::Values;
@@ -14,44 +43,70 @@ struct Quantize {
   CONST int kVector = kVectorBytes / sizeof(In), kCodeBytes = kMxBlock * Format::kBits / 8;
 
   // The scales, the codes, or both in that order.
+  CONST int kOutputs = Config::writes_scales + Config::writes_codes;
   struct Arrays {
     GLOBAL const In* x;
-    GLOBAL Byte* outputs[Config::writes_scales + Config::writes_codes];
+    GLOBAL Byte* outputs[kOutputs];
   };
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const Sweep<Config, kMxBlock> sweep(worker, params);
-    UNROLL
-    for (int i = 1; i < (Config::has_value_vectors ? Config::kItems : 0); ++i) {
-      if (sweep.has(i))
-        prefetch(arrays.x + sweep.offset(params.values, i, sweep.piece(i) * kMxBlock));
-    }
+    Walk<GLOBAL const In*> x = sweep.walk(arrays.x, params.values, kMxBlock);
+    Walk<GLOBAL Byte*> scales = sweep.walk(arrays.outputs[0], params.scales, 1);
+    Walk<GLOBAL Byte*> codes = sweep.walk(arrays.outputs[kOutputs - 1], params.codes, kCodeBytes);
+    const int count = sweep.count();
     UNROLL_BY(1)
-    for (int i = 0; i < Config::kItems && sweep.has(i); ++i) run_block(arrays, sweep, i);
+    for (int i = 0; i < count; ++i) {
+      GLOBAL const In* block = x.next();
+      float values[kMxBlock];
+      load(values, block, params.values.column);
+      const unsigned peak = largest(values), scale = scale_for(peak);
+      if (Config::writes_scales) *scales.next() = scale;
+      if (!Config::writes_codes) continue;
+      if (scale < 24 && peak != 0) {
+        encode_tiny(block, params.values.column, scale, codes.next(), params.codes.column);
+      } else {
+        encode(values, scale, codes.next(), params.codes.column);
+      }
+    }
   }
 
-  static FUNC void run_block(Arrays arrays, THREAD const Sweep<Config, kMxBlock>& sweep, int i) {
-    THREAD const Params& params = sweep.params;
-    float values[kMxBlock];
-    load(values, arrays.x + sweep.offset(params.values, i, sweep.piece(i) * kMxBlock),
-         params.values.column);
-    const unsigned scale = scale_for(values);
-    if (Config::writes_scales)
-      arrays.outputs[0][sweep.offset(params.scales, i, sweep.piece(i))] = scale;
-    if (!Config::writes_codes) return;
-
-    const float factor = unscaling(values, scale);
-    GLOBAL Byte* codes = arrays.outputs[Config::writes_scales && Config::writes_codes] +
-                         sweep.offset(params.codes, i, sweep.piece(i) * kCodeBytes);
+  static FUNC void encode(THREAD const float (&values)[kMxBlock], unsigned scale,
+                          GLOBAL Byte* codes, int64 step) {
+    // A lower scale comes here only with zeros.
+    const float factor = bit_cast<float>((254 - larger(scale, 24u)) << 23);
     UNROLL
     for (int first = 0; first < kCodeBytes; first += kVectorBytes) {
-      Words words{};
+      Words words;
       UNROLL
-      for (int bit = 0; bit < 8 * kVectorBytes; bit += Format::kBits) {
-        const float value = values[(8 * first + bit) / Format::kBits] * factor;
-        words.at[bit / 32] = Format::push(words.at[bit / 32], value);
+      for (int i = 0; i < Words::kSize; ++i) {
+        const unsigned word =
+            encode_word<Format>(&values[(first + 4 * i) * 8 / Format::kBits], factor);
+        words.at[i] = scale == 255 ? 0 : word;
       }
-      store(codes, params.codes.column, first, scale == 255 ? Words{} : words);
+      store(codes, step, first, words);
+    }
+  }
+
+  // Only under the least scales do subnormals count, and some devices would flush them. So there
+  // each value is first raised by 2^64, on its bits.
+  static FUNC void encode_tiny(GLOBAL const In* x, int64 x_step, unsigned scale, GLOBAL Byte* codes,
+                               int64 step) {
+    constexpr int kPerByte = 8 / Format::kBits;
+    UNROLL_BY(1)
+    for (int i = 0; i < kCodeBytes; ++i) {
+      unsigned word = 0;
+      UNROLL
+      for (int e = 0; e < kPerByte; ++e) {
+        const unsigned bits =
+            bit_cast<unsigned>(static_cast<float>(x[(i * kPerByte + e) * x_step]));
+        const unsigned size = bits & 0x7fffffff;
+        const unsigned subnormal = bit_cast<unsigned>(float(size) * bit_cast<float>(42u << 23));
+        const float raised =
+            bit_cast<float>(size >> 23 ? bits + (64 << 23) : bits - size + subnormal);
+        word = Format::push(word, raised * bit_cast<float>((190 - scale) << 23));
+      }
+      codes[i * step] = word >> 24;
     }
   }
 
@@ -69,29 +124,19 @@ struct Quantize {
   }
 
   // On the bits, where a NaN is the largest.
-  static FUNC unsigned scale_for(THREAD const float (&values)[kMxBlock]) {
+  static FUNC unsigned largest(THREAD const float (&values)[kMxBlock]) {
     unsigned doubled = 0;
     UNROLL
     for (int e = 0; e < kMxBlock; ++e)
       doubled = larger(doubled, bit_cast<unsigned>(values[e]) << 1);
-    if (doubled >> 24 == 255) return 255;
-    const bool would_saturate = (doubled >> 1 & 0x7fffff) > (Format::kLargestBits & 0x7fffff);
-    const int e = int(doubled >> 24) - int(Format::kLargestBits >> 23) + 127;
-    return larger(e + (Config::rounds_up && would_saturate), 0);
+    return doubled >> 1;
   }
 
-  // What to multiply by. Only under the least scales do subnormals count, and some devices would
-  // flush them, so there all values are first raised by 2^64 in a way that does not.
-  static FUNC float unscaling(THREAD float (&values)[kMxBlock], unsigned scale) {
-    if (scale >= 24) return bit_cast<float>((254 - scale) << 23);
-    UNROLL
-    for (int e = 0; e < kMxBlock; ++e) {
-      const unsigned bits = bit_cast<unsigned>(values[e]), magnitude = bits & 0x7fffffff;
-      const unsigned subnormal = bit_cast<unsigned>(float(magnitude) * bit_cast<float>(42u << 23));
-      values[e] =
-          bit_cast<float>(magnitude >> 23 ? bits + (64 << 23) : bits - magnitude + subnormal);
-    }
-    return bit_cast<float>((190 - scale) << 23);
+  static FUNC unsigned scale_for(unsigned peak) {
+    if (peak >> 23 == 255) return 255;
+    const bool would_saturate = (peak & 0x7fffff) > (Format::kLargestBits & 0x7fffff);
+    const int e = int(peak >> 23) - int(Format::kLargestBits >> 23) + 127;
+    return larger(e + (Config::rounds_up && would_saturate), 0);
   }
 
   static FUNC void store(GLOBAL Byte* codes, int64 step, int first, Words words) {

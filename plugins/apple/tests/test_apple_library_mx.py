@@ -148,7 +148,7 @@ def test_mlxs_own_weights_reach_it_uncopied(m3, function):
 def test_our_kernels_read_lazy_transposed_weights_where_they_lie(m3):
     mx.random.seed(0)
     x, (w, s) = mx.random.normal((5, 96)), mx.quantize(mx.random.normal((3, 40, 96)), mode="mxfp4")
-    wide = mx.dequantize(w, s, mode="mxfp4").astype(mx.float32).swapaxes(1, 2)
+    wide = mx.dequantize(w, s, mode="mxfp4", dtype=mx.float32).swapaxes(1, 2)
     w, s, offsets = w.swapaxes(1, 2), s.swapaxes(1, 2), mx.array([0, 0, 0, 5])
     for op in (
         gh.Gemm(x, gh.Dequantize(w[2], s[2], "e2m1")),

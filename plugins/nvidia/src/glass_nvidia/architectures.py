@@ -35,8 +35,7 @@ _WIDE = {
 
 # The speeds are relative to those of the kit's tiles, which decode as they load.
 _FEW_ROWS_OF_MX = (
-    TileShape(64, 128, 512, 64, 16, 0.95),
-    TileShape(32, 64, 512, 32, 16, 0.80),
+    TileShape(32, 64, 512, 32, 16, 0.76),
     TileShape(16, 64, 512, 16, 16, 0.55),
     TileShape(16, 32, 512, 16, 16, 0.50),
     TileShape(8, 32, 512, 8, 16, 0.30),
