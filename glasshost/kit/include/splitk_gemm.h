@@ -7,7 +7,16 @@ namespace glass {
 
 template <typename Config>
 struct SplitkGemm {
-  using Arrays = Operands<Config>;
+  using Sum = typename Config::Out;
+
+  // `Operands`, but for the scratch, which has no type on Metal.
+  struct Arrays {
+    GLOBAL const typename Config::In* a;
+    GLOBAL const typename Config::In* b;
+    GLOBAL const void* unused_c;
+    GLOBAL const void* unused_bias;
+    GLOBAL void* sums;
+  };
 
   // `out` is the partial sums: one whole matrix for each split of each problem.
   struct Params {
@@ -15,11 +24,12 @@ struct SplitkGemm {
     int64 splits, stretch;
   };
 
-  static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     THREAD const Product<Config>& product = params.product;
     let_next_kernel_start();
     TileProduct<Config> tile(worker, product);
-    operands.out += tile.problem * product.m * product.n;
+    GLOBAL Sum* sums = static_cast<GLOBAL Sum*>(arrays.sums) + tile.problem * product.m * product.n;
+    const Operands<Config> operands{arrays.a, arrays.b, sums, sums, sums};
     const int64 first = tile.problem % int(params.splits) * params.stretch;
     tile.problem /= int(params.splits);
 

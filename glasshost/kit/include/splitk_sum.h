@@ -7,10 +7,18 @@ namespace glass {
 
 template <typename Config>
 struct SplitkSum {
-  using Arrays = Operands<Config>;
   using Sum = typename Config::In;
   // A team of threads takes the splits of one element in turn.
   CONST int kTeam = Config::kTeam, kElements = Config::kThreads / kTeam, kBatch = 8;
+
+  // `Operands`, but for the scratch, which has no type on Metal.
+  struct Arrays {
+    GLOBAL const void* sums;
+    GLOBAL const void* unused_b;
+    GLOBAL const typename Config::C* c;
+    GLOBAL const typename Config::Bias* bias;
+    GLOBAL typename Config::Out* out;
+  };
 
   // `a` is the partial sums.
   struct Params {
@@ -18,14 +26,16 @@ struct SplitkSum {
     int64 splits;
   };
 
-  static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     THREAD const Product<Config>& product = params.product;
     const int64 size = product.m * product.n, total = product.batch.count * size;
     const int64 wanted = worker.block * kElements + worker.index % kElements;
     const int64 element = smaller(wanted, total - 1), problem = element / size;
     const int64 row = element % size / product.n, column = element % size % product.n;
     const int member = worker.index / kElements, splits = int(params.splits);
-    GLOBAL const Sum* terms = operands.a + problem * splits * size + element % size;
+    GLOBAL const Sum* partials = static_cast<GLOBAL const Sum*>(arrays.sums);
+    GLOBAL const Sum* terms = partials + problem * splits * size + element % size;
+    const Operands<Config> operands{partials, partials, arrays.c, arrays.bias, arrays.out};
     const Output<Config> output(product, operands, problem);
 
     wait_for_previous_kernel();
