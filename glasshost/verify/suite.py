@@ -96,7 +96,17 @@ def check(
     report = Report(found.name, found.model, found.arch, arrays, len(chosen), tallies)
 
     def attempt(case: Case) -> dict[str, Exception | None]:
-        return {name: _attempt(case, found, name, arrays) for name in tallies}
+        outcomes: dict[str, Exception | None] = {}
+        winner = None
+        for name in tallies:
+            if name == winner:  # Forcing it would repeat the launches that have just passed.
+                outcomes[name] = None
+                continue
+            trial = Trial(case, found, None if name == AUTOMATIC else name, arrays)
+            outcomes[name] = _attempt(case, trial, name)
+            if name == AUTOMATIC and outcomes[name] is None:
+                winner = trial.sole_winner
+        return outcomes
 
     # Most of the time goes on compiling, which releases the GIL.
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
@@ -134,12 +144,16 @@ def _selectors(device: Device, candidate: str | None, variants: bool) -> list[st
     return forced if candidate else [AUTOMATIC, *forced]
 
 
-def _attempt(case: Case, device: Device, selector: str, arrays: str) -> Exception | None:
-    if not any(x.platform == device.place.platform and case.op in x.ops for x in candidates()):
+def _attempt(case: Case, trial: Trial, selector: str) -> Exception | None:
+    device, ops = trial.device, {"gemm", "gemv"} if case.op == "gemm" else {case.op}
+    able = [x.name for x in candidates() if x.platform == device.place.platform and ops & x.ops]
+    if not able:
         return Inexpressible(f"no candidate computes {case.op} on {device.name}")
+    if selector != AUTOMATIC and not any(map(Selector.parse(selector).names, able)):
+        return UnsupportedError(f"does not compute {case.op}")  # Before any array is made.
     try:
         with options(precision="exact", batch_invariant=False), on_trial():
-            case.check(Trial(case, device, None if selector == AUTOMATIC else selector, arrays))
+            case.check(trial)
     except Exception as error:
         return error.with_traceback(None)  # The traceback would keep the arrays alive.
     return None

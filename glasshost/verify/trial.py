@@ -13,7 +13,7 @@ from glasshost.arrays.device_array import restrided
 from glasshost.arrays.dtypes import FP8, dtype_name, numpy_dtype
 from glasshost.arrays.layout import layout_of
 from glasshost.arrays.lookup import view_of
-from glasshost.dispatch import options, run, to_device
+from glasshost.dispatch import explain, options, run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Attention, Gemm, Gemv, Op, PagedAttention, SparseProduct, WriteCache
@@ -50,6 +50,13 @@ class Trial:
     def __init__(self, case: Case, device: Device, candidate: str | None, library: str) -> None:
         self.device, self._candidate, self._library = device, candidate, library
         self._random = np.random.default_rng(zlib.crc32(case.name.encode()))
+        # Automatic dispatch's choice for each op so far, or None where that is not known.
+        self._winners: list[str | None] = []
+
+    @property
+    def sole_winner(self) -> str | None:
+        """The candidate that automatic dispatch gave every op to, if there is one."""
+        return self._winners[0] if len(set(self._winners)) == 1 else None
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Values:
         return self._random.standard_normal(shape).astype(numpy_dtype(dtype))
@@ -113,6 +120,7 @@ class Trial:
         return result
 
     def _results(self, op: Op) -> list[Values]:
+        self._winners.append(None)
         if self._library == "mlx":
             return self._run_lazily(op)
         device = self.device if self._library == "numpy" else None
@@ -121,6 +129,8 @@ class Trial:
         except UnsupportedError:
             self._require_expressible(op)
             raise
+        if self._candidate is None:
+            self._winners[-1] = explain(op, device=device).candidate
         results, arrays = (result,) if op.has_out else result, op.arrays()
         for name, x in zip(op.written, results, strict=True):
             if type(x) is not type(arrays[op.operands[0]]) or x is not arrays.get(name, x):
