@@ -68,6 +68,9 @@ class Masked(_Sparse[MaskedProblem]):
                 math.inf if straddles else ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
             )
 
+        # A tile on matrix units is at least two atoms deep, and may not straddle blocks.
+        if (atom := self.dialect.atom(target, p.dtype)) and size < 2 * atom.k:
+            settings = {**settings, "units": "plain"}
         tiling = Tiling.choose(self.dialect, p, target, settings, time)
         names = ("mask_out", "mask_a", "mask_b")
         masks = [problem.steered_by(name) for name in names]
