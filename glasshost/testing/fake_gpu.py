@@ -1,11 +1,13 @@
 """What a fake CUDA driver and a fake HIP runtime share. Work is done at once, on the emulator."""
 
 import ctypes
+import hashlib
 import itertools
 import math
 import struct
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeVar
 
 from glasshost.dispatch import forget_decisions
-from glasshost.plugin import Device, GpuFleet, Target
+from glasshost.plugin import Device, GpuFleet, Kernel, Target
 from glasshost.testing.emulator import Dim3, EmulatedKernel, KernelFault
 from glasshost.testing.fake_library import FakeLibrary, Int, Refusal, Unsigned, Word, put, put_word
 from glasshost.testing.guarded_memory import GuardedMemory
@@ -50,6 +52,17 @@ class Card:
     history: deque[Event] = field(default_factory=lambda: deque(maxlen=10_000))
     # Streams that are to claim that a graph is capturing them.
     capturing: set[int] = field(default_factory=set)
+    # The vendor's compiler sees one variant in this many, picked by their source.
+    compiles_one_in: int = 1
+
+    def register(
+        self, kernel: Kernel, build: Callable[[], bytes], emulate: Callable[[], EmulatedKernel]
+    ) -> bytes:
+        """A binary that this card can load: what `build` makes, or a stand-in for it."""
+        is_sampled = zlib.crc32(kernel.source.encode()) % self.compiles_one_in == 0
+        binary = build() if is_sampled else _empty_elf(kernel)
+        self.binaries[binary] = kernel.entry, emulate()
+        return binary
 
 
 @dataclass
@@ -243,6 +256,12 @@ class FakeGpu(FakeLibrary):
             card.memory.check_canaries()
         except KernelFault as fault:
             raise Refusal(ILLEGAL_ADDRESS, str(fault)) from None
+
+
+def _empty_elf(kernel: Kernel) -> bytes:
+    """A header, and a digest that tells the kernel from any other."""
+    digest = hashlib.sha256(repr((kernel.source, kernel.headers)).encode()).digest()
+    return struct.pack("<32sQ24x", b"\x7fELF", 64 + len(digest)) + digest
 
 
 def _read_elf(image: int) -> bytes:

@@ -39,9 +39,8 @@ class MockDevice(HipDevice):
         self.card, self.hipblaslt = card, hipblaslt
 
     def compile(self, kernel: Kernel) -> bytes:
-        code_object = compile_kernel(kernel, self._target_id, *_QUICK_FLAGS)
-        self.card.binaries[code_object] = kernel.entry, _emulated(kernel, self.target)
-        return code_object
+        build = partial(compile_kernel, kernel, self._target_id, *_QUICK_FLAGS)
+        return self.card.register(kernel, build, partial(_emulated, kernel, self.target))
 
 
 def _soname(library: str) -> str:

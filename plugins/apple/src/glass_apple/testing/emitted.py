@@ -20,6 +20,11 @@ MAX_GUARDED_BYTES = 64 << 20
 
 # The oldest Metal that MLX runs on is C++14. Only the lint knows Metal's attributes.
 _FLAGS = ("-std=c++14", "-Werror=c++17-extensions", "-Wno-unknown-attributes")
+# Unrolling and a careful back end take a third of a build, and gain less than that when it runs.
+_QUICK_FLAGS = (
+    *("-mllvm", "-pragma-unroll-threshold=0", "-Wno-pass-failed"),
+    *("-mllvm", "-fast-isel", "-mllvm", "-optimize-regalloc=0"),
+)
 
 # What no macro can stand in for, and what the models have in its place.
 _REWRITES = (
@@ -79,7 +84,7 @@ def _compiled(source: str, metal_version: int) -> tuple[EmulatedKernel, Signatur
         macros = {"__METAL_VERSION__": metal_version} if "__METAL_VERSION__" in source else {}
         try:
             return EmulatedKernel(
-                kernel, __package__, macros, 32, find_clang()[0], _FLAGS
+                kernel, __package__, macros, 32, find_clang()[0], (*_FLAGS, *_QUICK_FLAGS)
             ), signature
         except DeviceError as error:
             complaints = [str(error)]

@@ -43,9 +43,8 @@ class MockDevice(CudaDevice):
 
     def compile(self, kernel: Kernel) -> bytes:
         flags = _QUICK_FLAGS if COMPILER.version() >= (12, 9) else ()
-        cubin = compile_kernel(kernel, self.arch, *flags)
-        self.card.binaries[cubin] = kernel.entry, _emulated(kernel, self.arch)
-        return cubin
+        build = partial(compile_kernel, kernel, self.arch, *flags)
+        return self.card.register(kernel, build, partial(_emulated, kernel, self.arch))
 
 
 @cache
