@@ -38,8 +38,10 @@ def record_layer(index: int = 5) -> Layer:
 
     for linear in names:
         linear.register_forward_pre_hook(record)
+    del model.model.layers[index + 1 :]  # Nothing after this layer has to run.
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT * 4, return_tensors="pt")
     with torch.no_grad():
-        model(**transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT * 4, return_tensors="pt"))
+        model.model(**tokens)
     return layer
 
 
