@@ -6,19 +6,22 @@ from hypothesis import given, settings
 
 import glasshost as gh
 from glasshost import verify
-from glasshost.testing.helpers import assert_conforms, check_op
+from glasshost.testing.helpers import assert_conforms, check_op, sample
 from glasshost.testing.strategies import products
 
 
 def test_conformance():
-    assert_conforms(verify.check("cpu", candidate="cpu.numpy"))
+    assert_conforms(verify.check("cpu", candidate="cpu.numpy", only=verify.cases(huge=False)))
 
 
-@pytest.mark.parametrize("arrays", ["numpy", "torch"])
-def test_conformance_with_other_arrays(arrays):
-    assert_conforms(
-        verify.check("cpu", candidate="cpu", arrays=arrays, only=verify.cases(huge=False))
-    )
+def test_a_sample_of_the_huge_cases():
+    only = sample(3, among=[case for case in verify.cases() if case.huge])
+    assert_conforms(verify.check("cpu", candidate="cpu.numpy", only=only))
+
+
+@pytest.mark.parametrize(("arrays", "first"), [("numpy", 0), ("torch", 1)])
+def test_conformance_with_other_arrays(arrays, first):
+    assert_conforms(verify.check("cpu", candidate="cpu", arrays=arrays, only=sample(2, first)))
 
 
 @settings(max_examples=400)

@@ -1,13 +1,14 @@
 """Helpers for plugins' tests."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 from glasshost import verify
 from glasshost.arrays import spec
-from glasshost.dispatch import find_device, forget_decisions
+from glasshost.dispatch import find_device, forget_decisions, registry
 from glasshost.dispatch.discovery import find_target
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.resolve import resolve
@@ -15,9 +16,74 @@ from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
 from glasshost.kit import Dialect
 from glasshost.kit.source import Headers
-from glasshost.ops import Gemm, Gemv, Op, PagedAttention, WriteCache
+from glasshost.ops import (
+    GatherGemm,
+    Gemm,
+    Gemv,
+    GroupedGemm,
+    MaskedGemm,
+    Op,
+    PagedAttention,
+    SegmentedGemm,
+    WriteCache,
+)
 from glasshost.plugin import Device, Launch
 from glasshost.verify.trial import Checkable
+
+T = TypeVar("T")
+
+
+def one_in(stride: int) -> int:
+    """The stride of a sample. `GLASSHOST_TEST_ALL=1` makes every sample the whole."""
+    return 1 if os.environ.get("GLASSHOST_TEST_ALL") == "1" else stride
+
+
+def thinned(items: Sequence[T], stride: int, first: int = 0) -> Sequence[T]:
+    """One item in `stride`, and at least one."""
+    stride = one_in(stride)
+    return items[first % min(stride, len(items)) :: stride]
+
+
+def sample(
+    stride: int, first: int = 0, among: Iterable[verify.Case] | None = None
+) -> list[verify.Case]:
+    """Some of each op's cases, so that a new op's displace no other's. By default none is huge."""
+    by_op: dict[str, list[verify.Case]] = {}
+    for case in verify.cases(huge=False) if among is None else among:
+        by_op.setdefault(case.op, []).append(case)
+    return [case for cases in by_op.values() for case in thinned(cases, stride, first)]
+
+
+def sample_for_atoms(first: int) -> list[verify.Case]:
+    """A third of the cases, but fewer of those in float32 and float64, which few atoms take."""
+    cases = verify.cases(huge=False)
+    wide = [case for case in cases if case.name.endswith(("float32", "float64"))]
+    return sample(3, first, (case for case in cases if case not in wide)) + sample(13, first, wide)
+
+
+def assert_sample_conforms(
+    device: Device, cases: Sequence[verify.Case], idle: Collection[str] = (), **how: Any
+) -> verify.Report:
+    """Nothing fails, and each candidate for the cases' ops is put to some test, but for `idle`.
+
+    One that refuses them all gets the suite's first case that it claims. `how` is for `check`.
+    """
+    report, ops = verify.check(device, only=cases, **how), {case.op for case in cases}
+    known = registry().candidates
+    for selector in [name for name, tally in report.tallies.items() if not tally.claimed]:
+        name = Selector.parse(selector).prefix
+        own = known[name].ops if name in known else frozenset()
+        if name in idle or (own and not own & ops):
+            del report.tallies[selector]
+            continue
+        alone = {**how, "candidate": selector, "variants": False}
+        for case in (x for x in verify.cases(huge=False) if x.op in own):
+            report.tallies[selector] = verify.check(device, only=[case], **alone).tallies[selector]
+            if report.tallies[selector].claimed:
+                break
+    assert_conforms(report)
+    assert not [x for x in report.tallies if Selector.parse(x).prefix in idle], "it is not idle"
+    return report
 
 
 def assert_conforms(report: verify.Report) -> None:
@@ -86,7 +152,7 @@ def typical_attention(plugin: str) -> Iterator[tuple[Op, str]]:
 
 
 def typical_ops(plugin: str) -> Iterator[tuple[Op, str]]:
-    """Ops on specs, each with a candidate, that between them reach every GEMM kernel of the kit."""
+    """Ops on specs, each with a candidate, that between them reach the kit's dense kernels."""
     for dtype in ("float16", "bfloat16", "float32", "float64"):
         large, batch = spec((4096, 4096), dtype), spec((1000, 64, 64), dtype)
         yield Gemm(large, large.mT), f"{plugin}.tiled"
@@ -101,6 +167,33 @@ def typical_ops(plugin: str) -> Iterator[tuple[Op, str]]:
     yield Gemv(odd, vector, activation="swish"), f"{plugin}.simt"
     yield Gemv(spec((4096, 4096)).mT, spec((4096,))), f"{plugin}.simt"
     yield Gemm(spec((9, 0)), spec((0, 9)), activation="gelu_tanh"), f"{plugin}.simt"
+
+
+def typical_family(plugin: str) -> Iterator[tuple[Op, str]]:
+    """As `typical_ops`, for split-K and the masked, gather, grouped and segmented products."""
+
+    def halves(*shape: int) -> Any:
+        return spec(shape, "bfloat16")
+
+    yield Gemm(halves(64, 262144), halves(64, 262144).mT), f"{plugin}.splitk"
+    a, mask = halves(4096, 4096), spec((32, 32), "bool")
+    masks = dict.fromkeys(("mask_out", "mask_a", "mask_b"), mask)
+    yield MaskedGemm(a, a.mT, block_size=128, **masks), f"{plugin}.masked"
+    experts, picks = halves(8, 4096, 4096).mT, spec((64,), "int32")
+    for rows in (1024, 1):  # The second is sorted.
+        yield GatherGemm(halves(64, rows, 4096), experts, b_index=picks), f"{plugin}.gather"
+    for tokens in (16384, 16):  # The tallest tiles, and the shortest.
+        yield GroupedGemm(halves(tokens, 4096), experts, spec((9,), "int32")), f"{plugin}.grouped"
+    tokens_by_width = halves(16384, 4096)
+    gradient = SegmentedGemm(tokens_by_width.mT, tokens_by_width, spec((8, 2), "int32"))
+    yield gradient, f"{plugin}.segmented"
+
+
+def distinct_launches(ops: Iterable[tuple[Op, str]], arch: str) -> list[Launch]:
+    """One launch of each kernel that the ops need. No candidate may refuse its op."""
+    each = [launches_for(op, arch, candidate) for op, candidate in ops]
+    assert all(each)
+    return list({x.kernel: x for steps in each for x in steps}.values())
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import glasshost as gh
 from glasshost.arrays import Layout, lookup
 from glasshost.arrays.device_array import empty
 from glasshost.arrays.dtypes import dtype_name
+from glasshost.testing.helpers import one_in
 
 ARCHITECTURES = {"nvidia": "sm_90", "amd": "gfx942"}
 
@@ -30,6 +31,7 @@ def plug_in(vendor):
         def add():
             device = stack.enter_context(mock_device(ARCHITECTURES[vendor]))
             device.trusted = True  # First-use tests would add launches of their own.
+            device.card.compiles_one_in = one_in(16)
             return device
 
         yield add

@@ -75,15 +75,18 @@ def test_a_miscomputing_kernel_is_switched_off_and_the_result_is_right(vendor, u
 
 
 def test_a_kernel_that_the_compiler_rejects_is_passed_over(untried):
+    device = untried()
+    device.card.compiles_one_in = 1
     with (
         planted_fault("small_gemm.h", "out.flush(", "out.flash("),
         pytest.warns(RuntimeWarning, match="could not compile"),
     ):
-        np.testing.assert_array_equal(gh.run(OP, device=untried()), A @ A)
+        np.testing.assert_array_equal(gh.run(OP, device=device), A @ A)
 
 
 def test_a_rejected_kernel_does_not_take_its_kin_with_it(vendor, untried):
     device, only_gelu = untried(), 'static_assert(kActivation != Activation::gelu, "");  switch (k'
+    device.card.compiles_one_in = 1
     with planted_fault("epilogue.h", "switch (k", only_gelu):
         with pytest.warns(RuntimeWarning, match="passed over"), pytest.raises(gh.UnsupportedError):
             gh.run(gh.Gemm(A, A, activation="gelu"), device=device, candidate=f"{vendor}.simt")
@@ -103,7 +106,7 @@ NARROW_FAULTS = {
         {"activation": gh.Clamp(-99, 99)},
     ),
     "one order of b": (
-        ("tile.h", "in_line(column, row)", "in_line(column ^ 1, row)"),
+        ("block_loader.h", "corner + first_line *", "corner + (first_line ^ Spec::kColumnMajor) *"),
         {"order": "F"},
         {},
     ),

@@ -1,5 +1,7 @@
 """The emulator and the conformance suite catch the faults that kernels are prone to."""
 
+from functools import partial
+
 import pytest
 
 from glasshost import verify
@@ -53,7 +55,7 @@ FAULTS = {
         "tiled",
         LARGE,
     ),
-    "no check on rows read": ("block_loader.h", "index < side_left", "true", "tiled", LARGE),
+    "no check on rows read": ("block_loader.h", "|| index < side_left", "|| true", "tiled", LARGE),
     "no check on rows written": ("epilogue.h", "row < product.m)", "true)", "tiled", LARGE),
     "no check on k": ("block_loader.h", "kCheckDepth ? k : 0", "0", "tiled", LARGE),
 }
@@ -72,6 +74,36 @@ FAULTS |= {
     ),
     "no check on pages": ("attention_tiles.h", "(call.params.pages)", "(1 << 30)", SPLIT, WILD),
 }
+FAULTS |= {
+    "a masked block not skipped": (
+        "masked_gemm.h",
+        "&& !blocks.has(block))",
+        "&& false)",
+        "masked",
+        "masked: mask_a, blocks of 32, bfloat16",
+    ),
+    "totals not clamped": (
+        "groups.h",
+        "smaller(larger(given, 0), items)",
+        "given",
+        "grouped",
+        "grouped: bad offsets",
+    ),
+    "a segment's ends dropped": (
+        "segmented_gemm.h",
+        "if (kRun > 1 && first < end",
+        "if (false && first < end",
+        "segmented",
+        "segmented: k along a's lines, bfloat16",
+    ),
+    "a split summed twice": (
+        "splitk_sum.h",
+        "split < splits ? terms[split * size]",
+        "split <= splits ? terms[split % splits * size]",
+        "splitk",
+        "long k, sums: gemm 5x7x301 float32",
+    ),
+}
 SETTINGS = {"simt": ":algorithm=staged", "tiled": ":algorithm=fused"}
 
 
@@ -80,13 +112,12 @@ def test_it_is_caught(vendor, device, fault):
     header, right, wrong, candidate, name = FAULTS[fault]
     selector = f"{vendor}.{candidate}{SETTINGS.get(candidate, '')}"
     only = [case for case in verify.cases() if case.name == name]
+    check = partial(verify.check, device, candidate=selector, only=only, variants=False)
     with planted_fault(header, right, wrong):
-        (reason,) = (
-            verify.check(device, candidate=selector, only=only).tallies[selector].failed.values()
-        )
+        (reason,) = check().tallies[selector].failed.values()
     assert "compile" not in reason
     assert "build" not in reason
-    assert verify.check(device, candidate=selector, only=only).ok
+    assert check().ok
 
 
 @pytest.mark.parametrize(

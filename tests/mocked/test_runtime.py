@@ -10,7 +10,7 @@ import pytest
 
 import glasshost as gh
 from glasshost import verify
-from glasshost.testing.helpers import assert_conforms
+from glasshost.testing.helpers import assert_conforms, thinned
 
 from .conftest import ARCHITECTURES
 
@@ -44,8 +44,9 @@ def test_numpy_operands_go_there_and_the_result_comes_back(device):
         case for case in verify.cases(huge=False) if "6x8x4" in case.name or "stride" in case.name
     ]
     candidate = gh.explain(gh.Gemm(ones(2, 2), ones(2, 2)), device=device).candidate
+    only = thinned(cases, 4)
     assert_conforms(
-        verify.check(device, candidate=f"{candidate}:tier=warp", arrays="numpy", only=cases[::2])
+        verify.check(device, candidate=f"{candidate}:tier=warp", arrays="numpy", only=only)
     )
 
 
@@ -228,11 +229,18 @@ on_a_mock(lambda device: (forked(lambda: multiply(device)), forked(lambda: multi
     assert "forked" in after
 
 
-def test_processes_racing_on_an_empty_cache(vendor, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
-    racers = [in_new_process(vendor, "on_a_mock()") for _ in range(4)]
+def test_processes_racing_on_an_empty_cache(vendor, tmp_path):
+    # The fakes and the emulator come from the usual cache: they take the longest to build.
+    body = f"""
+from glasshost.testing import emulator
+with mock_device():
+    emulator._runtime()
+os.environ["GLASSHOST_CACHE"] = {str(tmp_path)!r}
+on_a_mock()
+"""
+    racers = [in_new_process(vendor, body) for _ in range(4)]
     assert [racer.communicate(timeout=300)[0] for racer in racers] == ["5.0\n"] * 4
-    assert in_new_process(vendor, "on_a_mock()").communicate()[0] == "5.0\n"  # With no warning.
+    assert in_new_process(vendor, body).communicate()[0] == "5.0\n"  # With no warning.
     assert not [name for name in os.listdir(tmp_path / "kernels") if name.startswith(".")]
 
 

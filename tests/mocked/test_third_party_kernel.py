@@ -16,6 +16,7 @@ def test_one_cuda_kernel_needs_no_runtime_of_its_own(device, install):
     namespace = {}
     exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], namespace)
     install(namespace["plugin"])
+    device.card.compiles_one_in = 1
 
     a = np.arange(18, dtype=np.float32).reshape(2, 3, 3)
     assert gh.explain(gh.Gemm(a, a), device=device).candidate == "tiny.three"

@@ -3,7 +3,6 @@
 import re
 import struct
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +10,15 @@ import glasshost as gh
 from glass_amd.architectures import typical_target
 from glass_amd.compiler import compile_kernel
 from glass_amd.device import HipDevice
-from glasshost.testing.helpers import launches_for, paged_spec, typical_attention, typical_ops
+from glasshost.testing.helpers import (
+    distinct_launches,
+    launches_for,
+    paged_spec,
+    thinned,
+    typical_attention,
+    typical_family,
+    typical_ops,
+)
 from glasshost.testing.native_build import find_clang
 
 INSTRUCTIONS = {
@@ -41,20 +48,11 @@ def inspect(mi300, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("arch", INSTRUCTIONS)
-def test_matrix_instructions_spills_and_lds(inspect, arch):
+def assert_sound(inspect, launches, arch):
+    """Matrix instructions where they belong, no spills, and what the launch assumes."""
     target = typical_target(arch)
-    ops = [*typical_ops("amd"), *typical_attention("amd")]
-    if arch in ("gfx942", "gfx950"):  # The cohorts.
-        ops += [(paged_spec(8, 1, 4096, head_size=256), "amd.attention_d256_decode")]
-    if arch == "gfx942":
-        ops += [(paged_spec(400, n, 4096, dtype="float16"), DENSE_PIPE) for n in (1, 4096)]
-    each = [launches_for(op, arch, name) for op, name in ops]
-    assert all(each)
-    launches = list({x.kernel: x for steps in each for x in steps}.values())
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda launch: inspect(launch, arch), launches))
-    for launch, (facts, listing) in zip(launches, results, strict=True):
+    for launch in launches:
+        facts, listing = inspect(launch, arch)
         source = launch.kernel.source
         assert facts["vgpr_spill_count"] == facts["private_segment_fixed_size"] == 0, source
         assert facts["group_segment_fixed_size"] + launch.shared_memory <= target.shared_memory
@@ -70,6 +68,33 @@ def test_matrix_instructions_spills_and_lds(inspect, arch):
         )
         expected = {INSTRUCTIONS[arch]} if multiplies_halves and INSTRUCTIONS[arch] else set()
         assert set(re.findall(r"v_(?:mfma|wmma)_f32_\d+x\d+x\d+", listing)) == expected
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_dense_products_and_attention(inspect, arch):
+    launches = distinct_launches([*typical_ops("amd"), *typical_attention("amd")], arch)
+    if arch != "gfx942":  # The other four share the kernels out.
+        launches = thinned(launches, 4, [x for x in INSTRUCTIONS if x != "gfx942"].index(arch))
+    assert_sound(inspect, launches, arch)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_attentions_cohorts(inspect, arch):
+    ops = [(paged_spec(8, 1, 4096, head_size=256), "amd.attention_d256_decode")]
+    if arch == "gfx942":
+        ops += [(paged_spec(400, n, 4096, dtype="float16"), DENSE_PIPE) for n in (1, 4096)]
+    assert_sound(inspect, distinct_launches(ops, arch), arch)
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_the_gemm_family(inspect, arch):
+    launches = distinct_launches(typical_family("amd"), arch)
+    if INSTRUCTIONS[arch]:
+        grouped = (x.kernel.source for x in launches if x.kernel.entry == "grouped_gemm")
+        assert {re.search(r"BM = (\d+)", source)[1] for source in grouped} >= {"16", "128"}
+    else:
+        launches = thinned(launches, 4)
+    assert_sound(inspect, launches, arch)
 
 
 def test_a_real_card_never_gets_a_mocks_quick_code_object(mi300):

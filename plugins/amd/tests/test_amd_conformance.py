@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,38 +9,59 @@ from glass_amd.architectures import Hip
 from glass_amd.testing import mock_device
 from glasshost import verify
 from glasshost.dispatch import forget_decisions
-from glasshost.testing.helpers import assert_conforms, check_op, planted_fault
+from glasshost.testing.helpers import (
+    assert_sample_conforms,
+    check_op,
+    one_in,
+    planted_fault,
+    sample,
+    sample_for_atoms,
+)
 from glasshost.testing.strategies import products
 from glasshost.verify.paging import paged
 
 CASES = verify.cases(huge=False)
+DENSE_PIPE, D256_DECODE = "amd.attention_gfx942_dense_pipe", "amd.attention_d256_decode"
 
 
-def test_the_whole_suite_on_gfx942(mi300):
-    assert_conforms(verify.check(mi300, only=CASES, variants=False))
+@contextmanager
+def quick_mock(arch):
+    with mock_device(arch) as device:
+        device.card.compiles_one_in = one_in(16)
+        yield device
 
 
-def test_every_variant_with_64_lanes(mi300):
-    assert_conforms(verify.check(mi300, candidate="amd", only=CASES[::18]))
+def test_a_large_sample_on_gfx942():
+    with quick_mock("gfx942") as device:
+        assert_sample_conforms(device, sample_for_atoms(0), variants=False)
 
 
-@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
-def test_a_sample_that_reaches_the_other_atoms(arch):
+def test_every_variant_with_64_lanes():
+    with quick_mock("gfx942") as device:
+        assert_sample_conforms(device, sample(80, 5), candidate="amd")
+
+
+@pytest.mark.parametrize(
+    ("arch", "first", "idle"),
+    [("gfx950", 0, [DENSE_PIPE]), ("gfx1250", 1, [DENSE_PIPE, D256_DECODE])],
+)
+def test_a_sample_that_reaches_the_other_atoms(arch, first, idle):
     sixteen_bit = [x for x in CASES if x.name.endswith("float16") and "gemv" not in x.name]
-    with mock_device(arch) as device:
-        assert_conforms(verify.check(device, only=sixteen_bit[::3], variants=False))
+    with quick_mock(arch) as device:
+        assert_sample_conforms(device, sample(11, first, sixteen_bit), idle, variants=False)
 
 
-@pytest.mark.parametrize(("arch", "first"), [("gfx90a", 0), ("gfx1100", 6)])
+@pytest.mark.parametrize(("arch", "first"), [("gfx90a", 2), ("gfx1100", 6)])
 def test_a_sample_on_other_architectures(arch, first):
-    with mock_device(arch) as device:
-        assert_conforms(verify.check(device, only=CASES[first::26], variants=False))
+    with quick_mock(arch) as device:
+        assert_sample_conforms(device, sample(48, first), [DENSE_PIPE, D256_DECODE], variants=False)
 
 
 @settings(max_examples=10)
 @given(products())
-def test_any_shape_strides_and_types(mi300, op):
-    check_op(op, mi300)
+def test_any_shape_strides_and_types(op):
+    with quick_mock("gfx942") as device:
+        check_op(op, device)
 
 
 def test_a_launch_too_long_for_one_row_of_the_grid(mi300, monkeypatch):

@@ -8,27 +8,34 @@ from glass_apple.architectures import Metal
 from glass_apple.testing import mock_device
 from glasshost import verify
 from glasshost.dispatch import forget_decisions
-from glasshost.testing.helpers import assert_conforms, check_op
-from glasshost.testing.strategies import products
+from glasshost.testing.helpers import (
+    assert_conforms,
+    assert_sample_conforms,
+    check_op,
+    sample,
+    sample_for_atoms,
+)
+from glasshost.testing.strategies import products, sparse_products
 
 CASES = verify.cases(huge=False)
 
 
-def test_the_whole_suite_on_both_atoms():
-    with mock_device("applegpu_g17g") as device:
-        report = verify.check(device, only=CASES, variants=False)
-    assert_conforms(report)
-    skipped = {x.name: report.skipped.get(x.name) for x in CASES}
-    assert set(skipped.values()) == {None, "metal has no float64"}
-    assert all("float64" in case for case, why in skipped.items() if why)
+def test_a_large_sample_on_both_atoms(m5):
+    report = assert_sample_conforms(m5, sample_for_atoms(2), variants=False)
+    assert set(report.skipped.values()) <= {"metal has no float64"}
+    assert all("float64" in case for case in report.skipped)
+
+
+def test_float64_cases_are_skipped_with_the_reason(m5):
+    cases = [x for x in CASES if x.name.startswith("sums") and x.name.endswith("float64")]
+    report = verify.check(m5, only=cases, variants=False)
+    assert report.skipped == {x.name: "metal has no float64" for x in cases}
 
 
 @pytest.mark.parametrize(("arch", "first"), [("applegpu_g13g", 0), ("applegpu_g15s", 6)])
 def test_a_sample_on_chips_without_nax(arch, first):
     with mock_device(arch) as device:
-        report = verify.check(device, only=CASES[first::13], variants=False)
-    assert report.tallies.pop("apple.tiled_nax").claimed == 0
-    assert_conforms(report)
+        assert_sample_conforms(device, sample(48, first), ["apple.tiled_nax"], variants=False)
 
 
 def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
@@ -36,7 +43,7 @@ def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
 
 
 def test_every_variant_on_a_sample(m5):
-    assert_conforms(verify.check(m5, candidate="apple", only=CASES[2::18]))
+    assert_sample_conforms(m5, sample(80, 2), candidate="apple")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +78,13 @@ def test_any_shape_strides_and_types(m5, op):
     check_op(op, m5, "apple.mlx")
 
 
+@settings(max_examples=6)
+@given(sparse_products())
+def test_any_steered_product_on_our_kernels(m5, op):
+    assume("float64" not in (op.a.dtype.name, op.out_dtype))
+    check_op(op, m5, f"apple.{type(op).__name__.removesuffix('Gemm').lower()}")
+
+
 def test_a_launch_too_long_for_one_row_of_the_grid(m3, monkeypatch):
     monkeypatch.setattr(Metal, "blocks_per_row", 3)
     forget_decisions()
@@ -87,9 +101,8 @@ def test_our_erfc_over_the_whole_range_of_gelu(m3):
 
 
 def test_a_sample_on_mlx_arrays():
-    sample = [*CASES[5::9], next(case for case in CASES if case.op == "write_cache")]
     with mock_device("applegpu_g17s", macos="27.0") as device:
-        assert_conforms(verify.check(device, arrays="mlx", only=sample, variants=False))
+        assert_sample_conforms(device, sample(24, 5), arrays="mlx", variants=False)
         with pytest.raises(gh.OpError, match="arrays: expected one of glasshost, numpy, mlx"):
             verify.check(device, arrays="torch")
 

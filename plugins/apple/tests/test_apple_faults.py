@@ -55,7 +55,7 @@ FAULTS = {
         WRONG,
     ),
     "no check on rows read": (
-        ("block_loader.h", "index < side_left", "true"),
+        ("block_loader.h", "|| index < side_left", "|| true"),
         "tiled",
         "DeviceError.*out-of-bounds",
     ),
@@ -131,7 +131,7 @@ def test_our_global_names_are_not_those_of_the_header_that_mlx_puts_first():
 
 
 SPOILERS = {
-    "could not compile": ("prelude.h", "metal::precise::exp", "metal::exact::exp"),
+    "could not compile": ("prelude.h", "metal::precise::exp(", "metal::exact::exp("),
     "switched off": ("prelude.h", "to[i] = pack.at[i]", "to[i] = pack.at[0]"),
     "out-of-bounds": ("prelude.h", "= from[i]", "= from[i + 4096]"),
 }

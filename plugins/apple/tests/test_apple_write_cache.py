@@ -83,4 +83,5 @@ def test_conformance(metal, arrays):
     cases = [case for case in verify.cases() if case.op == "write_cache"]
     report = verify.check(metal, candidate="apple.write_cache", arrays=arrays, only=cases)
     assert report.tallies["apple.write_cache"].failed == {}
-    assert len(report.skipped) == (len(FP8) if arrays == "mlx" else 0)
+    on_fp8 = {case.name for case in cases if case.name.endswith(tuple(FP8))}
+    assert set(report.skipped) == (on_fp8 if arrays == "mlx" else set())

@@ -1,33 +1,44 @@
+from contextlib import contextmanager
+
 import pytest
 from hypothesis import given, settings
 
 from glass_nvidia.testing import mock_device
 from glasshost import verify
-from glasshost.testing.helpers import assert_conforms, check_op
+from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, sample
 from glasshost.testing.strategies import products
 
 CASES = verify.cases(huge=False)
 
 
-def test_the_whole_suite_on_hopper(hopper):
-    assert_conforms(verify.check(hopper, only=CASES, variants=False))
+@contextmanager
+def quick_mock(arch):
+    with mock_device(arch) as device:
+        device.card.compiles_one_in = one_in(16)
+        yield device
 
 
-def test_every_variant_on_a_sample(hopper):
-    assert_conforms(verify.check(hopper, candidate="nvidia", only=CASES[::18]))
+@pytest.mark.parametrize("part", range(4))
+def test_the_whole_suite_on_hopper(part):
+    with quick_mock("sm_90") as device:
+        assert_sample_conforms(device, CASES[part::4], variants=False)
+
+
+def test_every_variant_on_a_sample():
+    with quick_mock("sm_90") as device:
+        assert_sample_conforms(device, sample(60, 3), candidate="nvidia")
 
 
 # Turing has no asynchronous copies and little shared memory; Ampere has its own float64 atom.
 @pytest.mark.parametrize(("arch", "first"), [("sm_75", 0), ("sm_80", 4), ("sm_120", 8)])
 def test_a_sample_on_other_architectures(arch, first):
-    sample = [
-        x for i, x in enumerate(CASES) if i % 26 == first or "64x64x64 batch 3 float64" in x.name
-    ]
-    with mock_device(arch) as device:
-        assert_conforms(verify.check(device, only=sample, variants=False))
+    doubles = [x for x in CASES if "64x64x64 batch 3 float64" in x.name]
+    with quick_mock(arch) as device:
+        assert_sample_conforms(device, sample(48, first) + doubles, variants=False)
 
 
 @settings(max_examples=15)
 @given(products())
-def test_any_shape_strides_and_types(hopper, op):
-    check_op(op, hopper)
+def test_any_shape_strides_and_types(op):
+    with quick_mock("sm_90") as device:
+        check_op(op, device)

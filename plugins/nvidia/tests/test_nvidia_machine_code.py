@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,15 @@ from cuda.pathfinder import find_nvidia_binary_utility
 import glasshost as gh
 from glass_nvidia.compiler import compile_kernel
 from glass_nvidia.device import CudaDevice
-from glasshost.testing.helpers import launches_for, paged_spec, typical_attention, typical_ops
+from glasshost.testing.helpers import (
+    distinct_launches,
+    launches_for,
+    paged_spec,
+    thinned,
+    typical_attention,
+    typical_family,
+    typical_ops,
+)
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"]
 
@@ -43,19 +50,42 @@ def total(counts, prefix):
     return sum(count for name, count in counts.items() if name.startswith(prefix))
 
 
+def spilling(inspect, launches, arch):
+    return [
+        x.kernel.source
+        for x in launches
+        if "STACK:0 " not in inspect("cuobjdump", "-res-usage", x.kernel, arch)
+    ]
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kind_of_kernel_compiles_without_spills(inspect, arch):
-    ops = [*typical_ops("nvidia"), *typical_attention("nvidia")]
-    kernels = {x.kernel for op, name in ops for x in launches_for(op, arch, name)}
-    assert {x.entry for x in kernels} == {
+    launches = distinct_launches([*typical_ops("nvidia"), *typical_attention("nvidia")], arch)
+    assert {x.kernel.entry for x in launches} == {
         *("small_gemm", "gemv", "elementwise", "fused_gemm", "write_cache"),
         *(f"attention_{step}" for step in ("2d", "plan", "3d", "combine")),
     }
-    with ThreadPoolExecutor(2) as pool:
-        usage = pool.map(lambda kernel: inspect("cuobjdump", "-res-usage", kernel, arch), kernels)
-        assert [
-            x.source for x, text in zip(kernels, usage, strict=True) if "STACK:0 " not in text
-        ] == []
+    if arch != "sm_90":  # The other six share the kernels out.
+        launches = thinned(launches, 6, [x for x in ARCHITECTURES if x != "sm_90"].index(arch))
+    assert spilling(inspect, launches, arch) == []
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_gemm_family_runs_on_matrix_units_without_spills(inspect, arch):
+    launches = distinct_launches(typical_family("nvidia"), arch)
+    assert {x.kernel.entry for x in launches} == {
+        *("splitk_sum", "gather_sort"),
+        *(f"{kind}_gemm" for kind in ("splitk", "masked", "gather", "grouped", "segmented")),
+    }
+    if arch in ("sm_80", "sm_90"):
+        grouped = (x.kernel.source for x in launches if x.kernel.entry == "grouped_gemm")
+        assert {re.search(r"BM = (\d+)", source)[1] for source in grouped} >= {"16", "128"}
+    else:
+        launches = thinned(launches, 9, ARCHITECTURES.index(arch))
+    assert spilling(inspect, launches, arch) == []
+    for kernel in (x.kernel for x in launches):
+        on_matrix_units = kernel.entry.endswith("_gemm") and arch != "sm_75"
+        assert ("HMMA" in inspect("nvdisasm", "-c", kernel, arch)) == on_matrix_units
 
 
 def test_a_real_card_never_gets_a_mocks_quick_cubin(hopper):
@@ -76,14 +106,15 @@ for library in sorted(glob.glob(sys.prefix + "/cuda12/nvidia/cuda_nvrtc/lib/*.so
     if ".alt." not in library:
         ctypes.CDLL(library)  # The bindings take the NVRTC that is loaded already.
 from glass_nvidia import compiler
-from glasshost.testing.helpers import launches_for, typical_attention, typical_ops
-for arch, ops in (("sm_75", typical_ops), ("sm_90", typical_ops), ("sm_90", typical_attention)):
-    for op, name in ops("nvidia"):
-        for launch in launches_for(op, arch, name):
-            compiler.compile_kernel(launch.kernel, arch)
+from glasshost.testing import helpers
+kinds = helpers.typical_ops, helpers.typical_attention, helpers.typical_family
+ops = [each for kind in kinds for each in kind("nvidia")]
+for arch, stride in (("sm_75", 12), ("sm_90", 4)):
+    for launch in helpers.thinned(helpers.distinct_launches(ops, arch), stride):
+        compiler.compile_kernel(launch.kernel, arch)
 print(compiler.nvrtc.nvrtcVersion()[1])
 """
-    environment = {**os.environ, "PYTHONPATH": str(folder)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"12\n"
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 import glasshost as gh
 from glasshost import verify
 from glasshost.testing.helpers import assert_conforms, check_op
-from glasshost.testing.strategies import paged_attentions, products
+from glasshost.testing.strategies import paged_attentions, products, sparse_products
 from glasshost.verify.paging import ramp
 
 # In another process, since a driver that is loaded here would rule out the mocks.
@@ -37,6 +38,44 @@ def test_conformance():
 @given(products())
 def test_any_shape_strides_and_types(op):
     check_op(op, "cuda:0")
+
+
+@settings(max_examples=40)
+@given(sparse_products())
+def test_any_steered_product(op):
+    check_op(op, "cuda:0")
+
+
+def test_a_graph_follows_offsets_and_a_mask_that_are_edited_in_place(torch):
+    x, w = (
+        torch.randint(-4, 5, shape, device="cuda", dtype=torch.float32)
+        for shape in ((96, 64), (3, 64, 40))
+    )
+    offsets = torch.tensor([0, 32, 64, 96], device="cuda", dtype=torch.int32)
+    mask = torch.ones(3, 2, device="cuda", dtype=torch.bool)
+    ops = gh.GroupedGemm(x, w, offsets), gh.MaskedGemm(x, w[0], block_size=32, mask_a=mask)
+    for op in ops:
+        gh.run(op)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        grouped, masked = [gh.run(op) for op in ops]
+
+    # Small integers, so every sum is exact.
+    rows, weights = x.cpu(), w.cpu()
+    for totals, kept in (
+        ([0, 0, 95, 96], [[1, 0], [0, 0], [1, 1]]),
+        ([5, 70, 70, 81], [[0, 1], [1, 1], [0, 0]]),
+    ) * 10:
+        blocks = torch.tensor(kept)
+        offsets.copy_(torch.tensor(totals))
+        mask.copy_(blocks)
+        graph.replay()
+        expected = torch.zeros(96, 40)
+        for expert, (first, end) in enumerate(pairwise(totals)):
+            expected[first:end] = rows[first:end] @ weights[expert]
+        assert torch.equal(grouped.cpu(), expected)
+        elements = blocks.repeat_interleave(32, 0).repeat_interleave(32, 1)
+        assert torch.equal(masked.cpu(), (rows * elements) @ weights[0])
 
 
 @settings(max_examples=40)
