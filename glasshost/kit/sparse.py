@@ -195,6 +195,8 @@ def _tiling_for_groups(
     groups = max(min(experts.count, p.m), 1)
 
     def time(tile: Tile) -> float:
+        if tile.is_crowded and tile.k > 32:
+            return math.inf  # It would spill registers.
         # A group's last strip is half full on average; but few rows seldom need a second.
         strips = max(p.m / tile.m + groups / 2, groups)
         return math.ceil(strips * ceil_div(p.n, tile.n) / target.cores) * tile.work(p.k)

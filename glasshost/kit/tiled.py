@@ -41,7 +41,9 @@ class Tiled(KitCandidate[GemmProblem]):
         like_small = p.numerics.batch_invariant and max(problem.n, problem.k) <= MAX_SIDE
         units = {"units": "plain"} if like_small else {}
         tiling = Tiling.choose(self.dialect, p, target, {**settings, **units})
-        step = tiling.launch("fused_gemm", {})
+        # Two such blocks fit on a core anyway. Unless it is told so, NVRTC spills as it adds c.
+        resident = 2 if p.c and tiling.tile.is_crowded else 0
+        step = tiling.launch("fused_gemm", {"kResident": resident})
         return Recipe(
             self.name, problem, (step,), details=tiling.details("fused"), knobs=tiling.knobs
         )

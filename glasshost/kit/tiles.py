@@ -52,6 +52,11 @@ class Tile:
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 
+    @property
+    def is_crowded(self) -> bool:
+        """Its sums take half of the registers that a thread can have."""
+        return self.m * self.n >= 128 * self.threads
+
     def blocks(self, p: GemmProblem) -> int:
         return p.count * ceil_div(p.m, self.m) * ceil_div(p.n, self.n)
 
