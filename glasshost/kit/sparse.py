@@ -80,6 +80,9 @@ class Masked(_Sparse[MaskedProblem]):
                 math.inf if straddles else ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
             )
 
+        # A tile on matrix units is at least two atoms deep, and may not straddle blocks.
+        if (atom := self.dialect.atom(target, p.dtype)) and size < 2 * atom.k:
+            settings = {**settings, "units": "plain"}
         tiling = Tiling.choose(self.dialect, p, target, settings, time)
         names = ("mask_out", "mask_a", "mask_b")
         masks = [problem.steered_by(name) for name in names]
@@ -214,6 +217,8 @@ def _tiling_for_groups(
     groups = max(min(experts.count, p.m), 1)
 
     def time(tile: Tile) -> float:
+        if tile.is_crowded and tile.k > 32:
+            return math.inf  # It would spill registers.
         # A group's last strip is half full on average; but few rows seldom need a second.
         strips = max(p.m / tile.m + groups / 2, groups)
         return math.ceil(strips * ceil_div(p.n, tile.n) / target.cores) * tile.work(p.k)
