@@ -58,7 +58,7 @@ class Tiled(KitCandidate[GemmProblem]):
             first = expanded(self.dialect, p, target, "a")  # Or every block would decode it again.
             tiling = Tiling.choose(self.dialect, first.plain, target, settings)
         waits = bool(first.steps)
-        config = {"waits_for_a": waits}
+        config: dict[str, int] = {"waits_for_a": waits}
         # Two such blocks fit on a core anyway. Unless it is told so, NVRTC spills as it adds c.
         crowded = {"kResident": 2} if p.c and tiling.tile.is_crowded else {}
         step = replace(tiling.launch("fused_gemm", config | crowded), starts_early=waits)

@@ -9,8 +9,6 @@ from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, 
 from glasshost.testing.strategies import products
 
 CASES = verify.cases(huge=False)
-# A sample needs it, since `nvidia.cublaslt_mx` takes no other small case.
-TALL_MX = [x for x in CASES if x.name.startswith("mx 131x")]
 
 
 @contextmanager

@@ -76,6 +76,8 @@ class Cuda(Dialect):
     def raw_tiles(self, target: Target, p: GemmProblem) -> RawTiles | None:
         if capability(target.arch) < 80 or p.dtype not in _SIXTEEN_BIT or not p.b_encoded:
             return None
+        if p.a.column_major and not p.a_encoded:
+            return None
         name = f"MmaMx<{TYPES[p.b_encoded.format]}, {str(p.dtype == 'bfloat16').lower()}>"
         return RawTiles(Atom(Type(name), m=8, n=16, k=128, pitches=(8, 8)), "b", _FEW_ROWS_OF_MX, 4)
 

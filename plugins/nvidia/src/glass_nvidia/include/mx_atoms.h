@@ -77,6 +77,7 @@ struct MmaMx {
 
   template <typename Source>
   static FUNC A load_a(Source tile, int row, int k, int lane) {
+    static_assert(!Source::kColumnMajor, "a is read in vectors along k");
     A a;
     UNROLL
     for (int i = 0; i < 4; ++i) {
