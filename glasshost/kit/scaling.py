@@ -23,7 +23,8 @@ from glasshost.plugin import (
 )
 
 _THREADS, _PIECE, _ITEMS = 128, 8, 4
-_RESIDENT = 7
+# The blocks that must fit on a core. With fewer, too little is in flight while they encode.
+_RESIDENT = 8
 
 
 class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
