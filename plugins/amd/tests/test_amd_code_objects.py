@@ -91,7 +91,9 @@ def test_the_gemm_family(inspect, arch):
     launches = distinct_launches(typical_family("amd"), arch)
     if INSTRUCTIONS[arch]:
         grouped = (x.kernel.source for x in launches if x.kernel.entry == "grouped_gemm")
-        assert {re.search(r"BM = (\d+)", source)[1] for source in grouped} >= {"16", "128"}
+        # With 32 lanes, gfx1250 lacks the registers for the tallest tiles.
+        heights = {"64"} if arch == "gfx1250" else {"16", "128"}
+        assert {re.search(r"BM = (\d+)", source)[1] for source in grouped} >= heights
     else:
         launches = thinned(launches, 4)
     assert_sound(inspect, launches, arch)
