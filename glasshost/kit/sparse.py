@@ -105,6 +105,11 @@ class Segmented(_Sparse[SegmentedProblem]):
         self, problem: SegmentedProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p = problem.product
+        if p.numerics.batch_invariant:  # Vectors along K make a sum's order follow its start.
+            if not p.a.column_major:
+                p = replace(p, a=replace(p.a, alignment=p.a.itemsize))
+            if p.b.column_major:
+                p = replace(p, b=replace(p.b, alignment=p.b.itemsize))
 
         def time(tile: Tile) -> float:
             return ceil_div(tile.blocks(p), target.cores) * tile.work(

@@ -228,8 +228,8 @@ def _grouped_invariant(trial: Trial, make: Make) -> list[Values]:
 
 def _segmented_invariant(trial: Trial, make: Make) -> list[Values]:
     op = segmented(make, (136, WIDTH, 296), [(0, 40), (5, 290), (100, 296)])
-    alone = op.replacing({"a": op.a[99:100], "segments": op.segments[1:2].copy()})
-    return [trial.check(op)[1, 99], trial.check(alone)[0, 0]]
+    moved = {"a": op.a[99:100, 5:].copy(), "b": op.b[5:], "segments": op.segments[1:2] - 5}
+    return [trial.check(op)[1, 99], trial.check(op.replacing(moved))[0, 0]]
 
 
 def _batch_invariant(trial: Trial, rows: Callable[[Trial, Make], list[Values]]) -> None:

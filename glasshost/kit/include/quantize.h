@@ -14,21 +14,22 @@ FUNC unsigned encode_word(THREAD const float* values, float factor) {
   return word;
 }
 
-// E2M1's codes lie on three lines, and on the lowest of them. From 2^23 on floats are whole
-// numbers, so each line rounds as it is computed. That takes a third fewer instructions.
+// E2M1's codes lie on three lines, and on the lowest of them. From 2^24 on floats are even numbers,
+// so twice each line rounds as it is computed. That takes a third fewer instructions, and no slope
+// is subnormal.
 template <>
 FUNC unsigned encode_word<E2M1>(THREAD const float* values, float factor) {
-  constexpr float kWhole = 8388608;
+  constexpr float kEven = 16777216;
   unsigned codes = 0, signs = 0;
   UNROLL
   for (int e = 7; e >= 0; --e) {
     const float size = math::abs(values[e]);
-    const unsigned steep = bit_cast<unsigned>(math::fma(size, 2 * factor, kWhole));
-    const unsigned middle = bit_cast<unsigned>(math::fma(size, factor, kWhole + 2));
-    const unsigned flat = bit_cast<unsigned>(math::fma(size, 0.5f * factor, kWhole + 4));
+    const unsigned steep = bit_cast<unsigned>(math::fma(size, 4 * factor, kEven));
+    const unsigned middle = bit_cast<unsigned>(math::fma(size, 2 * factor, kEven + 4));
+    const unsigned flat = bit_cast<unsigned>(math::fma(size, factor, kEven + 8));
     const unsigned code =
-        smaller(smaller(steep, middle), smaller(flat, bit_cast<unsigned>(kWhole + 7)));
-    codes = 16 * codes + (code - bit_cast<unsigned>(kWhole));
+        smaller(smaller(steep, middle), smaller(flat, bit_cast<unsigned>(kEven + 14)));
+    codes = 16 * codes + (code - bit_cast<unsigned>(kEven));
     signs = signs << 4 | bit_cast<unsigned>(values[e]) >> 28;
   }
   return codes | (signs & 0x88888888);

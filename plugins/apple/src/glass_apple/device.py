@@ -112,8 +112,9 @@ class MetalDevice(FunctionalDevice):
         with mlx_errors:
             result = mx.contiguous(slot.array)
             mx.eval(result)
+        written = torch.from_dlpack(result)  # FP8 and FP4 come as bytes, which MPS can scatter.
         with torch.inference_mode():  # In which any tensor may be written.
-            array.copy_(torch.from_dlpack(result).view(array.dtype))
+            array.view(written.dtype).copy_(written)
         torch.mps.synchronize()  # MLX will reuse the result's buffer, and knows nothing of torch.
 
     def _write_parts(self, slot: Slot, array: Any, view: View, storage: object) -> None:
