@@ -22,7 +22,7 @@ from glasshost.kit.simt import Simt, is_small
 from glasshost.kit.source import TYPES, Atom, Dialect, RawTiles, TileShape, Type
 from glasshost.kit.sparse import sparse_candidates
 from glasshost.kit.splitk import SplitK
-from glasshost.kit.tiled import FEW_ROWS, Tiled
+from glasshost.kit.tiled import FEW_ROWS, Tiled, has_few_rows
 from glasshost.kit.write_cache import CacheWriter
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "dequantize",
     "encoded_operands",
     "expanded",
+    "has_few_rows",
     "has_vector_lines",
     "is_readable",
     "is_row_vector",

@@ -35,7 +35,9 @@ class Prepared(NamedTuple):
         )
 
 
-def expanded(dialect: Dialect, p: GemmProblem, target: Target, places: str = "ab") -> Prepared:
+def expanded(
+    dialect: Dialect, p: GemmProblem, target: Target, places: str = "ab", is_awaited: bool = False
+) -> Prepared:
     """Each MX operand at those places in the product's type, and in its codes' order."""
     steps, scratch, copies, operands = [], {}, [], {"a": p.a, "b": p.b}
     for place, x in encoded_operands(p).items():
@@ -46,7 +48,7 @@ def expanded(dialect: Dialect, p: GemmProblem, target: Target, places: str = "ab
         values, scratch[name] = scratch_matrices(like, p.batch)
         layout = values.layout(p.batch)
         part = DequantizeProblem("dequantize", layout, p.numerics, layout.shape[:-2], values, x)
-        steps.append(dequantize(dialect, part, target))
+        steps.append(dequantize(dialect, part, target, is_awaited=is_awaited))
         copies.append(f"{x.codes.name}: expanded into {scratch[name]} bytes of {p.dtype} scratch")
         operands[place] = values if place == "a" else values.T
     b_encoded = None if "b" in places else p.b_encoded

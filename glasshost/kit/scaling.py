@@ -59,10 +59,15 @@ class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
         return Recipe(self.name, problem, tuple(steps))
 
 
-def dequantize(dialect: Dialect, p: DequantizeProblem, target: Target) -> Launch:
-    """Its matrices may be named after a product's operands, or after scratch."""
+def dequantize(
+    dialect: Dialect, p: DequantizeProblem, target: Target, *, is_awaited: bool = False
+) -> Launch:
+    """Its matrices may be named after a product's operands, or after scratch.
+
+    If `is_awaited`, the next kernel is one of ours that waits for it, and so may start early.
+    """
     arrays = (p.encoded.codes.name, p.encoded.scales.name, p.values.name)
-    return _launch(dialect, "dequantize", p, target, {}, arrays, _PIECE)
+    return _launch(dialect, "dequantize", p, target, {"is_awaited": is_awaited}, arrays, _PIECE)
 
 
 def with_expansions(

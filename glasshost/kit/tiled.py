@@ -22,6 +22,11 @@ from glasshost.plugin import (
 FEW_ROWS = 64
 
 
+def has_few_rows(p: GemmProblem) -> bool:
+    """Whether each matrix of weights meets so few rows that reading it is most of the work."""
+    return p.m * (p.count if p.b.is_shared else 1) <= FEW_ROWS
+
+
 class Tiled(KitCandidate[GemmProblem]):
     """It ranks just behind the vendor's library, or just ahead where `beats_library` says so."""
 
@@ -42,7 +47,7 @@ class Tiled(KitCandidate[GemmProblem]):
         if refusal := depth_refusal(problem):
             return refusal
         if problem.encoded:  # With few rows, nothing else reads the weights only once.
-            return SPECIALISED if problem.stacked().m <= FEW_ROWS else GENERIC + 1
+            return SPECIALISED if has_few_rows(problem) else GENERIC + 1
         ahead = self._beats_library and self._beats_library(problem, target)
         return GENERIC - 1 if ahead else GENERIC + 1
 
@@ -55,7 +60,8 @@ class Tiled(KitCandidate[GemmProblem]):
         tiling = Tiling.choose(self.dialect, p, target, {**settings, **units})
         first = Prepared("fused", p, (), {}, ())
         if p.a_encoded and tiling.tile.raw == "b" and p.m <= FEW_ROWS < p.n and p.k:
-            first = expanded(self.dialect, p, target, "a")  # Or every block would decode it again.
+            # Or every block would decode it again.
+            first = expanded(self.dialect, p, target, "a", is_awaited=True)
             tiling = Tiling.choose(self.dialect, first.plain, target, settings)
         waits = bool(first.steps)
         config: dict[str, int] = {"waits_for_a": waits}

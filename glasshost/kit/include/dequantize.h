@@ -20,7 +20,7 @@ struct Dequantize {
   };
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
-    let_next_kernel_start();
+    if (Config::is_awaited) let_next_kernel_start();
     const Sweep<Config, kCount> sweep(worker, params);
     const Lines<typename Spec::T> codes{arrays.codes + sweep.start(params.codes), params.codes.row,
                                         params.codes.column};

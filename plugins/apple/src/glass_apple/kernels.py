@@ -15,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from glass_apple.inputs import as_words, in_device_space, mlx_type, placeholder, shape_for_bytes
-from glass_apple.runtime import mlx_errors
+from glass_apple.runtime import mlx_errors, on_gpu
 from glass_apple.strides import LazyStrides
 from glasshost.kit import ceil_div
 from glasshost.plugin import (
@@ -60,7 +60,7 @@ class MetalKernel:
         slots = {name: values[place] for name, place in self._places.items()}
         arrays = {"": None} | {name: slot.array for name, slot in slots.items()}
         lazy = {name: slot.array for name, slot in slots.items() if slot.is_lazy}
-        with mlx_errors:
+        with mlx_errors, on_gpu():
             numbers = self._packed(values)
             # A launch is prepared for one set of shapes, so the first call speaks for all.
             if lazy and self._strides is None:

@@ -1,13 +1,12 @@
 """The MLX operations of `apple.mlx`. They only build a graph."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
 from glass_apple.library_mx_ops import Quantized
-from glass_apple.runtime import mlx_errors
+from glass_apple.runtime import mlx_errors, on_gpu
 from glasshost.plugin import Frame, Launcher, ScalingProblem, Values
 
 if TYPE_CHECKING:
@@ -53,11 +52,6 @@ def expansion_launcher(p: ScalingProblem, frame: Frame) -> Launcher:
             out.array = mx.moveaxis(stored.values(dtype), -1, axis)
 
     return build
-
-
-def on_gpu() -> AbstractContextManager[object]:
-    """Our kernels go there whatever MLX's default device, and first uses vouch for it alone."""
-    return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)
 
 
 def factors(step: "Product | SparseProduct", a: mx.array, b: mx.array) -> tuple[mx.array, mx.array]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from glass_apple.library_mx_ops import Quantized
-from glass_apple.library_ops import activate, factors, on_gpu
-from glass_apple.runtime import mlx_errors
+from glass_apple.library_ops import activate, factors
+from glass_apple.runtime import mlx_errors, on_gpu
 from glasshost.plugin import (
     Frame,
     GatherProblem,

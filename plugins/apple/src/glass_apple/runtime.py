@@ -1,6 +1,9 @@
-"""The check on every use of MLX."""
+"""The contexts round every use of MLX."""
 
+from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
+
+import mlx.core as mx
 
 from glass_apple.discovery import fleet
 from glasshost.plugin import DeviceError
@@ -24,3 +27,8 @@ class _MlxErrors:
 
 
 mlx_errors = _MlxErrors()
+
+
+def on_gpu() -> AbstractContextManager[object]:
+    """Our kernels go there whatever MLX's default device, and first uses vouch for it alone."""
+    return nullcontext() if mx.default_device() == mx.gpu else mx.stream(mx.gpu)

@@ -18,6 +18,7 @@ from glasshost.kit import (
     KitCandidate,
     LibraryRules,
     expanded,
+    has_few_rows,
     library_form,
     library_recipe,
     library_refusal,
@@ -44,7 +45,7 @@ class CublasLtMx(KitCandidate[GemmProblem]):
             return "neither operand is MX"
         if refusal := library_refusal(problem):
             return refusal
-        if problem.stacked().m <= FEW_ROWS:
+        if has_few_rows(problem):
             return f"with up to {FEW_ROWS} rows, MX operands are read as they are stored"
         stored = sum(x.layout(problem.batch).nbytes for x in (*problem.stored, problem.out))
         scratch = sum(self.recipe(problem, target, {}).scratch.values())
