@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         to_device,
     )
     from glasshost.plugin import Device
+    from glasshost.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -62,6 +63,7 @@ __all__ = [
     "run",
     "spec",
     "to_device",
+    "tune",
 ]
 
 if not TYPE_CHECKING:
@@ -69,11 +71,11 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'glasshost' has no attribute {name!r}")
-        from glasshost import dispatch, plugin
+        from glasshost import dispatch, plugin, tuning
 
         namespace = globals()
         namespace.update({x: getattr(dispatch, x) for x in __all__ if x in dispatch.__all__})
-        namespace["Device"] = plugin.Device
+        namespace.update(Device=plugin.Device, tune=tuning.tune)
         # While a module has this function, Python looks all its attributes up the slow way.
         namespace.pop("__getattr__", None)
         return namespace[name]

@@ -108,7 +108,7 @@ def layout_of(array: Any, address: int, role: str) -> Layout:
 def spec(
     shape: Iterable[int], dtype: Any = "float32", strides: Iterable[int] | None = None
 ) -> Layout:
-    """Stand in for an array in `explain`. Strides count elements."""
+    """Stand in for an array in `explain` and `tune`. Strides count elements."""
     sizes = _integers("shape", shape)
     if any(n < 0 for n in sizes):
         raise OpError(f"shape: sizes cannot be negative; got {sizes}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from glasshost import __version__
-from glasshost.cli import bench, check, explain, listing
+from glasshost.cli import bench, check, explain, listing, tune
 from glasshost.errors import Error, OpError
 
 app = typer.Typer(
@@ -15,7 +15,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (listing.devices, listing.candidates, explain.explain, check.check, bench.bench):
+_COMMANDS = (
+    listing.devices,
+    listing.candidates,
+    explain.explain,
+    tune.tune,
+    check.check,
+    bench.bench,
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

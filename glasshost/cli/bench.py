@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from glasshost.cli.output import DeviceOption, JsonFlag, print_json, print_table, progress
+from glasshost.cli.output import DeviceOption, JsonFlag, print_json, print_table
 from glasshost.errors import Error, OpError
+from glasshost.progress import progress
 
 if TYPE_CHECKING:
     from glasshost.bench import Row

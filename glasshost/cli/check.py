@@ -15,9 +15,9 @@ from glasshost.cli.output import (
     print_json,
     print_reasons,
     print_table,
-    progress,
 )
 from glasshost.errors import OpError
+from glasshost.progress import progress
 
 
 def check(

@@ -1,8 +1,7 @@
 """Tables and progress for people, JSON for programs."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -32,18 +31,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 def print_reasons(reasons: dict[str, str]) -> None:
     for name, reason in reasons.items():
         print(f"{name}: {reason}")
-
-
-@contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on standard error, if that is a terminal. Call what it yields after each step."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    # No refreshing thread: it would take the GIL in the middle of a timing.
-    with Progress(
-        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)

@@ -25,6 +25,7 @@ _ALIGNMENT = 64
 
 class CpuDevice(UnifiedDevice):
     trusted = True
+    cache_bytes = 32 << 20
 
     def __init__(self) -> None:
         self.place = HOST

@@ -7,11 +7,11 @@ from glasshost.dispatch.discovery import devices, find_target
 from glasshost.dispatch.functional import functional_copies
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import registry
-from glasshost.dispatch.resolve import obstacle, resolve
+from glasshost.dispatch.resolve import Decision, obstacle, resolve
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.transfer import staged_layouts
 from glasshost.errors import DeviceError, OpError
-from glasshost.ops import Op
+from glasshost.ops import Op, Problem
 from glasshost.plugin import Device, Target
 
 
@@ -29,6 +29,12 @@ class Explanation:
     copies: list[str] = field(default_factory=list)
     # Plugins that failed and devices that are missing, with the reasons.
     absent: dict[str, str] = field(default_factory=dict)
+    # Which row or rule decided.
+    remarks: list[str] = field(default_factory=list)
+    # That row's microseconds by selector, if it measured this very form and these sides.
+    measured: dict[str, float] = field(default_factory=dict)
+    # Tuning tables and rows that could not be used, with the reasons.
+    skipped: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -39,6 +45,8 @@ class Explanation:
         chosen = f"{self.candidate} ({self.source})" if self.candidate else "nothing"
         rows = [
             ("runs", f"{chosen}: {settings}" if settings else chosen),
+            *(("because", remark) for remark in self.remarks),
+            *(("skipped", f"{place}: {reason}") for place, reason in self.skipped.items()),
             *(("copies", copy) for copy in self.copies),
             *(("outranks" if self.candidate else "unasked", name) for name in self.outranked),
             *(("refused", f"{name}: {reason}") for name, reason in sorted(self.refused.items())),
@@ -107,9 +115,22 @@ def _explain(
             explanation.refused[name] = reason
         else:
             explanation.outranked.append(name)
+    explanation.skipped, explanation.remarks = decision.skipped, _remarks(decision, problem, target)
+    if decision.row and decision.row.is_exact:
+        explanation.measured = dict(decision.row.row.microseconds)
     if recipe := decision.recipe:
         explanation.candidate, explanation.copies = recipe.candidate, list(recipe.copies)
         explanation.details, explanation.knobs = dict(recipe.details), dict(recipe.knobs)
         if target.is_functional:
             explanation.copies += functional_copies(operands, recipe)
     return explanation
+
+
+def _remarks(decision: Decision, problem: Problem, target: Target) -> list[str]:
+    if decision.row:
+        return [f"{decision.row.place} {decision.row.row}"]
+    if decision.source == "forced" or not decision.recipe:
+        return []
+    willing = (registry().candidates[x] for x in (decision.recipe.candidate, *decision.outranked))
+    remarks = [remark for x in willing if (remark := x.remark(problem, target))]
+    return remarks + ["batch_invariant uses no tuning table"] * problem.numerics.batch_invariant

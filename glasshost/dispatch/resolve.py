@@ -1,14 +1,17 @@
 """Choosing the candidate for a problem, and keeping the reasons."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from glasshost.dispatch.lookup import Found, rows_for, tables_for
 from glasshost.dispatch.plugins import DECLINED, Registry, describe, registry
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import is_on_trial
 from glasshost.dispatch.trust import switched_off
-from glasshost.errors import UnsupportedError
+from glasshost.errors import OpError, UnsupportedError
 from glasshost.ops import Problem
 from glasshost.plugin import Choice, Declined, Device, Recipe, Target
+from glasshost.tables import subject_of
 
 
 @dataclass
@@ -17,6 +20,17 @@ class Decision:
     recipe: Recipe | None = None
     refused: dict[str, str] = field(default_factory=dict)
     outranked: list[str] = field(default_factory=list)
+    # The row that decided, if one did; and why others could not, by their places.
+    row: Found | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class _Measured(NamedTuple):
+    """A row's winner, which is known to be able to run."""
+
+    recipe: Recipe
+    source: str
+    found: Found
 
 
 def resolve(
@@ -30,9 +44,15 @@ def resolve(
         summary = f"no candidate is named {selector.prefix!r}; there are {known}"
         raise UnsupportedError(with_reasons(summary, decision.refused))
 
-    for name in _by_priority(plugins, problem, target, selector, decision.refused):
+    names = _by_priority(plugins, problem, target, selector, decision.refused)
+    measured: dict[str, _Measured] = {}
+    if not selector.prefix and not problem.numerics.batch_invariant:
+        measured = _apply_tables(problem, target, device, names, decision.skipped)
+    for name in names:
         if decision.recipe or not selector.names(name):
             decision.outranked.append(name)
+        elif name in measured:
+            decision.recipe, decision.source, decision.row = measured[name]
         elif reason := obstacle(name, problem, device):
             decision.refused[name] = reason
         else:
@@ -40,6 +60,8 @@ def resolve(
                 decision.recipe = _dispatch(plugins, problem, target, name, selector)
             except Declined as declined:
                 decision.refused[name] = str(declined)
+    for name in measured:  # It may have refused only for want of the row's settings.
+        decision.refused.pop(name, None)
     return decision
 
 
@@ -59,6 +81,44 @@ def with_reasons(summary: str, reasons: dict[str, str]) -> str:
     return "\n  ".join(
         [summary, *(f"{name}: {reason}" for name, reason in sorted(reasons.items()))]
     )
+
+
+def _apply_tables(
+    problem: Problem,
+    target: Target,
+    device: Device | None,
+    names: list[str],
+    skipped: dict[str, str],
+) -> dict[str, _Measured]:
+    """Each table moves its winner ahead of those in `names` that it measured, and of no other."""
+    subject, measured = subject_of(problem), {}
+    for source, path in tables_for(target):
+        for found in rows_for(path, subject, target, device, skipped):
+            try:
+                recipe = _recipe_of(found.row.winner, problem, target, device)
+            except Declined as declined:
+                skipped[found.place] = str(declined)
+                continue
+            winner = recipe.candidate
+            rivals = (i for i, name in enumerate(names) if found.row.decides_for(name))
+            first = next(rivals, len(names))
+            names[first:] = [winner, *(name for name in names[first:] if name != winner)]
+            measured[winner] = _Measured(recipe, source, found)
+            break
+    return measured
+
+
+def _recipe_of(winner: str, problem: Problem, target: Target, device: Device | None) -> Recipe:
+    try:
+        selector = Selector.parse(winner)
+    except OpError:
+        raise Declined(f"its winner, {winner!r}, is not a selector") from None
+    if not (name := next((x for x in registry().candidates if x.lower() == selector.prefix), None)):
+        raise Declined(f"its winner, {selector.prefix}, is not installed")
+    forced = resolve(problem, target, device, selector)
+    if forced.recipe is None:
+        raise Declined(f"its winner, {winner}, refuses: {forced.refused[name]}")
+    return forced.recipe
 
 
 def _by_priority(

@@ -1,14 +1,15 @@
 """`options`, and the environment variables beneath it."""
 
 import os
-import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from glasshost.errors import OpError
 from glasshost.ops import Numerics
+from glasshost.tables import default_path
 
 _PRECISIONS = ("exact", "fast")
 _FLAGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -18,6 +19,7 @@ class _Chosen(NamedTuple):
     precision: str | None = None
     batch_invariant: bool | None = None
     checked: bool | None = None
+    tuning: str | Literal[False] | None = None
     on_trial: bool = False
 
 
@@ -28,6 +30,7 @@ _lookup = os.environ._data.get  # type: ignore[attr-defined]
 _PRECISION = os.environ.encodekey("GLASSHOST_PRECISION")
 _BATCH_INVARIANT = os.environ.encodekey("GLASSHOST_BATCH_INVARIANT")
 _CHECKED = os.environ.encodekey("GLASSHOST_CHECKED")
+_TUNING = os.environ.encodekey("GLASSHOST_TUNING")
 # Those that turn candidates on.
 _switches: list[Hashable] = []
 
@@ -49,15 +52,20 @@ def options(
     for name, flag in (("batch_invariant", batch_invariant), ("checked", checked)):
         if not isinstance(flag, bool | None):
             raise OpError(f"{name}: expected True, False or None; got {flag!r}")
-    if isinstance(tuning, str | os.PathLike):
-        message = f"this glasshost reads no tuning tables; {os.fspath(tuning)} is not used"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    elif tuning is not None and tuning is not False:
-        raise OpError(f"tuning: expected a path, False or None; got {tuning!r}")
-
-    given = {"precision": precision, "batch_invariant": batch_invariant, "checked": checked}
+    if tuning is not None and tuning is not False:
+        tuning = str(table_path("tuning", tuning))
+    given = _Chosen(precision, batch_invariant, checked, tuning)._asdict()
+    del given["on_trial"]
     with _choosing(**{name: value for name, value in given.items() if value is not None}):
         yield
+
+
+def table_path(role: str, given: object) -> Path:
+    """Absolute, so that a later change of folder does not move it."""
+    text = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise OpError(f"{role}: expected a tuning table's path; got {given!r}")
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def on_trial() -> AbstractContextManager[None]:
@@ -80,7 +88,13 @@ def _choosing(**changes: Any) -> Iterator[None]:
 
 def options_key() -> Hashable:
     """Equal whenever the options in force are, and cheap enough for every call."""
-    key = _chosen.get(), _lookup(_PRECISION), _lookup(_BATCH_INVARIANT), _lookup(_CHECKED)
+    key = (
+        _chosen.get(),
+        _lookup(_PRECISION),
+        _lookup(_BATCH_INVARIANT),
+        _lookup(_CHECKED),
+        _lookup(_TUNING),
+    )
     for switch in _switches:
         if _lookup(switch):
             return key, *map(_lookup, _switches)
@@ -103,6 +117,16 @@ def current_numerics() -> Numerics:
 
 def is_checked() -> bool:
     return _flag(_chosen.get().checked, "GLASSHOST_CHECKED")
+
+
+def local_table() -> Path | None:
+    chosen = _chosen.get().tuning
+    if chosen is not None:
+        return Path(chosen) if chosen else None
+    text = os.environ.get("GLASSHOST_TUNING") or "1"
+    if (is_on := _FLAGS.get(text.lower())) is None:
+        return table_path("GLASSHOST_TUNING", text)
+    return default_path() if is_on else None
 
 
 def _flag(chosen: bool | None, variable: str) -> bool:

@@ -16,18 +16,28 @@ from glasshost.kit.library_gemm import (
     scratch_matrices,
 )
 from glasshost.kit.library_mx import Prepared, expanded
-from glasshost.kit.product import ceil_div, has_vector_lines, next_power_of_two, round_up
+from glasshost.kit.product import (
+    VECTOR_BYTES,
+    ceil_div,
+    has_vector_lines,
+    next_power_of_two,
+    round_up,
+)
 from glasshost.kit.scaling import Scaling, dequantize
-from glasshost.kit.simt import Simt, is_small
-from glasshost.kit.source import TYPES, Atom, Dialect, RawTiles, TileShape, Type
+from glasshost.kit.simt import Simt, is_small, size_refusal
+from glasshost.kit.source import MAX_BLOCKS, TYPES, Atom, Dialect, RawTiles, TileShape, Type
 from glasshost.kit.sparse import sparse_candidates
 from glasshost.kit.splitk import SplitK
+from glasshost.kit.stage import Stage
+from glasshost.kit.staged_block import StagedBlock
 from glasshost.kit.tiled import FEW_ROWS, Tiled, has_few_rows
 from glasshost.kit.write_cache import CacheWriter
 
 __all__ = [
     "FEW_ROWS",
+    "MAX_BLOCKS",
     "TYPES",
+    "VECTOR_BYTES",
     "Atom",
     "AttentionCandidate",
     "AttentionTile",
@@ -45,6 +55,8 @@ __all__ = [
     "Scaling",
     "Simt",
     "SplitK",
+    "Stage",
+    "StagedBlock",
     "TileShape",
     "Tiled",
     "Type",
@@ -65,6 +77,7 @@ __all__ = [
     "next_power_of_two",
     "round_up",
     "scratch_matrices",
+    "size_refusal",
     "sparse_candidates",
     "unified_attention",
     "whole_launch",

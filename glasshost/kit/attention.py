@@ -3,13 +3,13 @@
 Tiles and segments are tuning knobs, which attention_tiles.py decides.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from glasshost.kit.attention_launch import MAX_COUNT, most_keys, split_launches, whole_launch
 from glasshost.kit.attention_tiles import Geometry, choose_geometry
-from glasshost.kit.candidate import KitCandidate, count_setting
+from glasshost.kit.candidate import KitCandidate, count_setting, counts_around
 from glasshost.kit.source import Dialect
 from glasshost.plugin import (
     ATTENTION_FEATURES,
@@ -119,11 +119,16 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
             return Recipe(self.name, problem, (), details=details)
         g = self.geometry(problem, target, settings.get("tile"))
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
+        others: dict[str, Sequence[object]] = {"tile": g.rivals}
+        steps: tuple[Launch, ...]
+        scratch: Mapping[str, int]
         if self.path == "2d":
-            return Recipe(self.name, problem, (self.whole(g),), details=details, knobs=knobs)
-        knobs["segments"] = segments = count_setting(settings, "segments") or g.segments
-        steps, scratch = split_launches(self.dialect, g, segments)
-        return Recipe(self.name, problem, steps, scratch, details=details, knobs=knobs)
+            steps, scratch = (self.whole(g),), {}
+        else:
+            knobs["segments"] = segments = count_setting(settings, "segments") or g.segments
+            others["segments"] = counts_around(segments)
+            steps, scratch = split_launches(self.dialect, g, segments)
+        return Recipe(self.name, problem, steps, scratch, details, knobs, alternatives=others)
 
 
 def unified_attention(dialect: Dialect, rule: PathRule) -> list[AttentionCandidate]:

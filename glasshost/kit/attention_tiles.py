@@ -73,6 +73,8 @@ class Geometry:
     # The type of the keys and values in shared memory.
     tiled_dtype: str
     has_async_copies: bool = False
+    # The tiles that it was chosen from.
+    rivals: tuple[AttentionTile, ...] = ()
 
     @property
     def width(self) -> int:
@@ -187,7 +189,7 @@ def choose_geometry(
         *([g for g in x if x[g] <= bearable] for x in (tall, short, lone)),
     )
     if named := [x for x in ranked if wanted in (None, str(x.tile))]:
-        return named[0]
+        return replace(named[0], rivals=tuple(x.tile for x in ranked))
     names = ", ".join(str(x.tile) for x in ranked)
     raise Declined(
         f"has no tile {wanted} for it; it has {names}" if names else "has no tile that fits"

@@ -25,6 +25,8 @@ class KitCandidate(Candidate[P]):
         self.platform = dialect.platform
         self.needs = (*libraries, dialect.compiler)
         self.receipts = files(dialect.package).joinpath("receipts")
+        self.table = files(dialect.package).joinpath("tuning.json")
+        self.is_vendor_code = bool(libraries)
 
     def excludes(self, problem: Problem, target: Target) -> str | None:
         return super().excludes(problem, target) or self.dialect.refusal(problem)
@@ -40,6 +42,11 @@ def count_setting(settings: Mapping[str, str], key: str) -> int | None:
     if not re.fullmatch("[1-9][0-9]{0,3}", text):
         raise Declined(f"takes from 1 to 9999 {key}, not {text}")
     return int(text)
+
+
+def counts_around(count: int) -> list[int]:
+    """Numbers of parts for the tuner to try."""
+    return [max(count // 2, 1), 2 * count]
 
 
 @cache

@@ -24,7 +24,7 @@ class Simt(KitCandidate[GemmProblem]):
             return SPECIALISED
         if problem.op == "gemv":
             return SPECIALISED if fills_device(problem, target) else GENERIC + 1
-        return f"takes sides up to {MAX_SIDE}; this is {problem.m}x{problem.n}x{problem.k}"
+        return size_refusal(problem)
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         if problem.has_no_products:
@@ -38,3 +38,7 @@ class Simt(KitCandidate[GemmProblem]):
 
 def is_small(problem: GemmProblem) -> bool:
     return max(problem.m, problem.n, problem.k) <= MAX_SIDE
+
+
+def size_refusal(problem: GemmProblem) -> str:
+    return f"takes sides up to {MAX_SIDE}; this is {problem.m}x{problem.n}x{problem.k}"

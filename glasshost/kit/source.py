@@ -46,7 +46,7 @@ TYPES = {
     "uint8": Type("Byte"),
     "uint32": Type("unsigned"),
 }
-_MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Dialect(ABC):
         shared_memory: int = 0,
     ) -> Launch:
         """A launch of the kit's kernel `name`. `arguments` are its `Arrays`, then its `Params`."""
-        if blocks > _MAX_BLOCKS:
+        if blocks > MAX_BLOCKS:
             raise Declined(f"would need {blocks} blocks, more than one launch can have")
         config, per_row = {"kThreads": threads, "kResident": 0, **config}, blocks
         if self.blocks_per_row:

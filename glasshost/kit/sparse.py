@@ -65,7 +65,14 @@ class _Sparse(KitCandidate[P]):
     def _recipe(self, problem: P, tiling: Tiling, *steps: Step) -> Recipe:
         details = tiling.details(self.short_name)
         steps = with_expansions(self.dialect, problem, tiling.target, *steps)
-        return Recipe(self.name, problem, steps, details=details, knobs=tiling.knobs)
+        return Recipe(
+            self.name,
+            problem,
+            steps,
+            details=details,
+            knobs=tiling.knobs,
+            alternatives=tiling.alternatives,
+        )
 
 
 class Masked(_Sparse[MaskedProblem]):
@@ -193,6 +200,7 @@ class Gather(_Sparse[GatherProblem]):
             {"sorted": totals.nbytes + 16 * p.count},
             details=tiling.details("sorted"),
             knobs=tiling.knobs,
+            alternatives=tiling.alternatives,
         )
 
 

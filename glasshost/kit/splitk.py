@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glasshost.arrays.dtypes import ITEMSIZE
-from glasshost.kit.candidate import KitCandidate, count_setting
+from glasshost.kit.candidate import KitCandidate, count_setting, counts_around
 from glasshost.kit.product import ceil_div, launch
 from glasshost.kit.tiles import Tile
 from glasshost.kit.tiling import Tiling, depth_refusal
@@ -68,6 +68,7 @@ class SplitK(KitCandidate[GemmProblem]):
             {"sums": p.count * splits * p.m * p.n * ITEMSIZE[p.sum_dtype]},
             details=tiling.details("splitk"),
             knobs={**tiling.knobs, "splits": splits},
+            alternatives={**tiling.alternatives, "splits": counts_around(splits)},
         )
 
     def _sum(self, p: GemmProblem, splits: int) -> Launch:

@@ -70,4 +70,13 @@ class Tiled(KitCandidate[GemmProblem]):
         step = replace(tiling.launch("fused_gemm", config | crowded), starts_early=waits)
         steps = with_expansions(self.dialect, problem, target, *first.steps, step)
         details = tiling.details("fused")
-        return Recipe(self.name, problem, steps, first.scratch, details, tiling.knobs, first.copies)
+        return Recipe(
+            self.name,
+            problem,
+            steps,
+            first.scratch,
+            details,
+            tiling.knobs,
+            first.copies,
+            alternatives=tiling.alternatives,
+        )

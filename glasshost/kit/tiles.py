@@ -8,7 +8,7 @@ from glasshost.kit.encoded import code_bits, encoded_operands, has_vector_codes
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, round_up, run_of
 from glasshost.kit.source import Atom, Dialect, TileShape
 from glasshost.ops.mx_formats import BLOCK
-from glasshost.plugin import Declined, GemmProblem, Target
+from glasshost.plugin import GemmProblem, Target
 
 # What a thread can have in flight: asynchronous copies, or bytes of registers for the others.
 # A narrow copy counts as 8, since its address and its bounds check need registers too.
@@ -70,15 +70,13 @@ class Tile:
         return self.m * self.n * round_up(depth, self.k) / self.speed
 
 
-def choose_tile(
+def usable_tiles(
     p: GemmProblem,
     target: Target,
     dialect: Dialect,
     atom: Atom | None,
     time: Callable[[Tile], float],
-    wanted: str | None,
-) -> Tile:
-    """The tile that should finish first, or the one whose name is `wanted`."""
+) -> list[Tile]:
     every = [
         *_possible_tiles(p, target, dialect, atom),
         *(_raw_tiles(p, target, dialect) if atom else ()),
@@ -87,10 +85,7 @@ def choose_tile(
     # Those whose copies a thread can keep in flight, or else those that come nearest.
     loads = {tile: _copy_load(p, tile) for tile in possible}
     bearable = max(1, min(loads.values(), default=1))
-    tiles = [tile for tile, load in loads.items() if load <= bearable]
-    if named := [tile for tile in tiles if wanted in (None, str(tile))]:
-        return min(named, key=time)
-    raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, tiles)) or 'none'}")
+    return [tile for tile, load in loads.items() if load <= bearable]
 
 
 def _possible_tiles(

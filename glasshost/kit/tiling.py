@@ -1,14 +1,14 @@
 """The host's side of tile_product.h, which every tiled kernel is wired from."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from glasshost.kit.encoded import decoding_spec, encoded_operands, raw_spec
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, launch, run_of
 from glasshost.kit.source import TYPES, Atom, Config, Dialect, Enumerator, Type
-from glasshost.kit.tiles import Tile, choose_tile
-from glasshost.plugin import Argument, GemmProblem, Launch, Matrices, Target
+from glasshost.kit.tiles import Tile, usable_tiles
+from glasshost.plugin import Argument, Declined, GemmProblem, Launch, Matrices, Target
 
 # The kernels count along k in 32 bits, and run a few tiles past the end.
 _MAX_DEPTH = 2**31 - 2**12
@@ -24,6 +24,7 @@ class Tiling:
     target: Target
     product: GemmProblem
     tile: Tile
+    alternatives: Mapping[str, Sequence[object]]
 
     @classmethod
     def choose(
@@ -40,8 +41,12 @@ class Tiling:
             return ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
 
         atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
-        tile = choose_tile(p, target, dialect, atom, time or dense_time, settings.get("tile"))
-        return cls(dialect, target, p, tile)
+        time, wanted = time or dense_time, settings.get("tile")
+        tiles = usable_tiles(p, target, dialect, atom, time)
+        if not (named := [tile for tile in tiles if wanted in (None, str(tile))]):
+            names = ", ".join(map(str, tiles)) or "none"
+            raise Declined(f"has no tile {wanted} for it; it has {names}")
+        return cls(dialect, target, p, min(named, key=time), {"tile": tiles})
 
     @property
     def knobs(self) -> dict[str, object]:

@@ -9,6 +9,7 @@ from glasshost.ops import (
     MX_FEATURES,
     GemmProblem,
     Matrices,
+    Numerics,
     Problem,
 )
 from glasshost.ops.attention_problem import AttentionProblem, WriteCacheProblem
@@ -81,6 +82,7 @@ __all__ = [
     "MaskedProblem",
     "Matrices",
     "MxProblem",
+    "Numerics",
     "Place",
     "Plugin",
     "Pool",

@@ -35,10 +35,14 @@ class Candidate(ABC, Generic[P]):
     features: frozenset[str]
     # Libraries to ask `Device.lacks` about.
     needs: tuple[str, ...] = ()
-    # Selector settings, such as "tier=warp", that the conformance suite should force as well.
+    # Selector settings, such as "tier=warp", for the conformance suite and the tuner to force.
     variants: tuple[str, ...] = ()
     # The folder of receipts that its plugin ships, if any.
     receipts: Traversable | None = None
+    # The tuning table that its plugin ships, if any. The file need not exist yet.
+    table: Traversable | None = None
+    # A vendor's code must win a measurement by a wider margin.
+    is_vendor_code = False
     # If it is off by default: the environment variable that turns it on when set to 1.
     enabled_by: str | None = None
 
@@ -76,6 +80,10 @@ class Candidate(ABC, Generic[P]):
         self, problem: P, target: Target, settings: Mapping[str, str]
     ) -> int | str | None:
         """The same when a selector with settings names it, or None if they make no difference."""
+        return None
+
+    def remark(self, problem: P, target: Target) -> str | None:
+        """For `explain`: why it gave that priority, where a reader would wonder."""
         return None
 
     @abstractmethod

@@ -47,6 +47,8 @@ class Device(Memory, Streams, Kernels, Timing, Protocol):
     # Whether candidates may skip the known-answer test of their first use.
     trusted: bool = False
     mocked: bool = False
+    # Reading this much leaves nothing older in its caches.
+    cache_bytes: int = 256 << 20
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
 """A recipe says, as pure data, how a candidate computes one problem."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -69,3 +69,5 @@ class Recipe:
     copies: tuple[str, ...] = ()
     # The same candidate's next try, should a step decline.
     fallback: "Recipe | None" = None
+    # Values that the tuner should try, by knob.
+    alternatives: Mapping[str, Sequence[object]] = field(default_factory=dict)

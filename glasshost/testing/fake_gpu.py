@@ -27,6 +27,8 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_DEVICE = 1, 2, 100, 101
 INVALID_CONTEXT, NO_BINARY_FOR_GPU, INVALID_HANDLE, NOT_FOUND = 201, 209, 400, 500
 ILLEGAL_ADDRESS, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, CAPTURE_ISOLATION = 700, 801, 900, 905
 _HOST_TO_DEVICE, _RELAXED_CAPTURE = 1, 2
+# An emulator has no cache to empty, and would take seconds over a real one's size.
+MOCK_CACHE_BYTES = 4096
 
 
 class Event(NamedTuple):
@@ -99,7 +101,7 @@ class FakeGpu(FakeLibrary):
         self.cards.append(card)
         try:
             device = fleet.opened[ordinal] = open_device(ordinal, card)
-            device.mocked = True
+            device.mocked, device.cache_bytes = True, MOCK_CACHE_BYTES
             forget_decisions()
             yield device
         finally:

@@ -158,7 +158,9 @@ class Trial:
             self._require_expressible(op)
             raise
         if self._candidate is None:
-            self._winners[-1] = explain(op, device=device).candidate
+            chosen = explain(op, device=device)
+            # A table's row may have settings, which the candidate's bare name would not repeat.
+            self._winners[-1] = chosen.candidate if chosen.source == "priority" else None
         results, arrays = op.split(result), op.arrays()
         for name, x in results.items():
             if type(x) is not type(arrays[op.operands[0]]) or x is not arrays.get(name, x):

@@ -84,6 +84,7 @@ class MlxMatmul(KitCandidate[MlxProblem]):
 
     def __init__(self) -> None:
         super().__init__(METAL_DIALECT)
+        self.is_vendor_code = True
 
     def priority(self, problem: MlxProblem, target: Target) -> int | str:
         if isinstance(problem, ScalingProblem) or "mx" in problem.features:

@@ -1,17 +1,16 @@
 """NVRTC. It needs no driver and no GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from glass_nvidia import mathdx
 from glass_nvidia.architectures import capability
 from glasshost.plugin import Kernel, RuntimeCompiler
 
 INSTALL_HINT = "install glass-nvidia with its extra [cu13], or [cu12] for a CUDA 12 driver"
-
-# The kit spells out each fused multiply-add, so that no two kernels contract differently.
-_FLAGS = ("--std=c++17", "--fmad=false")
 
 
 class _Nvrtc(RuntimeCompiler):
@@ -24,6 +23,11 @@ class _Nvrtc(RuntimeCompiler):
 
     def destroy(self, program: Any) -> None:
         nvrtc.nvrtcDestroyProgram(program)
+
+    def _build(self, kernel: Kernel, flags: Sequence[str]) -> bytes:
+        if isinstance(kernel, mathdx.MathdxKernel):
+            mathdx.announce_compiling()
+        return super()._build(kernel, flags)
 
 
 COMPILER = _Nvrtc(
@@ -50,7 +54,11 @@ def unusable(arch: str, driver_version: int) -> str | None:
 
 def compile_kernel(kernel: Kernel, arch: str, *more_flags: str) -> bytes:
     """The kernel's cubin, from the cache if it is there."""
-    flags = [f"--gpu-architecture={arch}", *_FLAGS, *more_flags]
+    flags = [f"--gpu-architecture={arch}", "--std=c++17"]
+    # The kit spells out each fused multiply-add, so that no two kernels contract differently.
+    # cuBLASDx leaves its own to the compiler.
+    is_mathdx = isinstance(kernel, mathdx.MathdxKernel)
+    flags += [*(mathdx.compiler_options() if is_mathdx else ["--fmad=false"]), *more_flags]
     if COMPILER.version() >= (12, 9):
         flags.append("--no-cache")  # Its own cache would only repeat ours, and starts the driver.
     return COMPILER.build(kernel, flags)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from glass_nvidia import compiler, cublaslt_call
+from glass_nvidia import compiler, cublaslt_call, mathdx
 from glass_nvidia.architectures import OLDEST, capability
 from glass_nvidia.driver import API, call, cuda, explain
 from glasshost.plugin import (
@@ -49,6 +49,7 @@ class CudaDevice(GpuDevice):
         probes = {
             "NVRTC": lambda: compiler.unusable(self.arch, version),
             "cuBLASLt": cublaslt_call.unusable,
+            mathdx.LIBRARY: mathdx.unusable,
         }
         super().__init__(API, call, probes)
         self.place = Place("cuda", ordinal)
@@ -84,6 +85,8 @@ class CudaDevice(GpuDevice):
         return int(call(cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode(mode)))
 
     def version(self, library: str) -> str:
+        if library == mathdx.LIBRARY:
+            return mathdx.version()
         return compiler.COMPILER.identity if library == "NVRTC" else cublaslt_call.version()
 
     def compile(self, kernel: Kernel) -> bytes:
@@ -167,7 +170,9 @@ class _Request(ArgumentBuffer):
         super().__init__(arguments, end_tag=0)
         self.config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, launch.block_rows, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        kernel = launch.kernel
+        width = kernel.team if isinstance(kernel, mathdx.MathdxKernel) else launch.threads
+        config.blockDimX, config.blockDimY, config.blockDimZ = width, launch.threads // width, 1
         config.sharedMemBytes = launch.shared_memory
         if starts_early:
             early, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID

@@ -4,8 +4,10 @@ from typing import Any
 
 from glass_nvidia.architectures import CUDA, typical_target
 from glass_nvidia.attention import select_path
+from glass_nvidia.cublasdx import CublasDx
 from glass_nvidia.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.cublaslt_mx import CublasLtMx
+from glass_nvidia.device_launch import DeviceLaunch
 from glass_nvidia.discovery import find_devices
 from glasshost.kit import (
     CacheWriter,
@@ -20,6 +22,7 @@ from glasshost.plugin import Candidate, VendorPlugin
 
 _CANDIDATES: list[Candidate[Any]] = [
     Simt(CUDA),
+    CublasDx(),
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
     CublasLtMx(),
@@ -28,6 +31,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     *sparse_candidates(CUDA),
     *unified_attention(CUDA, select_path),
     CacheWriter(CUDA),
+    DeviceLaunch(),
 ]
 
 plugin = VendorPlugin("cuda", find_devices, typical_target, _CANDIDATES, interface_version=1)

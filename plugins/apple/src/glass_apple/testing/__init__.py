@@ -14,6 +14,7 @@ from glass_apple.testing.deferred import native_library
 from glass_apple.testing.fake_metal import FakeMetal
 from glasshost.dispatch import forget_decisions
 from glasshost.errors import DeviceError, OpError
+from glasshost.testing.fake_gpu import MOCK_CACHE_BYTES
 
 __all__ = ["MockDevice", "mock_device"]
 
@@ -24,6 +25,7 @@ class MockDevice(MetalDevice):
     """The real device class over real MLX. `metal` is the fake's side of it."""
 
     mocked = True
+    cache_bytes = MOCK_CACHE_BYTES
     metal: FakeMetal
 
 

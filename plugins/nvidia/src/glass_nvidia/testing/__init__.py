@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from cuda.bindings import nvrtc
 
-from glass_nvidia import discovery
+from glass_nvidia import discovery, mathdx
 from glass_nvidia.architectures import capability, typical_target
 from glass_nvidia.compiler import COMPILER, INSTALL_HINT, compile_kernel
 from glass_nvidia.device import CudaDevice
@@ -39,6 +39,8 @@ class MockDevice(CudaDevice):
     def lacks(self, library: str) -> str | None:
         if library == "cuBLASLt" and self.cublaslt is None:
             return "the real cuBLASLt was loaded before the mock, and cannot run on it"
+        if library == mathdx.LIBRARY:
+            return super().lacks(library) or "the emulator cannot run cuBLASDx"
         return super().lacks(library)
 
     def compile(self, kernel: Kernel) -> bytes:

@@ -1,0 +1,77 @@
+"""Finding the rows of the tuning tables that speak of a problem."""
+
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from glasshost.dispatch.plugins import registry
+from glasshost.dispatch.settings import local_table
+from glasshost.plugin import Device, Target
+from glasshost.tables import Row, Subject, Table, TableError, default_path, read_table
+
+LOCAL, SHIPPED = "local table", "shipped table"
+
+
+class Found(NamedTuple):
+    row: Row
+    # The file and the row's number, in words.
+    place: str
+    # Whether it measured this very form and these sides, whatever the batch.
+    is_exact: bool
+
+
+def tables_for(target: Target) -> list[tuple[str, Path]]:
+    """Each with what kind it is. The one that has the last word is last."""
+    shipped = [(SHIPPED, path) for path in shipped_tables(target)]
+    return [*shipped, (LOCAL, path)] if (path := local_table()) else shipped
+
+
+def shipped_tables(target: Target) -> list[Path]:
+    here = (x for x in registry().candidates.values() if x.platform == target.platform)
+    return [Path(str(table)) for table in dict.fromkeys(x.table for x in here) if table]
+
+
+def rows_for(
+    path: Path, subject: Subject, target: Target, device: Device | None, skipped: dict[str, str]
+) -> Iterator[Found]:
+    """The nearest first. What cannot be used gets a line in `skipped`."""
+    table = _table(path)
+    if isinstance(table, str):
+        skipped[str(path)] = table
+        return
+    skipped |= {f"{path}, row {number}": fault for number, fault in table.faults.items()}
+    covering = [
+        (distance, number, row)
+        for number, row in table.rows.get((target.arch, subject.op, subject.dtype), ())
+        if (distance := row.distance(subject))
+    ]
+    for distance, number, row in sorted(covering, key=lambda x: x[:2]):
+        place = f"{path}, row {number}"
+        if row.cores != target.cores:
+            skipped[place] = f"is for {row.cores} cores, and this device has {target.cores}"
+        elif row.mocked and device and not device.mocked:
+            skipped[place] = "was measured on a mock"
+        else:
+            yield Found(row, place, distance[:2] == (False, 0))
+
+
+def _table(path: Path) -> Table | str:
+    """Or why the file is not used. It is read again once it has changed."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return "does not exist" if path == local_table() != default_path() else Table()
+    except OSError:
+        return _read(path, ())
+    return _read(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(maxsize=16)
+def _read(path: Path, version: tuple[int, ...]) -> Table | str:
+    try:
+        return read_table(path)
+    except TableError as error:
+        warnings.warn(f"a tuning table is not used: {error}", RuntimeWarning, stacklevel=2)
+        return str(error).removeprefix(str(path)).lstrip(",: ")

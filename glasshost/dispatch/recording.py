@@ -1,0 +1,63 @@
+"""With `GLASSHOST_RECORD` set, each new problem is appended to that file, for `glasshost tune`."""
+
+import inspect
+import json
+import os
+import warnings
+from dataclasses import asdict
+
+import numpy as np
+
+from glasshost.arrays import Layout
+from glasshost.arrays.dtypes import dtype_name
+from glasshost.dispatch.operands import Operands
+from glasshost.dispatch.plugins import Memo
+from glasshost.dispatch.settings import is_on_trial
+from glasshost.ops import Clamp, Op
+from glasshost.tables import subject_of
+
+FORMAT = 1
+
+_RECORDED = Memo()
+
+
+def record(operands: Operands) -> None:
+    """Layouts and options only: no operand's values are written."""
+    path, problem = os.environ.get("GLASSHOST_RECORD"), operands.problem
+    if not path or is_on_trial() or problem.is_empty or problem.numerics.batch_invariant:
+        return
+    if (key := (path, subject_of(problem).bucket)) in _RECORDED:
+        return
+    _RECORDED.remember(key, True)
+    entry = {"format": FORMAT, "precision": problem.numerics.precision}
+    line = json.dumps(entry | _described(operands.op.replacing(operands.layouts)))
+    try:
+        # One write in append mode, so that the lines of several processes do not mix.
+        with open(os.path.expanduser(path), "ab", buffering=0) as file:
+            file.write(f"{line}\n".encode())
+    except OSError as error:
+        message = f"GLASSHOST_RECORD: cannot write to {path} ({error.strerror})"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _described(op: Op) -> dict[str, object]:
+    given = {name: getattr(op, name) for name in inspect.signature(type(op)).parameters}
+    if given.get("out_dtype") is not None:
+        given["out_dtype"] = dtype_name(given["out_dtype"], "out_dtype")
+    arguments = {name: _value(x) for name, x in given.items() if x is not None}
+    return {"op": type(op).__name__, "arguments": arguments}
+
+
+def _value(x: object) -> object:
+    match x:
+        case Op():
+            return _described(x)
+        case Layout() | Clamp():
+            return asdict(x)
+        case tuple() | list():
+            return [_value(each) for each in x]
+        case np.generic():
+            return x.item()
+        case None | str() | int():
+            return x
+    return float(x)  # type: ignore[arg-type]

@@ -1,0 +1,131 @@
+"""One row of a tuning table."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any
+
+from glasshost.tables.subject import Sizes, Subject
+
+# As the value of "form" in `covers`.
+ANY_FORM = "any"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    arch: str
+    cores: int
+    # What was measured.
+    op: str
+    dtype: str
+    form: str
+    sizes: Sizes
+    # What else it stands for: [lowest, highest or None] for some sizes, and perhaps any form.
+    covers: Mapping[str, Any] = field(default_factory=dict)
+    # A selector.
+    winner: str
+    # By selector: its time, or why it failed.
+    microseconds: Mapping[str, float] = field(default_factory=dict)
+    rejected: Mapping[str, str] = field(default_factory=dict)
+    model: str = ""
+    mocked: bool = False
+
+    @classmethod
+    def parse(cls, given: object) -> "Row":
+        """Raises `ValueError`, which says what is wrong."""
+        if not isinstance(given, dict):
+            raise ValueError("is not an object")
+        for key, value in given.items():
+            if key not in _KEYS:
+                raise ValueError(f"has the unknown key {key!r}")
+            if not _KEYS[key][1](value):
+                raise ValueError(f"its {key} is not {_KEYS[key][0]}")
+        if missing := [key for key in _REQUIRED if key not in given]:
+            raise ValueError(f"lacks {', '.join(missing)}")
+        if strays := given.get("covers", {}).keys() - given["sizes"].keys() - {"form"}:
+            raise ValueError(f"covers {', '.join(sorted(strays))}, which is not among its sizes")
+        return replace(cls(**given), form=" ".join(sorted(given["form"].split())))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value or key in _REQUIRED}
+
+    def __str__(self) -> str:
+        if not self.microseconds:
+            return f"names {self.winner}"
+        best: dict[str, float] = {}
+        for selector, time in sorted(self.microseconds.items(), key=lambda item: item[1]):
+            best.setdefault(selector.partition(":")[0], time)
+        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return f"measured {sizes}: {', '.join(f'{name} {x:g} us' for name, x in best.items())}"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """A new row takes the place of one that has the same."""
+        machine = self.arch, self.cores, self.mocked
+        return *machine, self.op, self.dtype, self.form, *sorted(self.sizes.items())
+
+    def decides_for(self, candidate: str) -> bool:
+        """Those that it measured. With no measurements it is somebody's order, and binds all."""
+        selectors = (self.winner, *self.microseconds, *self.rejected)
+        names = {x.partition(":")[0].strip().lower() for x in selectors}
+        return not self.microseconds or candidate.lower() in names
+
+    def distance(self, subject: Subject) -> tuple[bool, float, float] | None:
+        """How far what it measured is from the subject, or None if it does not cover that."""
+        is_other_form = self.form != subject.form
+        if is_other_form and self.covers.get("form") != ANY_FORM:
+            return None
+        sizes = subject.sizes
+        if sizes.keys() != self.sizes.keys():
+            return None
+        for name, size in sizes.items():
+            low, high = self.covers.get(name, (self.sizes[name],) * 2)
+            if size < low or (high is not None and size > high):
+                return None
+
+        def apart(some: Sizes) -> float:
+            return sum(
+                abs(math.log(x + 1) - math.log(self.sizes[name] + 1)) for name, x in some.items()
+            )
+
+        return is_other_form, apart(subject.fixed), apart(subject.growing)
+
+
+def _is_text(x: object) -> bool:
+    return isinstance(x, str)
+
+
+def _is_count(x: object) -> bool:
+    return type(x) is int and x >= 0
+
+
+def _is_time(x: Any) -> bool:
+    return type(x) in (int, float) and 0 <= x < math.inf
+
+
+def _is_range(x: object) -> bool:
+    if not isinstance(x, list) or len(x) != 2 or not _is_count(x[0]):
+        return False
+    return x[1] is None or (_is_count(x[1]) and x[0] <= x[1])
+
+
+def _is_cover(x: object) -> bool:
+    return isinstance(x, dict) and all(
+        value == ANY_FORM if key == "form" else _is_range(value) for key, value in x.items()
+    )
+
+
+def _all(is_valid: Callable[[Any], bool]) -> Callable[[object], bool]:
+    return lambda x: isinstance(x, dict) and all(map(is_valid, x.values()))
+
+
+_KEYS: dict[str, tuple[str, Callable[[object], bool]]] = {
+    **dict.fromkeys(("arch", "op", "dtype", "form", "winner", "model"), ("text", _is_text)),
+    "cores": ("a whole number", _is_count),
+    "sizes": ("an object of whole numbers", _all(_is_count)),
+    "covers": ('an object of [lowest, highest or null], and perhaps "form": "any"', _is_cover),
+    "microseconds": ("an object of times", _all(_is_time)),
+    "rejected": ("an object of reasons", _all(_is_text)),
+    "mocked": ("true or false", lambda x: isinstance(x, bool)),
+}
+_REQUIRED = [x.name for x in fields(Row) if x.default is x.default_factory is MISSING]

@@ -1,0 +1,77 @@
+"""Every way to compute a problem, and which of them wins."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from glasshost.dispatch import registry
+from glasshost.dispatch.resolve import resolve
+from glasshost.dispatch.selector import Selector
+from glasshost.ops import Problem
+from glasshost.plugin import Device, Recipe
+
+# How much faster it must be than a simpler one: a vendor's code than ours, and any other.
+_VENDOR_MARGIN, _MARGIN = 0.05, 0.02
+# Device events tell no finer difference.
+_RESOLUTION_SECONDS = 0.3e-6
+
+
+class Contestant(NamedTuple):
+    selector: str
+    recipe: Recipe
+
+    @property
+    def is_vendor_code(self) -> bool:
+        return registry().candidates[self.recipe.candidate].is_vendor_code
+
+
+class Timing(NamedTuple):
+    seconds: float
+    # The median's uncertainty, as a share of it.
+    noise: float
+
+
+def contestants(problem: Problem, device: Device, names: Collection[str]) -> list[Contestant]:
+    """The simplest first: our code before a vendor's, defaults before settings, then priority."""
+    found: dict[object, Contestant] = {}
+
+    def enter(name: str, *settings: str) -> Recipe | None:
+        selector = f"{name}:{','.join(filter(None, settings))}".rstrip(":")
+        if recipe := resolve(problem, device.target, device, Selector.parse(selector)).recipe:
+            found.setdefault(configuration(recipe), Contestant(selector, recipe))
+        return recipe
+
+    for name in _by_priority(problem, device, names):
+        defaults = {x: enter(name, x) for x in ("", *registry().candidates[name].variants)}
+        for variant, recipe in defaults.items():
+            for knob, values in recipe.alternatives.items() if recipe else ():
+                for value in values:
+                    enter(name, variant, f"{knob}={value}")
+    return sorted(found.values(), key=lambda x: (x.is_vendor_code, ":" in x.selector))
+
+
+def configuration(recipe: Recipe) -> object:
+    """Equal for recipes of one problem that do the same."""
+    return recipe.candidate, str(dict(recipe.details)), str(dict(recipe.knobs))
+
+
+def winner_among(entered: Sequence[Contestant], timings: Mapping[str, Timing]) -> Contestant | None:
+    """The simplest that no other beats by its margin."""
+    timed = [x for x in entered if x.selector in timings]
+
+    def beats(challenger: Contestant, holder: Contestant) -> bool:
+        ours, theirs = timings[challenger.selector], timings[holder.selector]
+        least = _VENDOR_MARGIN if challenger.is_vendor_code > holder.is_vendor_code else _MARGIN
+        margin = ours.seconds * max(least, ours.noise + theirs.noise)
+        return theirs.seconds - ours.seconds > max(margin, _RESOLUTION_SECONDS)
+
+    return next((x for x in timed if not any(beats(other, x) for other in timed)), None)
+
+
+def _by_priority(problem: Problem, device: Device, names: Collection[str]) -> list[str]:
+    """Those that refuse come last, since a setting may change their minds."""
+    plugins, verdicts = registry(), {}
+    for answer in plugins.ask_each("supports", {}, problem=problem, target=device.target):
+        verdicts.update(answer)
+    able = (x for x in names if not plugins.candidates[x].excludes(problem, device.target))
+    ranks = {name: verdicts.get(name) for name in able}
+    return sorted(ranks, key=lambda x: (0, ranks[x], x) if type(ranks[x]) is int else (1, 0, x))

@@ -1,0 +1,134 @@
+"""From jobs to rows."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from glasshost.arrays import DEFAULT_STREAM
+from glasshost.dispatch import find_device, forget_decisions, options, registry
+from glasshost.dispatch.operands import Operands
+from glasshost.dispatch.resolve import Decision, resolve, with_reasons
+from glasshost.dispatch.selector import Selector
+from glasshost.dispatch.settings import current_numerics
+from glasshost.errors import DeviceError, OpError, UnsupportedError
+from glasshost.ops import Op
+from glasshost.plugin import Device
+from glasshost.tables import Row, add_row
+from glasshost.tuning.contestants import Contestant, configuration, contestants, winner_among
+from glasshost.tuning.destination import local_destination, require_receipts, shipped_destination
+from glasshost.tuning.jobs import Job, small_squares
+from glasshost.tuning.outcome import Outcome, Report
+from glasshost.tuning.referee import Referee, in_brief
+
+# Few jobs have a slow compile, so it takes several to keep a thread busy.
+_JOBS_PER_THREAD = 3
+
+
+class Tuner:
+    """Making one checks all that it is given, and writes nothing."""
+
+    def __init__(
+        self, inspected: Sequence[Operands], device: Device, table: object, in_tree: bool = False
+    ) -> None:
+        if current_numerics().batch_invariant:
+            raise OpError("tune: batch_invariant uses no tuning table, so turn it off to tune")
+        self._device, self._in_tree, self._referee = device, in_tree, Referee(device)
+        self._path = shipped_destination(device) if in_tree else local_destination(table)
+        # A shipped row must not name a candidate of some other plugin.
+        self._names = [
+            name
+            for name, candidate in registry().candidates.items()
+            if not in_tree or Path(str(candidate.table)) == self._path
+        ]
+        jobs = [Job.of(x, device) for x in inspected]
+        for job in jobs:
+            self._require_runnable(job)
+        self.jobs = list({repr(x.subject): x for x in jobs or small_squares(device)}.values())
+        if in_tree:
+            entered = (x for job in self.jobs for x in self._contestants(job))
+            require_receipts((x.recipe.candidate for x in entered), device.arch)
+        self.report = Report(f"{device.name} ({device.model})", str(self._path))
+
+    @classmethod
+    def of_ops(cls, ops: Sequence[Op], device: str | Device | None, table: object) -> "Tuner":
+        inspected = [Operands(op, allow_specs=True) for op in ops]
+        homes = {x.device(device) for x in inspected if x.views}
+        if len(homes) > 1:
+            names = ", ".join(sorted(x.name for x in homes))
+            raise OpError(f"tune: the ops are on {names}; expected one device")
+        found = homes.pop() if homes else find_device("auto" if device is None else device)
+        return cls(inspected, found, table)
+
+    def run(self, advance: Callable[[], object] = lambda: None) -> None:
+        """Each row is written as soon as it is known, so an interruption loses no more than one."""
+        step = self._referee.threads * _JOBS_PER_THREAD
+        for first in range(0, len(self.jobs), step):
+            entries = [(job, self._contestants(job)) for job in self.jobs[first : first + step]]
+            # Read first, or the rows for these jobs' neighbours would pass for what was there.
+            incumbents = [self._incumbent(*entry) for entry in entries]
+            self._referee.compile(x for _, entered in entries for x in entered)
+            for (job, entered), before in zip(entries, incumbents, strict=True):
+                self.report.outcomes.append(self._tune(job, entered, before))
+                advance()
+
+    def _tune(self, job: Job, entered: list[Contestant], before: str | None) -> Outcome:
+        outcome = Outcome(str(job.problem), before)
+        try:
+            timings, outcome.rejected = self._referee.judge(job, entered)
+        except (DeviceError, MemoryError, OpError) as error:
+            timings, outcome.error = {}, in_brief(error)
+        self._require_alive(job)
+        outcome.microseconds = {x: float(f"{y.seconds * 1e6:.4g}") for x, y in timings.items()}
+        if winner := winner_among(entered, timings):
+            outcome.winner = winner.selector
+            add_row(self._path, self._row(job, outcome, is_simplest=winner is entered[0]))
+            forget_decisions()
+        elif not outcome.error:
+            outcome.error = "no candidate got it right"
+        return outcome
+
+    def _row(self, job: Job, outcome: Outcome, is_simplest: bool) -> Row:
+        subject, device = job.subject, self._device
+        return Row(
+            arch=device.arch,
+            cores=device.target.cores,
+            op=subject.op,
+            dtype=subject.dtype,
+            form=subject.form,
+            sizes=subject.sizes,
+            covers={**job.covers, **(job.neighbours if is_simplest else {})},
+            winner=str(outcome.winner),
+            microseconds=outcome.microseconds,
+            rejected=outcome.rejected,
+            model=device.model,
+            mocked=device.mocked,
+        )
+
+    def _contestants(self, job: Job) -> list[Contestant]:
+        return contestants(job.problem, self._device, self._names)
+
+    def _decision(self, job: Job) -> Decision:
+        with options(tuning=False if self._in_tree else self._path):
+            return resolve(job.problem, self._device.target, self._device, Selector())
+
+    def _incumbent(self, job: Job, entered: list[Contestant]) -> str | None:
+        if (recipe := self._decision(job).recipe) is None:
+            return None
+        same = (x.selector for x in entered if configuration(x.recipe) == configuration(recipe))
+        return next(same, recipe.candidate)
+
+    def _require_runnable(self, job: Job) -> None:
+        if job.problem.is_empty:
+            raise OpError(f"tune: {job.problem} has no result, so there is nothing to time")
+        if not self._contestants(job):
+            summary = f"no candidate takes {job.problem} on {self._device.name}:"
+            raise UnsupportedError(with_reasons(summary, self._decision(job).refused))
+
+    def _require_alive(self, job: Job) -> None:
+        """After a wild access a GPU fails every call, and right candidates would look wrong."""
+        try:
+            self._device.synchronize(DEFAULT_STREAM)
+        except DeviceError as error:
+            raise DeviceError(
+                f"{self._device.name} stopped working during {job.problem} ({error}). "
+                f"The rows so far are in {self._path}."
+            ) from None

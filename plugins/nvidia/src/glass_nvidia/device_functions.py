@@ -1,0 +1,104 @@
+"""`device_function`: a product to call from inside one's own CUDA kernel."""
+
+from dataclasses import dataclass
+
+import glasshost as gh
+from glass_nvidia import mathdx
+from glass_nvidia.device_source import SCOPES, DeviceSource, refusal
+from glass_nvidia.layers import Choice, choose_body, choose_library, specs_of
+from glasshost.kit import is_small, size_refusal
+from glasshost.plugin import GemmProblem, Numerics
+
+_MAX_RESULTS = 2**30
+
+
+@dataclass(frozen=True)
+class DeviceFunction:
+    """`source` defines `name(alpha, a, b, beta, c, out, scratch)`."""
+
+    name: str
+    source: str
+    scope: str
+    body: str
+    # That make the call together. Our own bodies at block scope take any number.
+    threads: int
+    # Of shared memory, aligned to 16 bytes. With none, `scratch` may be left out.
+    scratch_bytes: int
+    # For NVRTC.
+    options: tuple[str, ...]
+    explanation: str
+
+
+def device_function(
+    op: gh.Gemm | gh.Gemv,
+    *,
+    scope: str = "block",
+    body: str | None = None,
+    pointers: bool = False,
+    arch: str | None = None,
+) -> DeviceFunction:
+    """CUDA source that computes `out = alpha * a @ b + beta * c`, for an op made of specs.
+
+    The specs fix the sizes, strides and batch; alpha and beta are arguments of the call. All the
+    threads of `scope` make that call together. `body` forces who in a block does the work:
+    "block", "warp", "thread", or "nvidia" for cuBLASDx. With `pointers`, each operand is an array
+    of pointers, one for each product. Without `arch`, the choice is for the first card here.
+    """
+    if not isinstance(op, gh.Gemm | gh.Gemv):
+        raise gh.OpError(f"op: expected a Gemm or a Gemv; got {type(op).__name__}")
+    if scope == "nvidia" and body is None:  # As `suggested_backend` puts it.
+        scope, body = "block", "nvidia"
+    scope = _one_of("scope", scope, SCOPES)
+    # Beta comes with the call, so c's strides count whatever the op's beta is.
+    problem = op.replacing({"beta": 1.0}).problem(specs_of(op), Numerics())
+    if reason := refusal(problem):
+        raise gh.UnsupportedError(f"no device function for {problem}: it {reason}")
+    if problem.result.size > _MAX_RESULTS:
+        raise gh.UnsupportedError(f"no device function for {problem}: it counts in 32 bits")
+
+    if body is not None:
+        bodies = (*SCOPES, "nvidia") if scope == "block" else (scope,)
+        choices = {"body": Choice(_one_of("body", body, bodies), "forced")}
+    elif scope == "block":
+        choices = _automatic_choices(op, problem, arch)
+    else:
+        choices = {"body": Choice(scope, "only a block has a choice")}
+    body = choices["body"].value
+    if body == "nvidia" and not is_small(problem):
+        raise gh.UnsupportedError(f"body: cuBLASDx {size_refusal(problem)}")
+
+    function = DeviceSource(problem, scope, body, bool(pointers))
+    lines = (f"  {layer:9}{x.value}: {x.reason}" for layer, x in choices.items())
+    return DeviceFunction(
+        name=function.name,
+        source=function.text,
+        scope=scope,
+        body=body,
+        threads=function.threads,
+        scratch_bytes=function.scratch_bytes,
+        options=("--std=c++17", *(mathdx.compiler_options() if body == "nvidia" else ())),
+        explanation="\n".join([f"{problem} at {scope} scope", *lines]),
+    )
+
+
+def _automatic_choices(
+    op: gh.Gemm | gh.Gemv, problem: GemmProblem, arch: str | None
+) -> dict[str, Choice]:
+    library = choose_library(op, arch)
+    # `arch` stands for a machine that has the headers, but the source is compiled on this one.
+    if library.value == "nvidia" and (missing := mathdx.unusable()):
+        library = Choice("simt", missing)
+    if library.value == "nvidia":
+        body = Choice("nvidia", "cuBLASDx uses the whole block")
+    elif problem.batch:
+        body = Choice("block", "bodies are measured on single products")
+    else:
+        body = choose_body(op, arch)
+    return {"library": library, "body": body}
+
+
+def _one_of(role: str, given: object, words: tuple[str, ...]) -> str:
+    """Our own word, so that no text of a user's reaches the source."""
+    if not isinstance(given, str) or given not in words:
+        raise gh.OpError(f"{role}: expected {' or '.join(map(repr, words))}; got {given!r}")
+    return words[words.index(given)]

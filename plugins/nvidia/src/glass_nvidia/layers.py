@@ -1,0 +1,92 @@
+"""The three choices behind a small product, for those who launch kernels of their own.
+
+Each depends only on the op, the architecture, the options and the tuning tables.
+"""
+
+from typing import NamedTuple
+
+import glasshost as gh
+from glasshost.plugin import Layout
+
+_SIMT, _CUBLASDX, _BODIES = "nvidia.simt", "nvidia.cublasdx", "nvidia.device_function"
+# Enough to fill any card.
+_MANY = 1 << 20
+# Another body must be this much faster than the block's.
+_BODY_MARGIN = 1.05
+
+
+class Choice(NamedTuple):
+    value: str
+    reason: str
+
+
+def suggested_backend(
+    op: gh.Gemm | gh.Gemv, *, arch: str | None = None, candidate: str | None = None
+) -> str:
+    """What should get one of the op's products: "thread", "warp", "block", or "nvidia".
+
+    The last is a block that runs the vendor's code. `explain`, which takes the same arguments,
+    gives the reasons.
+    """
+    chosen = _explain(op, arch, candidate)
+    if chosen.candidate == _SIMT and chosen.source == "priority":
+        # A launch of a few products is cut up by rows, which says nothing about many.
+        chosen = _explain(_many(op), arch, _SIMT)
+    is_vendor = any(x.is_vendor_code for x in gh.candidates() if x.name == chosen.candidate)
+    return "nvidia" if is_vendor else str(chosen.details.get("tier", "block"))
+
+
+def choose_library(op: gh.Gemm | gh.Gemv, arch: str | None) -> Choice:
+    """The vendor's code where `run` would use cuBLASDx, and SIMT elsewhere."""
+    chosen = _explain(op, arch, None)
+    refusal = chosen.refused.get(_CUBLASDX)
+    reason = f"{_CUBLASDX}: {refusal}" if refusal else "; ".join(chosen.remarks)
+    return Choice("nvidia" if chosen.candidate == _CUBLASDX else "simt", reason)
+
+
+def choose_body(op: gh.Gemm | gh.Gemv, arch: str | None) -> Choice:
+    """Who in a block does the work, for an op that has no batch."""
+    measured = _explain(_many(op), arch, None).measured
+    selectors = {
+        "block": _BODIES,
+        "thread": f"{_BODIES}:body=thread",
+        "warp": f"{_BODIES}:body=warp",
+    }
+    times = {body: measured[x] for body, x in selectors.items() if x in measured}
+    if "block" not in times:
+        return Choice("block", "no table has measured the bodies")
+    fastest = min(times, key=times.__getitem__)
+    figures = ", ".join(f"{body} {microseconds} us" for body, microseconds in times.items())
+    moves = times[fastest] * _BODY_MARGIN < times["block"]
+    return Choice(fastest if moves else "block", f"a table measured {figures}")
+
+
+def _explain(op: gh.Gemm | gh.Gemv, arch: str | None, candidate: str | None) -> gh.Explanation:
+    if not isinstance(op, gh.Gemm | gh.Gemv):
+        raise gh.OpError(f"op: expected a Gemm or a Gemv; got {type(op).__name__}")
+    chosen = gh.explain(op, arch=arch, device=None if arch else "cuda", candidate=candidate)
+    if chosen.candidate is None:
+        raise gh.UnsupportedError(f"{chosen}\nWith no NVIDIA card, give an `arch` such as 'sm_90'.")
+    if not str(chosen.arch).startswith("sm_"):
+        raise gh.OpError(f"arch: expected an NVIDIA architecture such as 'sm_90'; got {arch!r}")
+    return chosen
+
+
+def _many(op: gh.Gemm | gh.Gemv) -> gh.Gemm | gh.Gemv:
+    """A large batch of products like the op's first."""
+
+    def batched(name: str, x: Layout) -> Layout:
+        rank = 1 if isinstance(op, gh.Gemv) and name != "a" else 2
+        one = Layout(x.shape[-rank:], x.strides[-rank:], x.dtype)
+        low, high = one.span
+        return Layout((_MANY, *one.shape), ((high - low) // x.itemsize, *one.strides), x.dtype)
+
+    specs = specs_of(op)
+    return op.replacing({name: batched(name, x) for name, x in specs.items() if name != "bias"})
+
+
+def specs_of(op: gh.Gemm | gh.Gemv) -> dict[str, Layout]:
+    for name, x in op.arrays().items():
+        if not isinstance(x, Layout):
+            raise gh.OpError(f"{name}: expected a glasshost.spec; got {type(x).__name__}")
+    return op.arrays()
