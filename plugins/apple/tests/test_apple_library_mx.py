@@ -154,6 +154,7 @@ def test_our_kernels_read_lazy_transposed_weights_where_they_lie(m3):
         gh.Gemm(x, gh.Dequantize(w[2], s[2], "e2m1")),
         gh.GroupedGemm(x, gh.Dequantize(w, s, "e2m1"), offsets),
     ):
-        assert mx.allclose(gh.run(op), x @ wide[2], atol=1e-4)
-        (copies,) = gh.explain(op).copies
+        with gh.options(precision="exact"):
+            assert mx.allclose(gh.run(op), x @ wide[2], atol=1e-4)
+            (copies,) = gh.explain(op).copies
         assert set(copies.partition(":")[0].split(", ")) <= {"a", "x", "offsets"}
