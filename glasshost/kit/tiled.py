@@ -64,10 +64,10 @@ class Tiled(KitCandidate[GemmProblem]):
             first = expanded(self.dialect, p, target, "a", is_awaited=True)
             tiling = Tiling.choose(self.dialect, first.plain, target, settings)
         waits = bool(first.steps)
-        config: dict[str, int] = {"waits_for_a": waits}
         # Two such blocks fit on a core anyway. Unless it is told so, NVRTC spills as it adds c.
         crowded = {"kResident": 2} if p.c and tiling.tile.is_crowded else {}
-        step = replace(tiling.launch("fused_gemm", config | crowded), starts_early=waits)
+        step = tiling.launch("fused_gemm", {"waits_for_a": waits, **crowded})
+        step = replace(step, starts_early=waits)
         steps = with_expansions(self.dialect, problem, target, *first.steps, step)
         details = tiling.details("fused")
         return Recipe(self.name, problem, steps, first.scratch, details, tiling.knobs, first.copies)
