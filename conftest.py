@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -19,7 +20,31 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "GLASSHOST_CACHE" not in os.environ:
             patch.setenv("GLASSHOST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GLASSHOST_TUNING", "off")  # What was tuned here must not steer a test.
         yield
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The path of a local tuning table, which does not exist yet."""
+    monkeypatch.setenv("GLASSHOST_TUNING", str(path := tmp_path / "table.json"))
+    return path
+
+
+@pytest.fixture
+def write_rows():
+    """Writes a tuning table, from an op and the keys of each row that are not the usual."""
+    from glasshost.dispatch.discovery import find_target
+    from glasshost.dispatch.operands import Operands
+    from glasshost.tables import subject_of
+
+    def write(path, op, *rows, arch="sm_80"):
+        subject = subject_of(Operands(op, allow_specs=True).problem)
+        usual = {"arch": arch, "cores": find_target(arch, {}).cores, "op": subject.op}
+        usual |= {"dtype": subject.dtype, "form": subject.form, "sizes": subject.sizes}
+        path.write_text(json.dumps({"format": 1, "rows": [usual | x for x in rows]}, indent=1))
+
+    return write
 
 
 @pytest.fixture

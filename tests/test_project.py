@@ -26,12 +26,17 @@ LAYERS = {
     "plugin": _BASE,
     "kit": _BASE,
     "cpu": _BASE,
-    "dispatch": _BASE | {"cpu", "verify"},  # Its known answers, on a first use.
+    "tables": _BASE,
+    "dispatch": _BASE | {"cpu", "tables", "verify"},  # Its known answers, on a first use.
     "verify": _BASE | {"dispatch"},
     "bench": _BASE | {"dispatch", "verify"},
     "integrations": _BASE | {"dispatch"},
-    "cli": _BASE | {"dispatch", "verify", "bench"},
+    "tuning": _BASE | {"dispatch", "verify", "tables", "progress"},
+    "cli": _BASE | {"dispatch", "verify", "bench", "tuning", "progress"},
 }
+
+
+_PAGES_WITH_EXAMPLES = "api", "attention", "device-functions", "dispatch", "mx", "sparse", "tuning"
 
 
 def python(program, **options):
@@ -58,9 +63,9 @@ def test_imports_point_one_way(layer):
 
 
 @pytest.mark.parametrize("package", PLUGINS, ids=lambda path: path.name)
-def test_a_plugin_uses_only_the_plugin_interface_and_the_kit(package):
+def test_a_plugin_uses_only_public_names_and_the_kit(package):
     ours = {x for x in imports(package) if x.startswith("glass")}
-    assert {x for x in ours if not x.startswith(package.name)} == {
+    assert {x for x in ours if not x.startswith(package.name)} - {"glasshost"} == {
         "glasshost.plugin",
         "glasshost.kit",
     }
@@ -146,12 +151,12 @@ def test_every_public_name_and_hook_is_documented():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("api", "attention", "dispatch", "mx", "sparse"))],
+    ["README.md", *(f"docs/{x}.md" for x in _PAGES_WITH_EXAMPLES)],
 )
-def test_the_docs_examples_run(page):
+def test_the_docs_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
-    python("\n".join(examples))
+    python("\n".join(examples), cwd=tmp_path)
 
 
 def test_a_real_models_layer_agrees_with_torch():

@@ -49,12 +49,16 @@ def rows_for(
     ]
     for distance, number, row in sorted(covering, key=lambda x: x[:2]):
         place = f"{path}, row {number}"
-        if row.cores != target.cores:
-            skipped[place] = f"is for {row.cores} cores, and this device has {target.cores}"
-        elif row.mocked and device and not device.mocked:
-            skipped[place] = "was measured on a mock"
-        else:
+        if not (reason := _of_another_machine(row, target, device)):
             yield Found(row, place, distance[:2] == (False, 0))
+        elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
+            skipped[place] = reason
+
+
+def _of_another_machine(row: Row, target: Target, device: Device | None) -> str | None:
+    if row.cores != target.cores:
+        return f"is for {row.cores} cores, and this device has {target.cores}"
+    return "was measured on a mock" if row.mocked and device and not device.mocked else None
 
 
 def _table(path: Path) -> Table | str:

@@ -93,10 +93,14 @@ def _apply_tables(
     """Each table moves its winner ahead of those in `names` that it measured, and of no other."""
     subject, measured = subject_of(problem), {}
     for source, path in tables_for(target):
+        failed: set[str] = set()
         for found in rows_for(path, subject, target, device, skipped):
+            if found.row.winner in failed:
+                continue
             try:
                 recipe = _recipe_of(found.row.winner, problem, target, device)
             except Declined as declined:
+                failed.add(found.row.winner)
                 skipped[found.place] = str(declined)
                 continue
             winner = recipe.candidate

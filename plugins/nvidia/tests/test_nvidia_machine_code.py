@@ -11,8 +11,11 @@ import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import glasshost as gh
-from glass_nvidia.compiler import compile_kernel
+from glass_nvidia import mathdx
+from glass_nvidia.compiler import COMPILER, compile_kernel
 from glass_nvidia.device import CudaDevice
+from glass_nvidia.testing.device_calls import check_device_function, examples
+from glasshost.plugin import Kernel
 from glasshost.testing.helpers import (
     distinct_launches,
     launches_for,
@@ -116,6 +119,32 @@ print(compiler.nvrtc.nvrtcVersion()[1])
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"12\n"
+
+
+def test_cublasdx_compiles_with_fused_multiply_adds_and_says_so_once(
+    opcodes, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
+    mathdx.announce_compiling.cache_clear()
+    a = gh.spec((10**6, 12, 12))
+    for _ in range(2):
+        counts, _ = opcodes(gh.Gemm(a, a.mT, c=a), "nvidia.cublasdx")
+    assert (total(counts, "FFMA") > 12, total(counts, "FMUL"), total(counts, "STL")) == (True, 0, 0)
+    assert (
+        total(counts, "LDGSTS.E")
+        == sum(n for name, n in counts.items() if "LDGSTS" in name and "128" in name)
+        > 0
+    )
+    assert caplog.text.count("compiling a cuBLASDx kernel") == 1
+
+
+def test_a_device_function_compiles_with_cublasdx():
+    def build(function, source, arrays):
+        COMPILER.build(Kernel("caller", source), ["--gpu-architecture=sm_120", *function.options])
+        raise StopIteration(function.body)  # Only a card can run it.
+
+    with pytest.raises(StopIteration, match="nvidia"):
+        check_device_function(next(iter(examples().values())), build, scope="nvidia")
 
 
 def test_tiny_matrices_move_in_16_byte_pieces(opcodes):

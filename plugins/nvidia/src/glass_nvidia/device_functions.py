@@ -44,13 +44,12 @@ def device_function(
     "block", "warp", "thread", or "nvidia" for cuBLASDx. With `pointers`, each operand is an array
     of pointers, one for each product. Without `arch`, the choice is for the first card here.
     """
-    if not isinstance(op, gh.Gemm | gh.Gemv):
-        raise gh.OpError(f"op: expected a Gemm or a Gemv; got {type(op).__name__}")
+    specs = specs_of(op)
     if scope == "nvidia" and body is None:  # As `suggested_backend` puts it.
         scope, body = "block", "nvidia"
     scope = _one_of("scope", scope, SCOPES)
     # Beta comes with the call, so c's strides count whatever the op's beta is.
-    problem = op.replacing({"beta": 1.0}).problem(specs_of(op), Numerics())
+    problem = op.replacing({"beta": 1.0}).problem(specs, Numerics())
     if reason := refusal(problem):
         raise gh.UnsupportedError(f"no device function for {problem}: it {reason}")
     if problem.result.size > _MAX_RESULTS:

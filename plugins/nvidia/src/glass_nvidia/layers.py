@@ -25,13 +25,15 @@ def suggested_backend(
 ) -> str:
     """What should get one of the op's products: "thread", "warp", "block", or "nvidia".
 
-    The last is a block that runs the vendor's code. `explain`, which takes the same arguments,
-    gives the reasons.
+    The last is a block that runs the vendor's code. The op is made of specs. `explain`, which
+    takes the same arguments, gives the reasons.
     """
     chosen = _explain(op, arch, candidate)
-    if chosen.candidate == _SIMT and chosen.source == "priority":
-        # A launch of a few products is cut up by rows, which says nothing about many.
-        chosen = _explain(_many(op), arch, _SIMT)
+    # Products that share one b are cut up by rows, which says nothing about many of them.
+    if chosen.candidate == _SIMT and len(op.b.shape) <= _rank(op, "b"):
+        chosen = _explain(_many(op), arch, candidate)
+        if chosen.candidate != _SIMT:
+            chosen = _explain(_many(op), arch, _SIMT)
     is_vendor = any(x.is_vendor_code for x in gh.candidates() if x.name == chosen.candidate)
     return "nvidia" if is_vendor else str(chosen.details.get("tier", "block"))
 
@@ -62,8 +64,7 @@ def choose_body(op: gh.Gemm | gh.Gemv, arch: str | None) -> Choice:
 
 
 def _explain(op: gh.Gemm | gh.Gemv, arch: str | None, candidate: str | None) -> gh.Explanation:
-    if not isinstance(op, gh.Gemm | gh.Gemv):
-        raise gh.OpError(f"op: expected a Gemm or a Gemv; got {type(op).__name__}")
+    specs_of(op)
     chosen = gh.explain(op, arch=arch, device=None if arch else "cuda", candidate=candidate)
     if chosen.candidate is None:
         raise gh.UnsupportedError(f"{chosen}\nWith no NVIDIA card, give an `arch` such as 'sm_90'.")
@@ -76,7 +77,7 @@ def _many(op: gh.Gemm | gh.Gemv) -> gh.Gemm | gh.Gemv:
     """A large batch of products like the op's first."""
 
     def batched(name: str, x: Layout) -> Layout:
-        rank = 1 if isinstance(op, gh.Gemv) and name != "a" else 2
+        rank = _rank(op, name)
         one = Layout(x.shape[-rank:], x.strides[-rank:], x.dtype)
         low, high = one.span
         return Layout((_MANY, *one.shape), ((high - low) // x.itemsize, *one.strides), x.dtype)
@@ -85,7 +86,13 @@ def _many(op: gh.Gemm | gh.Gemv) -> gh.Gemm | gh.Gemv:
     return op.replacing({name: batched(name, x) for name, x in specs.items() if name != "bias"})
 
 
+def _rank(op: gh.Gemm | gh.Gemv, name: str) -> int:
+    return 1 if isinstance(op, gh.Gemv) and name != "a" else 2
+
+
 def specs_of(op: gh.Gemm | gh.Gemv) -> dict[str, Layout]:
+    if not isinstance(op, gh.Gemm | gh.Gemv):
+        raise gh.OpError(f"op: expected a Gemm or a Gemv; got {type(op).__name__}")
     for name, x in op.arrays().items():
         if not isinstance(x, Layout):
             raise gh.OpError(f"{name}: expected a glasshost.spec; got {type(x).__name__}")

@@ -1,0 +1,60 @@
+"""Device functions in CuPy's kernels, and the tuner, on a real card."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import glasshost as gh
+from glass_nvidia.testing.device_calls import check_device_function, examples
+from glasshost.cli.described import OPS
+
+# In another process, since a driver that is loaded here would rule out the mocks.
+_FOUND = subprocess.check_output([sys.executable, "-m", "glasshost", "devices"], text=True)
+pytestmark = pytest.mark.skipif("cuda:0  " not in _FOUND, reason="no NVIDIA card")
+
+
+def run_with_cupy(function, source, arrays):
+    cupy = pytest.importorskip("cupy")
+    roots = {id(x.base): x.base for x in (y.view() for y in arrays)}
+    copies = {key: cupy.asarray(root) for key, root in roots.items()}
+    views = [x.view() for x in arrays]
+    addresses = [copies[id(x.base)].data.ptr + x.ctypes.data - x.base.ctypes.data for x in views]
+    kernel = cupy.RawKernel(source, "caller", options=function.options)
+    threads = function.threads * (3 if function.scope == "block" else 1)
+    kernel((1,), (threads,), tuple(map(np.uint64, addresses)), shared_mem=function.scratch_bytes)
+    for key, root in roots.items():
+        root[...] = copies[key].get()
+
+
+@pytest.mark.parametrize("example", examples())
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"scope": "thread"},
+        {"scope": "warp", "pointers": True},
+        *({"body": body} for body in ("block", "warp", "thread")),
+        {"body": "nvidia", "pointers": True},
+    ],
+    ids=str,
+)
+def test_every_scope_and_body(example, how):
+    check_device_function(examples()[example], run_with_cupy, **how)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        OPS["gemm"].build(16, 1024, 4096, dtype="bfloat16", transpose_b=True, bias=True),
+        OPS["grouped"].build(256, 512, 1024, dtype="bfloat16", transpose_b=True, format_b="e2m1"),
+        OPS["attention"].build(1, 4096, batch=4, kv_heads=8),
+        OPS["attention"].build(512, 512, heads=8),
+    ],
+    ids=["gemm", "grouped", "decode", "prefill"],
+)
+def test_the_tuner_finds_every_configuration_right(op, table):
+    (outcome,) = gh.tune(op).outcomes
+    assert not outcome.rejected
+    assert len(outcome.microseconds) > 3
+    assert gh.explain(op).source == "local table"
