@@ -14,6 +14,7 @@ from glasshost.cpu.candidate import Numpy
 from glasshost.dispatch import find_device, registry
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import Plugin
+from glasshost.tables import subject_of
 from glasshost.tuning import destination, jobs
 from glasshost.tuning.recorded import recorded
 
@@ -168,6 +169,13 @@ def test_a_result_that_is_not_written_is_seen(enter):
     racer = enter("t.racer", [50])
     racer.recipe = lambda *given: replace(Racer.recipe(racer, *given), steps=())
     assert "is nan" in gh.tune(gh.Gemm(A, A)).outcomes[0].rejected["t.racer"]
+
+
+def test_a_long_batch_is_cut_short_and_its_row_covers_all_longer_ones():
+    op = gh.Gemv(gh.spec((10**9, 4, 4)), gh.spec((1, 4)), c=gh.spec((10**9, 4)), bias=gh.spec((4,)))
+    job = jobs.Job.of(operands := Operands(op, allow_specs=True), find_device("cpu"))
+    assert job.problem.count == (256 << 20) // (4 * 24)
+    assert (job.covers["batch"][1], job.subject.form) == (None, subject_of(operands.problem).form)
 
 
 def test_the_callers_arrays_are_left_alone():

@@ -11,7 +11,7 @@ from glasshost.plugin import Device
 
 __all__ = ["SUITES", "Row", "measure"]
 
-SUITES = ("small", "overhead", "gemm", "sparse", "attention", "mx", "cpu")
+SUITES = ("small", "overhead", "gemm", "sparse", "attention", "mx", "tuned", "cpu")
 
 # The bars were set for this architecture. Elsewhere the rows are measured, but not judged.
 _JUDGED_ARCH = "sm_90"

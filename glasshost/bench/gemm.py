@@ -27,7 +27,7 @@ def _title(sides: tuple[int, int, int], dtype: str) -> str:
     return f"{dtype} {'x'.join(map(str, sides))}"
 
 
-def _race_plain(
+def race_plain(
     bench: Workbench,
     sides: tuple[int, int, int],
     dtype: str,
@@ -67,14 +67,14 @@ def _tiled_candidates(bench: Workbench) -> list[str]:
 def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
     cube = (4096, 4096, 4096)
     for dtype in ("bfloat16", "float32"):
-        yield partial(_race_plain, bench, cube, dtype, [Bar(MM, 0.97, 1.05)])
+        yield partial(race_plain, bench, cube, dtype, [Bar(MM, 0.97, 1.05)])
         yield partial(_race_fused, bench, dtype, Bar(LINEAR_GELU, 1.05, 1.15))
     for name in _tiled_candidates(bench):
-        yield partial(_race_plain, bench, cube, "bfloat16", [Bar(MM, 0.55, 0.65)], name)
+        yield partial(race_plain, bench, cube, "bfloat16", [Bar(MM, 0.55, 0.65)], name)
     for odd in ((4095, 4097, 4093), (4096, 50257, 768)):
-        yield partial(_race_plain, bench, odd, "bfloat16", [Bar(MM, 3.5)])
+        yield partial(race_plain, bench, odd, "bfloat16", [Bar(MM, 3.5)])
     for m, n in product((1, 16, 64), (4096, 14336)):
         bars = [Bar(MM, 0.95), Bar(COPY, None, 0.93)]
-        yield partial(_race_plain, bench, (m, n, 4096), "bfloat16", bars)
+        yield partial(race_plain, bench, (m, n, 4096), "bfloat16", bars)
     for sides in (cube, (16, 4096, 4096), (16, 14336, 4096)):
         yield partial(_race_invariant, bench, sides)

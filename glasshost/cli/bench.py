@@ -22,8 +22,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="small, overhead, gemm, sparse, attention, mx or cpu; may repeat. "
-            "Default: all that suit the device."
+            help="small, overhead, gemm, sparse, attention, mx, tuned or cpu; may repeat. "
+            "Default: all that suit the device, but for tuned, which takes minutes."
         ),
     ] = None,
     device: DeviceOption = "auto",
@@ -46,7 +46,8 @@ def bench(
     if plot:
         _require_drawable(plot)
     found = find_device(device)
-    names = suite or [name for name in SUITES if (name == "cpu") == (found.name == "cpu")]
+    usual = (name for name in SUITES if name != "tuned")
+    names = suite or [name for name in usual if (name == "cpu") == (found.name == "cpu")]
     try:
         suites = {name: list(measure(name, found, scale, partial(_track, name))) for name in names}
     except Mismatch as error:

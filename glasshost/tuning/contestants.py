@@ -11,8 +11,8 @@ from glasshost.plugin import Device, Recipe
 
 # How much faster it must be than a simpler one: a vendor's code than ours, and any other.
 _VENDOR_MARGIN, _MARGIN = 0.05, 0.02
-# Device events tell no finer difference.
-_RESOLUTION_SECONDS = 0.3e-6
+# A launch varies by nearly this much, and costs the host several times more.
+_RESOLUTION_SECONDS = 1e-6
 
 
 class Contestant(NamedTuple):

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from glasshost.arrays import Array, spec
+from glasshost.arrays import Array, Layout, spec
 from glasshost.dispatch import options
 from glasshost.dispatch.operands import Operands
 from glasshost.ops import Gemm, Gemv, Op, Problem
@@ -16,6 +16,8 @@ from glasshost.tables.row import ANY_FORM
 _SIDES = range(3, 65)
 # Enough to fill a device, but not its memory's queues.
 _MIDDLING_BATCH = 256
+# With this many bytes a batch takes as long for each product as any longer one.
+_SATURATING_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,24 @@ class Job:
 
     @classmethod
     def of(cls, operands: Operands, device: Device) -> "Job":
-        problem = operands.problem_on(device.target)
-        results = {
-            name: problem.outputs[name] for name in operands.op.results if operands.op.has_out
+        absent = operands.op.results if operands.op.has_out else ()
+        results = {name: operands.problem.outputs[name] for name in absent}
+        whole = operands.op.replacing(results | operands.layouts)
+        op = _with_batch_cut(whole)
+        with options(precision=_precision(operands.problem), batch_invariant=False):
+            problem = Operands(op, allow_specs=True).problem_on(device.target)
+        covers = {
+            name: [(size + 1) // 2, None if name == "batch" and op is not whole else 2 * size]
+            for name, size in subject_of(problem).growing.items()
         }
-        growing = subject_of(problem).growing
-        return cls(
-            operands.op.replacing(results | operands.layouts),
-            problem,
-            covers={name: [(size + 1) // 2, 2 * size] for name, size in growing.items()},
-            originals={name: operands.arrays[name] for name in operands.views},
-        )
+        return cls(op, problem, covers, originals={x: operands.arrays[x] for x in operands.views})
 
     @property
     def subject(self) -> Subject:
         return subject_of(self.problem)
 
     def options(self) -> AbstractContextManager[None]:
-        precision: Any = self.problem.numerics.precision
-        return options(precision=precision, batch_invariant=False, checked=False)
+        return options(precision=_precision(self.problem), batch_invariant=False, checked=False)
 
 
 def small_squares(device: Device) -> Iterator[Job]:
@@ -65,3 +66,24 @@ def small_squares(device: Device) -> Iterator[Job]:
                 sides = dict.fromkeys(job.subject.sizes.keys() - {"batch"}, nearby)
                 neighbours = {**dict(sorted(sides.items())), "form": ANY_FORM}
                 yield replace(job, covers={"batch": batches}, neighbours=neighbours)
+
+
+def _precision(problem: Problem) -> Any:
+    return problem.numerics.precision
+
+
+def _with_batch_cut(op: Op) -> Op:
+    """The op itself, unless it is a batch of small products that is longer than is needed."""
+    if not isinstance(op, Gemm | Gemv) or len(op.out.shape) <= (1 if isinstance(op, Gemv) else 2):
+        return op
+    length, rank = op.out.shape[0], len(op.out.shape)
+    layouts: dict[str, Layout] = op.arrays()
+    batched = {
+        name: x
+        for name, x in layouts.items()
+        if len(x.shape) == rank + (isinstance(op, Gemv) and name == "a") and x.shape[0] == length
+    }
+    kept = length * _SATURATING_BYTES // max(sum(x.nbytes for x in batched.values()), 1)
+    if not _MIDDLING_BATCH <= kept < length:
+        return op
+    return op.replacing({x: replace(y, shape=(kept, *y.shape[1:])) for x, y in batched.items()})

@@ -89,9 +89,12 @@ def _bound(expected: _Mirror, tolerance: float) -> Values | None:
     """A sum may cancel, so an element's error is measured against its neighbours too."""
     if expected.layout.dtype not in FLOATS:
         return None
-    sizes = np.nan_to_num(np.abs(_widened(expected.values)), copy=False, posinf=0)
-    typical = sizes.mean(axis=-1, keepdims=True) + sizes.mean() if sizes.ndim and sizes.size else 0
-    return np.asarray(tolerance * (sizes + typical))
+    bound: Values = np.abs(_widened(expected.values))
+    if bound.size:
+        np.fmax(bound, 0, out=bound)  # Poison that is to stay in a cache must match bit for bit.
+        bound += bound.mean(axis=-1, keepdims=True) + bound.mean()
+        bound *= tolerance
+    return bound
 
 
 def _widened(values: Values) -> Values:
