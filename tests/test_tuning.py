@@ -218,7 +218,7 @@ def _every_op():
     yield gh.WriteCache(new, new, cache, cache, s((5,), "int32"), k_scale=s((1,)))
 
 
-@pytest.mark.parametrize("op", _every_op(), ids=lambda op: type(op).__name__)
+@pytest.mark.parametrize("op", list(_every_op()), ids=lambda op: type(op).__name__)
 def test_every_op_is_recorded_read_back_and_tuned(op, tmp_path, monkeypatch):
     from glasshost.dispatch.recording import record
 

@@ -12,7 +12,7 @@ from glasshost.plugin import Device, Recipe
 # How much faster it must be than a simpler one: a vendor's code than ours, and any other.
 _VENDOR_MARGIN, _MARGIN = 0.05, 0.02
 # A launch varies by nearly this much, and costs the host several times more.
-_RESOLUTION_SECONDS = 1e-6
+_RESOLUTION_SECONDS = 0.75e-6
 
 
 class Contestant(NamedTuple):
