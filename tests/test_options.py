@@ -62,11 +62,3 @@ def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "maybe")
     with pytest.raises(gh.OpError, match=name):
         gh.run(gh.Gemm(A, A))
-
-
-def test_a_tuning_table_is_not_ignored_in_silence():
-    with (
-        pytest.warns(RuntimeWarning, match="table.json is not used"),
-        gh.options(tuning="table.json"),
-    ):
-        pass

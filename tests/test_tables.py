@@ -1,16 +1,21 @@
 """Reading tuning tables, and what their rows decide. No table is shipped for sm_80."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
 
 import glasshost as gh
 from glasshost.dispatch import registry
+from glasshost.dispatch.operands import Operands
 from glasshost.plugin import GEMM_FEATURES, Candidate, Plugin, Recipe
-from glasshost.tables import Row, TableError, add_row, read_table
+from glasshost.tables import Row, TableError, add_row, read_table, subject_of
+from glasshost.tables.subject import OPS
+from glasshost.testing.strategies import paged_attentions, products, sparse_products
 
 
 def squares(batch=1000, n=6, **more):
@@ -84,6 +89,8 @@ def test_a_row_decides_only_among_those_it_measured(table, write_rows, install):
     assert chosen() == ("new.comer", "priority")
     write_rows(table, OP, {**TILED, "rejected": {"new.comer": "wrong"}})
     assert chosen() == ("nvidia.tiled", "local table")
+    write_rows(table, OP, {"winner": "nvidia.gone", "rejected": {"new.comer": "wrong"}})
+    assert chosen() == ("nvidia.simt", "priority")
     write_rows(table, OP, {"winner": "nvidia.cublaslt"})  # Written by hand.
     assert chosen() == ("nvidia.cublaslt", "local table")
 
@@ -118,8 +125,14 @@ def test_the_nearest_row_wins_and_a_neighbours_times_are_not_passed_on(table, wr
     ("change", "reason"),
     [
         ({"cores": 7}, "is for 7 cores, and this device has 108"),
-        ({"winner": "nvidia.gone"}, "nvidia.gone, is not installed"),
-        ({"winner": "nvidia"}, "is not installed"),
+        ({"winner": "nvidia.gone"}, "nvidia.gone, is no installed candidate"),
+        ({"winner": "nvidia"}, "is no installed candidate"),
+        ({"dtype": "fp32"}, "its dtype is not"),
+        ({"op": "Gemm"}, "its op is not one of"),
+        ({"form": "plian"}, "its form is not"),
+        ({"arch": "SM_80"}, "its arch is not"),
+        ({"sizes": {"M": 6, "N": 6, "K": 6}}, "its sizes should be m, n, k, batch"),
+        ({"mocked": True}, "was measured on a mock"),
         ({"winner": "nvidia.splitk"}, "refuses: splits a k of at least"),
         ({"winner": "nvidia.tiled:tile=1x1x1"}, "has no tile 1x1x1"),
         ({"winner": "nvidia.simt:"}, "is not a selector"),
@@ -172,6 +185,27 @@ def test_a_broken_table_costs_a_warning_and_is_never_overwritten(table, data, me
         with pytest.raises(TableError, match=f"table.json.*{message}"):
             write()
     assert table.read_bytes() == data
+
+
+def test_only_a_regular_file_is_a_table(table):
+    os.mkfifo(table)
+    with pytest.raises(TableError, match="not a regular file"):
+        add_row(table, ROW)
+
+
+def test_every_problem_has_a_row_that_can_be_read():
+    assert registry().candidates["cpu.numpy"].ops == OPS
+
+    @settings(max_examples=60)
+    @given(products() | sparse_products() | paged_attentions())
+    def check(op):
+        subject = subject_of(Operands(op).problem)
+        row = replace(
+            ROW, op=subject.op, dtype=subject.dtype, form=subject.form, sizes=subject.sizes
+        )
+        assert Row.parse(row.to_dict()).distance(subject) == (False, 0, 0)
+
+    check()
 
 
 def test_a_new_row_replaces_its_like_and_keeps_all_else(table, tmp_path):

@@ -13,9 +13,10 @@ from glasshost.cli.described import OPS
 from glasshost.cpu.candidate import Numpy
 from glasshost.dispatch import find_device, registry
 from glasshost.dispatch.operands import Operands
-from glasshost.plugin import Plugin
+from glasshost.plugin import Plugin, Recipe
 from glasshost.tables import subject_of
 from glasshost.tuning import destination, jobs
+from glasshost.tuning.contestants import Contestant, Timing, winner_among
 from glasshost.tuning.recorded import recorded
 
 A = np.ones((4, 4), np.float32)
@@ -125,6 +126,23 @@ def test_a_winner_needs_its_margin(enter, speed, is_vendor_code, rank, wins):
     enter("t.racer", [speed, speed * 1.005], rank).is_vendor_code = is_vendor_code
     (outcome,) = gh.tune(gh.Gemm(A, A)).outcomes
     assert outcome.winner == ("t.racer" if wins else "cpu.numpy")
+
+
+@pytest.mark.parametrize(("middle", "winner"), [(200, "best"), (99, "best"), (53, "noisy")])
+def test_scattered_timings_do_not_protect_the_slow(middle, winner):
+    timings = {"default": Timing(100, 0), "noisy": Timing(middle, 3), "best": Timing(50, 0)}
+    recipe = Recipe("cpu.numpy", None, ())
+    assert winner_among([Contestant(x, recipe) for x in timings], timings).selector == winner
+
+
+def test_an_infinite_result_does_not_excuse_the_others(enter):
+    def zeros_for_numbers(layout, address):
+        if layout.size > 10**5:
+            layout.view(address)[np.isfinite(layout.view(address))] = 0
+
+    enter("t.racer", [50], spoil=zeros_for_numbers)
+    a = gh.spec(BATCH.shape, "float16")
+    assert "t.racer" in gh.tune(gh.Gemm(a, a, alpha=2e4), device="cpu").outcomes[0].rejected
 
 
 def _last_of_many(layout, address):
@@ -275,6 +293,24 @@ def test_the_sweep_covers_every_batch_and_where_the_simplest_wins_its_neighbours
     gh.tune(device="cpu")
     assert sources((6, 6), (10**9, 7, 7)) == {"local table"}
     assert sources((9, 4, 4), mT=True) == {"priority"}
+
+
+def test_a_sweep_reports_every_change(enter, monkeypatch):
+    monkeypatch.setattr(jobs, "_SIDES", range(3, 7))
+    enter("t.slow", [0.5], rank=1)
+    outcomes = [x for x in gh.tune(device="cpu").outcomes if x.problem.startswith("gemm")]
+    assert {(x.before, x.winner) for x in outcomes} == {("t.slow", "cpu.numpy")}
+
+
+def test_a_recorded_problem_that_the_device_lacks_spoils_no_other(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLASSHOST_RECORD", str(file := tmp_path / "problems"))
+    for a in (np.ones((11, 11)), np.ones((11, 11), np.float32)):
+        gh.run(gh.Gemm(a, a))
+    cpu = find_device("cpu")
+    monkeypatch.setattr(cpu, "target", replace(cpu.target, has_float64=False))
+    result = CliRunner().invoke(app, ["tune", str(file), "--device", "cpu"])
+    assert (result.exit_code, [x["dtype"] for x in rows(table)]) == (1, ["float32"])
+    assert "float64: not tuned: no candidate takes it on cpu" in result.output
 
 
 def test_in_tree_needs_a_receipt_and_keeps_other_architectures(

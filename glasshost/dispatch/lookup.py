@@ -42,11 +42,12 @@ def rows_for(
         skipped[str(path)] = table
         return
     skipped |= {f"{path}, row {number}": fault for number, fault in table.faults.items()}
-    covering = [
-        (distance, number, row)
-        for number, row in table.rows.get((target.arch, subject.op, subject.dtype), ())
-        if (distance := row.distance(subject))
-    ]
+    covering, names = [], subject.sizes.keys()
+    for number, row in table.rows.get((target.arch, subject.op, subject.dtype), ()):
+        if row.sizes.keys() != names:
+            skipped[f"{path}, row {number}"] = f"its sizes should be {', '.join(names)}"
+        elif distance := row.distance(subject):
+            covering.append((distance, number, row))
     for distance, number, row in sorted(covering, key=lambda x: x[:2]):
         place = f"{path}, row {number}"
         if not (reason := _of_another_machine(row, target, device)):
@@ -58,7 +59,7 @@ def rows_for(
 def _of_another_machine(row: Row, target: Target, device: Device | None) -> str | None:
     if row.cores != target.cores:
         return f"is for {row.cores} cores, and this device has {target.cores}"
-    return "was measured on a mock" if row.mocked and device and not device.mocked else None
+    return "was measured on a mock" if row.mocked and not (device and device.mocked) else None
 
 
 def _table(path: Path) -> Table | str:

@@ -95,6 +95,8 @@ def _apply_tables(
     for source, path in tables_for(target):
         failed: set[str] = set()
         for found in rows_for(path, subject, target, device, skipped):
+            # Whether or not its winner can run, what it found wrong is the last resort.
+            names.sort(key=found.row.rejected.__contains__)
             if found.row.winner in failed:
                 continue
             try:
@@ -118,7 +120,7 @@ def _recipe_of(winner: str, problem: Problem, target: Target, device: Device | N
     except OpError:
         raise Declined(f"its winner, {winner!r}, is not a selector") from None
     if not (name := next((x for x in registry().candidates if x.lower() == selector.prefix), None)):
-        raise Declined(f"its winner, {selector.prefix}, is not installed")
+        raise Declined(f"its winner, {selector.prefix}, is no installed candidate")
     forced = resolve(problem, target, device, selector)
     if forced.recipe is None:
         raise Declined(f"its winner, {winner}, refuses: {forced.refused[name]}")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -70,6 +71,8 @@ def _is_replaced(given: object, row: Row) -> bool:
 
 def _read_document(path: Path) -> dict[str, Any]:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # A pipe would block, and a device be replaced.
+            raise TableError(f"{path}: is not a regular file")
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
-from glasshost.tables.subject import Sizes, Subject
+from glasshost.arrays.dtypes import ITEMSIZE
+from glasshost.tables.subject import OPS, Sizes, Subject, is_form
 
 # As the value of "form" in `covers`.
 ANY_FORM = "any"
@@ -71,14 +72,11 @@ class Row:
         return not self.microseconds or candidate.lower() in names
 
     def distance(self, subject: Subject) -> tuple[bool, float, float] | None:
-        """How far what it measured is from the subject, or None if it does not cover that."""
+        """How far it is from a subject with the same sizes' names; None if that is not covered."""
         is_other_form = self.form != subject.form
         if is_other_form and self.covers.get("form") != ANY_FORM:
             return None
-        sizes = subject.sizes
-        if sizes.keys() != self.sizes.keys():
-            return None
-        for name, size in sizes.items():
+        for name, size in subject.sizes.items():
             low, high = self.covers.get(name, (self.sizes[name],) * 2)
             if size < low or (high is not None and size > high):
                 return None
@@ -93,6 +91,10 @@ class Row:
 
 def _is_text(x: object) -> bool:
     return isinstance(x, str)
+
+
+def _text(is_valid: Callable[[str], bool]) -> Callable[[object], bool]:
+    return lambda x: isinstance(x, str) and is_valid(x)
 
 
 def _is_count(x: object) -> bool:
@@ -120,7 +122,11 @@ def _all(is_valid: Callable[[Any], bool]) -> Callable[[object], bool]:
 
 
 _KEYS: dict[str, tuple[str, Callable[[object], bool]]] = {
-    **dict.fromkeys(("arch", "op", "dtype", "form", "winner", "model"), ("text", _is_text)),
+    "arch": ("a name in lower case", _text(str.islower)),
+    "op": (f"one of {', '.join(sorted(OPS))}", _text(OPS.__contains__)),
+    "dtype": ("a type's full name, such as float32", _text(ITEMSIZE.__contains__)),
+    "form": ("made of known words", _text(is_form)),
+    **dict.fromkeys(("winner", "model"), ("text", _is_text)),
     "cores": ("a whole number", _is_count),
     "sizes": ("an object of whole numbers", _all(_is_count)),
     "covers": ('an object of [lowest, highest or null], and perhaps "form": "any"', _is_cover),

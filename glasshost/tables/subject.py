@@ -1,15 +1,25 @@
 """A problem, as a table knows it. These words and names are a part of the tables' format."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from glasshost.arrays.layout import MAX_ALIGNMENT
-from glasshost.ops import GemmProblem, Problem
+from glasshost.ops import ATTENTION_FEATURES, GEMM_FEATURES, MX_FEATURES, GemmProblem, Problem
 from glasshost.ops.base import LayoutProblem
 from glasshost.ops.sparse_problem import GatherProblem, GroupedProblem, MaskedProblem
 from glasshost.plugin import AttentionProblem, ScalingProblem, SparseProblem, WriteCacheProblem
 
 Sizes = dict[str, int]
+
+OPS = frozenset(
+    {"gemm", "gemv", "masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
+    | {"attention", "paged_attention", "write_cache", "quantize", "dequantize"}
+)
+_FEATURES = GEMM_FEATURES | ATTENTION_FEATURES | MX_FEATURES | {"materialised"}
+_OTHER_WORDS = re.compile(
+    r"plain|fast|misaligned|transposed|(transposed|shared|mx|mask)_(a|b|out)|[ab]_index|to_\w+"
+)
 
 
 class Subject(NamedTuple):
@@ -30,6 +40,11 @@ class Subject(NamedTuple):
         """Equal for problems whose growing sizes are within a factor of two."""
         lengths = (x.bit_length() for x in self.growing.values())
         return self.op, self.dtype, self.form, *self.fixed.values(), *lengths
+
+
+def is_form(text: str) -> bool:
+    words = text.split()
+    return bool(words) and all(x in _FEATURES or _OTHER_WORDS.fullmatch(x) for x in words)
 
 
 def subject_of(problem: Problem) -> Subject:

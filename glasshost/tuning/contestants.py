@@ -11,6 +11,8 @@ from glasshost.plugin import Device, Recipe
 
 # How much faster it must be than a simpler one: a vendor's code than ours, and any other.
 _VENDOR_MARGIN, _MARGIN = 0.05, 0.02
+# Scattered timings widen the margin up to this. Beyond it they would protect the slow.
+_WIDEST_MARGIN = 0.10
 # A launch varies by nearly this much, and costs the host several times more.
 _RESOLUTION_SECONDS = 0.75e-6
 
@@ -56,12 +58,16 @@ def configuration(recipe: Recipe) -> object:
 
 def winner_among(entered: Sequence[Contestant], timings: Mapping[str, Timing]) -> Contestant | None:
     """The simplest that no other beats by its margin."""
-    timed = [x for x in entered if x.selector in timings]
+    timed: list[Contestant] = []
+    for x in (x for x in entered if x.selector in timings):
+        # One that is neither simpler nor faster than another is out.
+        if not timed or timings[x.selector].seconds < timings[timed[-1].selector].seconds:
+            timed.append(x)
 
     def beats(challenger: Contestant, holder: Contestant) -> bool:
         ours, theirs = timings[challenger.selector], timings[holder.selector]
         least = _VENDOR_MARGIN if challenger.is_vendor_code > holder.is_vendor_code else _MARGIN
-        margin = ours.seconds * max(least, ours.noise + theirs.noise)
+        margin = ours.seconds * min(max(least, ours.noise + theirs.noise), _WIDEST_MARGIN)
         return theirs.seconds - ours.seconds > max(margin, _RESOLUTION_SECONDS)
 
     return next((x for x in timed if not any(beats(other, x) for other in timed)), None)

@@ -91,7 +91,7 @@ def _bound(expected: _Mirror, tolerance: float) -> Values | None:
         return None
     bound: Values = np.abs(_widened(expected.values))
     if bound.size:
-        np.fmax(bound, 0, out=bound)  # Poison that is to stay in a cache must match bit for bit.
+        bound[~np.isfinite(bound)] = 0  # Such as the poison that is to stay in a cache.
         bound += bound.mean(axis=-1, keepdims=True) + bound.mean()
         bound *= tolerance
     return bound

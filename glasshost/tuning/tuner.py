@@ -1,6 +1,7 @@
 """From jobs to rows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from glasshost.arrays import DEFAULT_STREAM
@@ -40,8 +41,6 @@ class Tuner:
             if not in_tree or Path(str(candidate.table)) == self._path
         ]
         jobs = [Job.of(x, device) for x in inspected]
-        for job in jobs:
-            self._require_runnable(job)
         self.jobs = list({repr(x.subject): x for x in jobs or small_squares(device)}.values())
         if in_tree:
             entered = (x for job in self.jobs for x in self._contestants(job))
@@ -56,22 +55,29 @@ class Tuner:
             names = ", ".join(sorted(x.name for x in homes))
             raise OpError(f"tune: the ops are on {names}; expected one device")
         found = homes.pop() if homes else find_device("auto" if device is None else device)
-        return cls(inspected, found, table)
+        tuner = cls(inspected, found, table)
+        for job in tuner.jobs if ops else ():
+            tuner._require_runnable(job)
+        return tuner
 
     def run(self, advance: Callable[[], object] = lambda: None) -> None:
         """Each row is written as soon as it is known, so an interruption loses no more than one."""
+        entries = [(job, self._contestants(job)) for job in self.jobs]
+        # Read first, or a row for some job's neighbour would pass for what was there.
+        incumbents = [self._incumbent(*entry) for entry in entries]
         step = self._referee.threads * _JOBS_PER_THREAD
-        for first in range(0, len(self.jobs), step):
-            entries = [(job, self._contestants(job)) for job in self.jobs[first : first + step]]
-            # Read first, or the rows for these jobs' neighbours would pass for what was there.
-            incumbents = [self._incumbent(*entry) for entry in entries]
-            self._referee.compile(x for _, entered in entries for x in entered)
-            for (job, entered), before in zip(entries, incumbents, strict=True):
-                self.report.outcomes.append(self._tune(job, entered, before))
-                advance()
+        for number, ((job, entered), before) in enumerate(zip(entries, incumbents, strict=True)):
+            if number % step == 0:
+                self._referee.compile(
+                    x for _, each in entries[number : number + step] for x in each
+                )
+            self.report.outcomes.append(self._tune(job, entered, before))
+            advance()
 
     def _tune(self, job: Job, entered: list[Contestant], before: str | None) -> Outcome:
         outcome = Outcome(str(job.problem), before)
+        if not entered:
+            return replace(outcome, error=f"no candidate takes it on {self._device.name}")
         try:
             timings, outcome.rejected = self._referee.judge(job, entered)
         except (DeviceError, MemoryError, OpError) as error:
@@ -104,6 +110,8 @@ class Tuner:
         )
 
     def _contestants(self, job: Job) -> list[Contestant]:
+        if job.problem.is_empty:
+            return []
         return contestants(job.problem, self._device, self._names)
 
     def _decision(self, job: Job) -> Decision:

@@ -89,6 +89,12 @@ def test_the_launch_tier(table, write_rows):
     assert tiers(gemm(3, 3, 3), gemm(8, 8, 8, 999), candidate=f"{SIMT}:tier=warp") == ["warp"] * 2
     write_rows(table, gemm(8, 8, 8, 999), {"winner": f"{SIMT}:tier=block"})
     assert tiers(gemm(8, 8, 8, 999)) == ["block"]
+    write_rows(table, gemm(32, 32, 32), {"winner": "nvidia.cublaslt"})
+    assert tiers(gemm(32, 32, 32), gemm(100, 100, 100)) == ["warp", "block"]
+    assert (
+        tiers(*(gh.Gemm(gh.spec((3, 3)), gh.spec((3, 3)), c=gh.spec(x)) for x in ((), (3,))))
+        == ["thread"] * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -125,6 +131,14 @@ def test_a_device_function_follows_the_tables_to_the_vendor_and_back(table, writ
     [
         (gemm(4, 4, 4), {"scope": "grid"}, gh.OpError, "scope: expected"),
         (gemm(4, 4, 4), {"scope": "warp", "body": "block"}, gh.OpError, "body: expected 'warp'"),
+        (gemm(4, 4, 4), {"arch": "gfx942", "body": "warp"}, gh.OpError, "an NVIDIA architecture"),
+        (gemm(4, 4, 4), {"arch": "sm_110", "body": "nvidia"}, gh.UnsupportedError, "not know"),
+        (
+            gemm(4, 4, 4).replacing({"out": gh.spec((4, 4), strides=(0, 1))}),
+            {"scope": "warp"},
+            gh.OpError,
+            "out:",
+        ),
         (gemm(4, 4, 4), {"arch": "gfx942"}, gh.OpError, "an NVIDIA architecture"),
         (gh.Gemm(np.ones((2, 2)), np.ones((2, 2))), {}, gh.OpError, "a: expected a glasshost.spec"),
         (gh.Gemm(gh.spec((2, 3)), gh.spec((2, 3))), {}, gh.OpError, "b:"),

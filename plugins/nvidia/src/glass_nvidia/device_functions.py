@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import glasshost as gh
 from glass_nvidia import mathdx
 from glass_nvidia.device_source import SCOPES, DeviceSource, refusal
-from glass_nvidia.layers import Choice, choose_body, choose_library, specs_of
-from glasshost.kit import is_small, size_refusal
+from glass_nvidia.layers import Choice, choose_body, choose_library, require_valid, specs_of
 from glasshost.plugin import GemmProblem, Numerics
 
 _MAX_RESULTS = 2**30
@@ -51,9 +50,9 @@ def device_function(
     # Beta comes with the call, so c's strides count whatever the op's beta is.
     problem = op.replacing({"beta": 1.0}).problem(specs, Numerics())
     if reason := refusal(problem):
-        raise gh.UnsupportedError(f"no device function for {problem}: it {reason}")
+        raise gh.UnsupportedError(f"no device function for {problem}: {reason}")
     if problem.result.size > _MAX_RESULTS:
-        raise gh.UnsupportedError(f"no device function for {problem}: it counts in 32 bits")
+        raise gh.UnsupportedError(f"no device function for {problem}: counts in 32 bits")
 
     if body is not None:
         bodies = (*SCOPES, "nvidia") if scope == "block" else (scope,)
@@ -63,8 +62,7 @@ def device_function(
     else:
         choices = {"body": Choice(scope, "only a block has a choice")}
     body = choices["body"].value
-    if body == "nvidia" and not is_small(problem):
-        raise gh.UnsupportedError(f"body: cuBLASDx {size_refusal(problem)}")
+    require_valid(op, arch, needs_cublasdx=body == "nvidia")
 
     function = DeviceSource(problem, scope, body, bool(pointers))
     lines = (f"  {layer:9}{x.value}: {x.reason}" for layer, x in choices.items())

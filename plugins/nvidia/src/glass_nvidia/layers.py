@@ -25,17 +25,26 @@ def suggested_backend(
 ) -> str:
     """What should get one of the op's products: "thread", "warp", "block", or "nvidia".
 
-    The last is a block that runs the vendor's code. The op is made of specs. `explain`, which
-    takes the same arguments, gives the reasons.
+    The last is a block that runs cuBLASDx. The op is made of specs. `explain`, which takes the
+    same arguments, gives the reasons.
     """
     chosen = _explain(op, arch, candidate)
+    if chosen.candidate == _CUBLASDX:
+        return "nvidia"
     # Products that share one b are cut up by rows, which says nothing about many of them.
-    if chosen.candidate == _SIMT and len(op.b.shape) <= _rank(op, "b"):
-        chosen = _explain(_many(op), arch, candidate)
-        if chosen.candidate != _SIMT:
-            chosen = _explain(_many(op), arch, _SIMT)
-    is_vendor = any(x.is_vendor_code for x in gh.candidates() if x.name == chosen.candidate)
-    return "nvidia" if is_vendor else str(chosen.details.get("tier", "block"))
+    if chosen.candidate != _SIMT or len(op.b.shape) <= _rank(op, "b"):
+        many = _many(op)
+        chosen = _explain(many, arch, candidate)
+        if chosen.details.get("tier") in (None, "nvidia"):
+            chosen = gh.explain(many, arch=chosen.arch, candidate=_SIMT)
+    return str(chosen.details.get("tier", "block"))
+
+
+def require_valid(op: gh.Gemm | gh.Gemv, arch: str | None, needs_cublasdx: bool) -> None:
+    """Without `arch`, any architecture will do to check the op."""
+    refusal = _explain(op, arch or "sm_90", None).refused.get(_CUBLASDX)
+    if needs_cublasdx and refusal:
+        raise gh.UnsupportedError(f"body: {_CUBLASDX} refuses: {refusal}")
 
 
 def choose_library(op: gh.Gemm | gh.Gemv, arch: str | None) -> Choice:
@@ -78,7 +87,7 @@ def _many(op: gh.Gemm | gh.Gemv) -> gh.Gemm | gh.Gemv:
 
     def batched(name: str, x: Layout) -> Layout:
         rank = _rank(op, name)
-        one = Layout(x.shape[-rank:], x.strides[-rank:], x.dtype)
+        one = Layout((1, 1, *x.shape)[-rank:], (0, 0, *x.strides)[-rank:], x.dtype)
         low, high = one.span
         return Layout((_MANY, *one.shape), ((high - low) // x.itemsize, *one.strides), x.dtype)
 
