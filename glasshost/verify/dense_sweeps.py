@@ -187,6 +187,9 @@ def dense_sweeps() -> Iterator[Case]:
         yield case("sums", _sums, size, dtype)
     for size, dtype in product(_HUGE_SIZES, ("float32", "bfloat16")):
         yield case("sums", _sums, size, dtype)
+    # Here cuBLASDx orders its warps in two ways, and a square would not tell them apart.
+    for size in (Size((5,), 48, 32, 32), Size((3,), 64, 32, 32)):
+        yield case("sums", _sums, size, "float64")
     for size in (
         SMALL,
         LARGE,

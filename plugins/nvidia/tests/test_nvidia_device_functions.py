@@ -27,7 +27,7 @@ def in_a_block_of(block):
     return run
 
 
-@pytest.mark.parametrize("example", examples())
+@pytest.mark.parametrize("example", [x for x in examples() if "cuBLASDx" not in x])
 @pytest.mark.parametrize(
     ("how", "block"),
     [

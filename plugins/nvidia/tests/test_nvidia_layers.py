@@ -75,6 +75,19 @@ def test_without_the_headers_it_says_what_to_install(monkeypatch, version, reaso
         device_function(gemm(32, 32, 32), body="nvidia")
 
 
+@pytest.mark.parametrize(
+    ("runtime", "cccl", "reason"),
+    [(12090, 2008002, "is of CUDA 12, and NVRTC of 13"), (13000, 3003000, "too new")],
+)
+def test_headers_that_would_not_compile_are_refused(tmp_path, monkeypatch, runtime, cccl, reason):
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", lambda name: str(tmp_path))
+    assert "looking for CUDA's headers failed" in mathdx.unusable()
+    (tmp_path / "cuda_runtime_api.h").write_text(f"#define CUDART_VERSION  {runtime}")
+    (tmp_path / "cuda/std/__cccl").mkdir(parents=True)
+    (tmp_path / "cuda/std/__cccl/version.h").write_text(f"#define CCCL_VERSION {cccl}")
+    assert reason in mathdx.unusable()
+
+
 def test_the_launch_tier(table, write_rows):
     def tiers(*ops, **how):
         return [suggested_backend(op, arch="sm_80", **how) for op in ops]

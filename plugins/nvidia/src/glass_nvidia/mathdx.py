@@ -1,6 +1,7 @@
 """cuBLASDx's headers, and what it takes to compile with them."""
 
 import logging
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
@@ -11,8 +12,10 @@ from glasshost.plugin import DeviceError, Kernel
 LIBRARY = "cuBLASDx"
 ARCHITECTURES = tuple(f"sm_{x}" for x in (75, 80, 86, 87, 89, 90, 100, 101, 103, 120, 121))
 
-_HINT = "install glass-nvidia with its extra [mathdx]"
+_HINT = "install glass-nvidia with its extra [mathdx], or [mathdx-cu12] for CUDA 12"
 _RELEASE = "25.6."
+# The CUTLASS in that release does not compile with CCCL 3.3, and 3.2 is untried.
+_FIRST_UNFIT_CCCL = 3_002_000
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,23 @@ def announce_compiling() -> None:
 
 
 def _cuda_headers() -> list[str]:
+    from cuda.bindings import nvrtc
     from cuda.pathfinder import find_nvidia_header_directory
 
-    folders = {name: find_nvidia_header_directory(name) for name in ("cudart", "cccl")}
-    if missing := [name for name, folder in folders.items() if folder is None]:
-        raise DeviceError(f"CUDA's headers ({', '.join(missing)}) were not found; {_HINT}")
-    return list(folders.values())
+    try:
+        runtime, cccl = map(find_nvidia_header_directory, ("cudart", "cccl"))
+        if runtime is None or cccl is None:
+            raise DeviceError(f"CUDA's runtime or CCCL headers were not found; {_HINT}")
+        major = _macro(Path(runtime, "cuda_runtime_api.h"), "CUDART_VERSION") // 1000
+        if major != (wanted := nvrtc.nvrtcVersion()[1]):
+            raise DeviceError(f"{runtime} is of CUDA {major}, and NVRTC of {wanted}; {_HINT}")
+        if _macro(Path(cccl, "cuda/std/__cccl/version.h"), "CCCL_VERSION") >= _FIRST_UNFIT_CCCL:
+            raise DeviceError(f"{cccl} is too new for cuBLASDx; {_HINT}")
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"looking for CUDA's headers failed ({error}); {_HINT}") from None
+    return [runtime, cccl]
+
+
+def _macro(header: Path, name: str) -> int:
+    found = re.search(rf"define\s+{name}\s+(\d+)", header.read_text("utf-8", "replace"))
+    return int(found[1]) if found else 0

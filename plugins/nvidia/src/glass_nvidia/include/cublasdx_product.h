@@ -33,13 +33,15 @@ struct CublasdxProduct {
                cublasdx::Arrangement<A::kArrangement, B::kArrangement>() +
                cublasdx::Alignment<A::kAlignment, B::kAlignment, sizeof(T)>() +
                cublasdx::SM<__CUDA_ARCH__>() + cublasdx::Block() + cublasdx::BlockDim<kThreads>());
-  using Fragment = decltype(Blas::get_partitioner().make_accumulator_fragment());
+  // `execute` takes its suggested MMA for any fragment of that one's shape, so the plain
+  // get_partitioner() would misplace some float64 sums.
+  using Fragment = decltype(Blas::suggest_partitioner().make_accumulator_fragment());
   static constexpr int kSums = decltype(cute::size(Fragment{}))::value;
 
   // Calls take(i, row, column, sum) for each i below kSums. It may lie outside the result.
   template <typename Take>
   static __device__ __forceinline__ void multiply(T* a, T* b, Take take) {
-    const auto partitioner = Blas::get_partitioner();
+    const auto partitioner = Blas::suggest_partitioner();
     Fragment sums = partitioner.make_accumulator_fragment();
     cublasdx::clear(sums);
     Blas().execute(A::template tensor<kM, kK>(a), B::template tensor<kK, kN>(b), sums);

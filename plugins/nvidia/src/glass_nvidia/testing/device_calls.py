@@ -68,6 +68,12 @@ def examples() -> dict[str, gh.Gemm | gh.Gemv]:
             beta=-2.0,
             out=updated,
         ),
+        "float64 that cuBLASDx has a tuned layout for": gh.Gemm(
+            normal(48, 32, dtype="float64"),
+            normal(32, 32, dtype="float64"),
+            c=(wide := normal(48, 32, dtype="float64")),
+            out=wide,
+        ),
         "gemv with a c that is not read": gh.Gemv(
             normal(7, 5, dtype="float64").T,
             normal(14, dtype="float64")[::2],
