@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -108,7 +109,7 @@ def test_a_row_decides_only_among_those_it_measured(table, write_rows, install):
     ],
 )
 def test_what_a_row_covers(table, write_rows, op, is_covered):
-    write_rows(table, OP, {**TILED, "covers": {"batch": [500, 2000]}})
+    write_rows(table, OP, {**TILED, "covers": {"batch": [500, 2e3]}})
     assert (chosen(op)[1] == "local table") == is_covered
 
 
@@ -145,7 +146,9 @@ def test_the_nearest_row_wins_and_a_neighbours_times_are_not_passed_on(table, wr
 )
 def test_an_unusable_row_is_skipped_with_its_reason(table, write_rows, change, reason):
     write_rows(table, OP, {**LIBRARY, **change}, TILED)
-    explanation = gh.explain(OP, arch="sm_80")
+    is_malformed = bool(read_table(table).faults)
+    with pytest.warns(RuntimeWarning, match="row 1 is not used") if is_malformed else nullcontext():
+        explanation = gh.explain(OP, arch="sm_80")
     assert explanation.candidate == "nvidia.tiled"
     assert reason in explanation.skipped[f"{table}, row 1"]
     assert reason in str(explanation)

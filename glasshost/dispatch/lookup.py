@@ -76,7 +76,11 @@ def _table(path: Path) -> Table | str:
 @lru_cache(maxsize=16)
 def _read(path: Path, version: tuple[int, ...]) -> Table | str:
     try:
-        return read_table(path)
+        table = read_table(path)
     except TableError as error:
         warnings.warn(f"a tuning table is not used: {error}", RuntimeWarning, stacklevel=2)
         return str(error).removeprefix(str(path)).lstrip(",: ")
+    for number, fault in list(table.faults.items())[:1]:
+        message = f"{path}, row {number} is not used: {fault}; `explain` lists all such rows"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return table

@@ -97,8 +97,9 @@ def _text(is_valid: Callable[[str], bool]) -> Callable[[object], bool]:
     return lambda x: isinstance(x, str) and is_valid(x)
 
 
-def _is_count(x: object) -> bool:
-    return type(x) is int and x >= 0
+def _is_count(x: Any) -> bool:
+    """People write 1e6, which JSON makes a float."""
+    return _is_time(x) and x == int(x)
 
 
 def _is_time(x: Any) -> bool:
