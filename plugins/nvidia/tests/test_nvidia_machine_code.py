@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -125,7 +126,7 @@ def test_cublasdx_compiles_with_fused_multiply_adds_and_says_so_once(
     opcodes, caplog, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
-    mathdx.announce_compiling.cache_clear()
+    monkeypatch.setattr(mathdx, "_announced", threading.Lock())
     a = gh.spec((10**6, 12, 12))
     for _ in range(2):
         counts, _ = opcodes(gh.Gemm(a, a.mT, c=a), "nvidia.cublasdx")

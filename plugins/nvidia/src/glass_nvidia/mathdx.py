@@ -2,8 +2,8 @@
 
 import logging
 import re
+import threading
 from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
@@ -16,6 +16,8 @@ _HINT = "install glass-nvidia with its extra [mathdx], or [mathdx-cu12] for CUDA
 _RELEASE = "25.6."
 # The CUTLASS in that release does not compile with CCCL 3.3, and 3.2 is untried.
 _FIRST_UNFIT_CCCL = 3_002_000
+# Taken once and never given back, however many threads compile.
+_announced = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,11 @@ def unusable() -> str | None:
     return None
 
 
-@cache
 def announce_compiling() -> None:
-    logging.getLogger("glasshost").warning(
-        "glasshost is compiling a cuBLASDx kernel. Each takes several seconds, and is kept on disk."
-    )
+    if _announced.acquire(blocking=False):
+        logging.getLogger("glasshost").warning(
+            "glasshost is compiling a cuBLASDx kernel. Each takes some 10 s, and is kept on disk."
+        )
 
 
 def _cuda_headers() -> list[str]:
