@@ -42,9 +42,10 @@ class Tuner:
         ]
         jobs = [Job.of(x, device) for x in inspected]
         self.jobs = list({repr(x.subject): x for x in jobs or small_squares(device)}.values())
+        self._entries = [(job, self._contestants(job)) for job in self.jobs]
         if in_tree:
-            entered = (x for job in self.jobs for x in self._contestants(job))
-            require_receipts((x.recipe.candidate for x in entered), device.arch)
+            names = (x.recipe.candidate for _, entered in self._entries for x in entered)
+            require_receipts(names, device.arch)
         self.report = Report(f"{device.name} ({device.model})", str(self._path))
 
     @classmethod
@@ -62,7 +63,7 @@ class Tuner:
 
     def run(self, advance: Callable[[], object] = lambda: None) -> None:
         """Each row is written as soon as it is known, so an interruption loses no more than one."""
-        entries = [(job, self._contestants(job)) for job in self.jobs]
+        entries = self._entries
         # Read first, or a row for some job's neighbour would pass for what was there.
         incumbents = [self._incumbent(*entry) for entry in entries]
         step = self._referee.threads * _JOBS_PER_THREAD

@@ -171,3 +171,12 @@ def test_an_array_of_another_mock_is_refused(m3):
     a = gh.to_device(np.ones((4, 4), "float32"), m3)
     with mock_device(), pytest.raises(gh.DeviceError, match="another Metal device"):
         gh.run(gh.Gemm(a, a))
+
+
+def test_the_tuner_takes_mlx_arrays_and_its_row_steers_them(metal, table):
+    a = mx.ones((5, 3, 3))
+    (outcome,) = gh.tune(op := gh.Gemm(a, a)).outcomes
+    assert not outcome.rejected
+    assert {"apple.simt", "apple.tiled", "apple.mlx"} <= outcome.microseconds.keys()
+    assert gh.explain(op).source == "local table"
+    assert (gh.run(op) == 3).all()
