@@ -135,6 +135,13 @@ def test_scattered_timings_do_not_protect_the_slow(middle, winner):
     assert winner_among([Contestant(x, recipe) for x in timings], timings).selector == winner
 
 
+@pytest.mark.parametrize(("microseconds", "winner"), [(5, "default"), (4.5, "other")])
+def test_a_short_kernel_is_hard_to_unseat(microseconds, winner):
+    timings = {"default": Timing(6e-6, 0), "other": Timing(microseconds / 1e6, 0)}
+    recipe = Recipe("cpu.numpy", None, ())
+    assert winner_among([Contestant(x, recipe) for x in timings], timings).selector == winner
+
+
 def test_an_infinite_result_does_not_excuse_the_others(enter):
     def zeros_for_numbers(layout, address):
         if layout.size > 10**5:

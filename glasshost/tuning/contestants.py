@@ -13,8 +13,9 @@ from glasshost.plugin import Device, Recipe
 _VENDOR_MARGIN, _MARGIN = 0.05, 0.02
 # Scattered timings widen the margin up to this. Beyond it they would protect the slow.
 _WIDEST_MARGIN = 0.10
-# A launch varies by nearly this much, and costs the host several times more.
-_RESOLUTION_SECONDS = 0.75e-6
+# A kernel this short costs the host more than the device, and the same code varies by a fifth
+# with its place in the turn.
+_SHORT_SECONDS, _SHORT_MARGIN = 10e-6, 0.30
 
 
 class Contestant(NamedTuple):
@@ -67,8 +68,10 @@ def winner_among(entered: Sequence[Contestant], timings: Mapping[str, Timing]) -
     def beats(challenger: Contestant, holder: Contestant) -> bool:
         ours, theirs = timings[challenger.selector], timings[holder.selector]
         least = _VENDOR_MARGIN if challenger.is_vendor_code > holder.is_vendor_code else _MARGIN
-        margin = ours.seconds * min(max(least, ours.noise + theirs.noise), _WIDEST_MARGIN)
-        return theirs.seconds - ours.seconds > max(margin, _RESOLUTION_SECONDS)
+        margin = min(max(least, ours.noise + theirs.noise), _WIDEST_MARGIN)
+        if theirs.seconds < _SHORT_SECONDS:
+            margin = _SHORT_MARGIN
+        return theirs.seconds > ours.seconds * (1 + margin)
 
     return next((x for x in timed if not any(beats(other, x) for other in timed)), None)
 

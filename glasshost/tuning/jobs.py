@@ -62,10 +62,11 @@ def small_squares(device: Device) -> Iterator[Job]:
             for count, batches in ((1, [1, 1]), (middling, [2, large]), (large, [middling, None])):
                 op = kind(spec((count, n, n)), spec((count, *b_sides)))
                 job = Job.of(Operands(op, allow_specs=True), device)
+                own = [(count + 1) // 2, {1: 1, large: None}.get(count, 2 * count)]
                 nearby = [n // 2, min(2 * n, _SIDES[-1])]
-                sides = dict.fromkeys(job.subject.sizes.keys() - {"batch"}, nearby)
-                neighbours = {**dict(sorted(sides.items())), "form": ANY_FORM}
-                yield replace(job, covers={"batch": batches}, neighbours=neighbours)
+                sides = dict.fromkeys(sorted(job.subject.sizes.keys() - {"batch"}), nearby)
+                neighbours = {"batch": batches, **sides, "form": ANY_FORM}
+                yield replace(job, covers={"batch": own}, neighbours=neighbours)
 
 
 def _precision(problem: Problem) -> Any:
