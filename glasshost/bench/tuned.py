@@ -17,7 +17,7 @@ from glasshost.dispatch.settings import current_numerics
 from glasshost.tuning import tune
 from glasshost.verify import Mismatch
 
-_BETWEEN = ((4, 4096, 4096), (32, 8192, 4096), (256, 4096, 4096), (1000, 1000, 1000))
+_BETWEEN = ((4, 4096, 4096), (32, 8192, 4096), (256, 4096, 4096), (1000, 4096, 4096))
 # What took this many times the fastest's time in the tuner is not timed again.
 _HOPELESS = 1.5
 
