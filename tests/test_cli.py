@@ -209,7 +209,8 @@ def test_check_passes_and_can_fail(glasshost, monkeypatch):
 
 
 @pytest.mark.parametrize("suite", bench.SUITES)
-def test_every_suite_runs(glasshost, suite):
+def test_every_suite_runs(glasshost, suite, monkeypatch):
+    monkeypatch.setattr("glasshost.cpu.device.CpuDevice.cache_bytes", 4096)
     status, text, _ = glasshost(f"bench --device cpu --suite {suite} --scale 0.00002 --json")
     rows = json.loads(text)["suites"][suite]
     assert status == 0

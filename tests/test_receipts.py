@@ -12,8 +12,8 @@ from glasshost.verify import suite
 
 def test_a_receipt_that_check_writes_is_read_back(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for part in ("dense_examples", "dense_sweeps", "attention_sweeps"):  # A short suite.
-        monkeypatch.setattr(suite, part, list)
+    for part in [x for x in vars(suite) if x.endswith(("_sweeps", "_cases", "_examples"))][1:]:
+        monkeypatch.setattr(suite, part, list)  # A short suite.
     assert CliRunner().invoke(app, ["check", "--receipt", "--device", "cpu"]).exit_code == 0
     (file,) = tmp_path.iterdir()
     (candidate,) = (x for x in gh.candidates() if x.name == "cpu.numpy")

@@ -9,6 +9,8 @@ from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, 
 from glasshost.testing.strategies import products
 
 CASES = verify.cases(huge=False)
+# The emulator cannot run it.
+IDLE = ["nvidia.cublasdx"]
 
 
 @contextmanager
@@ -21,12 +23,12 @@ def quick_mock(arch):
 @pytest.mark.parametrize("part", range(4))
 def test_the_whole_suite_on_hopper(part):
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, CASES[part::4], variants=False)
+        assert_sample_conforms(device, CASES[part::4], IDLE, variants=False)
 
 
 def test_every_variant_on_a_sample():
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, sample(60, 3), candidate="nvidia")
+        assert_sample_conforms(device, sample(60, 3), IDLE, candidate="nvidia")
 
 
 # Turing has no asynchronous copies and little shared memory; Ampere has its own float64 atom.
@@ -34,7 +36,7 @@ def test_every_variant_on_a_sample():
 def test_a_sample_on_other_architectures(arch, first):
     doubles = [x for x in CASES if "64x64x64 batch 3 float64" in x.name]
     with quick_mock(arch) as device:
-        assert_sample_conforms(device, sample(48, first) + doubles, variants=False)
+        assert_sample_conforms(device, sample(48, first) + doubles, IDLE, variants=False)
 
 
 @settings(max_examples=15)
