@@ -1,5 +1,11 @@
-import pytest
+import json
+import os
 
+import pytest
+from typer.testing import CliRunner
+
+import glasshost as gh
+from glasshost.cli import app
 from glasshost.plugin import cached
 
 
@@ -46,3 +52,39 @@ def test_the_folder_is_private_and_holds_no_drafts(folder):
     cached(["source"], lambda: b"code")
     assert folder.stat().st_mode & 0o077 == 0
     assert [len(entry.name) for entry in folder.iterdir()] == [64]
+
+
+def test_a_folder_that_others_can_write_is_not_used(folder):
+    cached(["source"], lambda: b"planted")
+    folder.chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert cached(["source"], lambda: b"ours") == b"ours"
+
+
+def test_over_the_limit_the_longest_unused_go(folder, monkeypatch):
+    def fetch(name):
+        built = []
+        cached([name], lambda: built.append(name) or bytes(400_000))
+        for entry in folder.iterdir():  # Time passes.
+            os.utime(entry, (0, entry.stat().st_mtime - 60))
+        return "built" if built else "kept"
+
+    monkeypatch.setenv("GLASSHOST_CACHE_MIB", "1")
+    assert " ".join(map(fetch, "abacab")) == "built built kept built kept built"
+    monkeypatch.setenv("GLASSHOST_CACHE_MIB", "1 GB")
+    with pytest.raises(gh.OpError, match="GLASSHOST_CACHE_MIB"):
+        fetch("a")
+
+
+def test_the_command_shows_and_clears_kernels_and_nothing_else(folder):
+    def state(*flags):
+        shown = json.loads(CliRunner().invoke(app, ["cache", "--json", *flags]).output)
+        return shown["entries"], shown["bytes"]
+
+    assert state() == (0, 0)
+    cached(["source"], lambda: b"code")
+    others = folder / "notes.txt", folder.parent / "tuning.json"
+    for file in others:
+        file.write_text("mine")
+    assert (state(), state("--clear")) == ((1, 36), (0, 0))
+    assert all(file.exists() for file in others)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from glasshost import __version__
-from glasshost.cli import bench, check, explain, listing, tune
+from glasshost.cli import bench, cache, check, explain, listing, tune
 from glasshost.errors import Error, OpError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ _COMMANDS = (
     tune.tune,
     check.check,
     bench.bench,
+    cache.cache,
 )
 for command in _COMMANDS:
     app.command()(command)
