@@ -43,7 +43,8 @@ class Call:
         self.mark_written = libraries["out"].mark_written if "out" in libraries else None
         self.current_stream = lead.stream_getter(device.place)
 
-        self.recipe, self.runner = _prepare(self.problem, device, selector, self.current_stream())
+        prepared = _prepare(self.problem, device, selector, self.current_stream())
+        self.source, self.recipe, self.runner = prepared
         self.execute = self._executor(self.runner)
         self.libraries = list(dict.fromkeys(libraries.values()))
         if device.place != HOST and len(self.libraries) > 1:
@@ -77,13 +78,13 @@ def mark_each_written(arrays: tuple[Array, ...]) -> None:
 
 def _prepare(
     problem: Problem, device: Device, selector: Selector, stream: int
-) -> tuple[Recipe, Runner]:
+) -> tuple[str, Recipe, Runner]:
     while True:
         decision = resolve(problem, device.target, device, selector)
         recipe = decision.recipe or _refuse(problem, device, selector, decision.refused)
         while True:
             try:
-                return recipe, _runner(recipe, device, stream)
+                return decision.source, recipe, _runner(recipe, device, stream)
             except Declined as declined:
                 if recipe.fallback is None or selector.mismatch(recipe.fallback):
                     _note_declined(problem, device, recipe.candidate, declined)

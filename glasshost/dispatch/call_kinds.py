@@ -1,9 +1,10 @@
 """Which kind of call an op makes on a device."""
 
 from glasshost.dispatch.call import Call
-from glasshost.dispatch.functional import FunctionalCall
+from glasshost.dispatch.functional import FunctionalCall, functional_copies
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.recording import record
+from glasshost.dispatch.reporting import is_reporting, report
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.updating import FunctionalUpdatingCall, UpdatingCall
 from glasshost.plugin import Device
@@ -16,4 +17,16 @@ def call_for(operands: Operands, device: Device, selector: Selector) -> Call:
     else:
         kind = Call if operands.op.written == ("out",) else UpdatingCall
     record(operands)
-    return kind(operands, device, selector)
+    call = kind(operands, device, selector)
+    if is_reporting():
+        _report(call, operands)
+    return call
+
+
+def _report(call: Call, operands: Operands) -> None:
+    recipe, copies = call.recipe, list(call.recipe.copies)
+    if call.device.target.is_functional:
+        copies += functional_copies(operands, recipe)
+    settings = (f"{key}={value}" for key, value in {**recipe.details, **recipe.knobs}.items())
+    choice = f"{recipe.candidate} ({call.source}) {', '.join(settings)}".strip()
+    report(f"{call.problem} on {call.device.name}", [choice, *(f"copies {x}" for x in copies)])

@@ -9,6 +9,7 @@ from glasshost.dispatch.call_kinds import call_for
 from glasshost.dispatch.discovery import device_at, find_device
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import CALLS
+from glasshost.dispatch.reporting import is_reporting, report
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import options_key
 from glasshost.dispatch.transfer import stage, staged_layouts, to_device, unstage
@@ -81,6 +82,9 @@ def _run_on_stand_ins(operands: Operands, device: Device, candidate: str | None)
     """Run with our own arrays in place of those on the host, or known only through DLPack."""
     op, stand_ins = operands.op, operands.borrowed(device)
     staged = staged_layouts(operands, device)
+    if staged and is_reporting():
+        moves = [f"copies {', '.join(staged)} between the host and the device, in every call"]
+        report(f"{operands.problem} on {device.name}", moves)
     for name, layout in staged.items():
         view = operands.views[name]
         is_output = name in op.outputs

@@ -1,0 +1,31 @@
+"""Each new decision, once, to the logger `glasshost.dispatch`."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+from glasshost.dispatch.plugins import Memo
+from glasshost.dispatch.settings import is_on_trial
+from glasshost.errors import OpError
+
+_LOGGER = logging.getLogger("glasshost.dispatch")
+_REPORTED = Memo()
+
+
+def is_reporting() -> bool:
+    """`GLASSHOST_LOG=dispatch` does what a program can do by setting that logger's level."""
+    topic = os.environ.get("GLASSHOST_LOG", "").lower()
+    if topic not in ("", "dispatch"):
+        raise OpError(f"GLASSHOST_LOG: expected 'dispatch'; got {topic!r}")
+    if topic and not _LOGGER.isEnabledFor(logging.INFO):
+        _LOGGER.setLevel(logging.INFO)
+    if topic and not _LOGGER.hasHandlers():
+        _LOGGER.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+    return _LOGGER.isEnabledFor(logging.INFO) and not is_on_trial()
+
+
+def report(subject: str, facts: Iterable[str]) -> None:
+    if (message := f"{subject}: {'; '.join(facts)}") not in _REPORTED:
+        _REPORTED.remember(message, True)
+        _LOGGER.info(message)
