@@ -1,25 +1,32 @@
-"""The plugin in docs/plugins.md, run as it is printed there."""
+"""The example plugin, installed on its own and checked as its guide says."""
 
-import re
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
-import pytest
+PROGRAM = """
+import sys, numpy, glasshost as gh
+from glass_nvidia.testing import mock_device
+from glasshost.cli import main
 
-import glasshost as gh
-from glasshost import verify
-
-
-@pytest.mark.parametrize("vendor", ["nvidia"])
-def test_one_cuda_kernel_needs_no_runtime_of_its_own(device, install):
-    page = Path(__file__).parents[2] / "docs/plugins.md"
-    namespace = {}
-    exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], namespace)
-    install(namespace["plugin"])
-    device.card.compiles_one_in = 1
-
-    a = np.arange(18, dtype=np.float32).reshape(2, 3, 3)
+with mock_device("sm_90") as device:
+    a = numpy.arange(18, dtype="float32").reshape(2, 3, 3)
     assert gh.explain(gh.Gemm(a, a), device=device).candidate == "tiny.three"
-    np.testing.assert_array_equal(gh.run(gh.Gemm(a, a), device=device), a @ a)
-    report = verify.check(device, candidate="tiny", only=verify.cases(huge=False)[:25])
-    assert report.ok
+    assert (gh.run(gh.Gemm(a, a), device=device) == a @ a).all()
+    sys.argv[1:] = "check --candidate tiny --match batch --quick --json".split()
+    main()
+"""
+
+
+def test_one_cuda_kernel_needs_no_runtime_of_its_own(tmp_path):
+    project = Path(__file__).parents[2] / "docs/examples/glass-tiny"
+    install = ["install", "-q", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
+    subprocess.check_call([sys.executable, "-m", "pip", *install, tmp_path, project])
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    output = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM], env={**os.environ, "PYTHONPATH": path}
+    )
+    tally = json.loads(output)["tallies"]["tiny.three"]
+    assert (tally["passed"] > 0, tally["failed"]) == (True, {})
