@@ -36,7 +36,16 @@ LAYERS = {
 }
 
 
-_PAGES_WITH_EXAMPLES = "api", "attention", "device-functions", "dispatch", "mx", "sparse", "tuning"
+_PAGES_WITH_EXAMPLES = (
+    "api",
+    "attention",
+    "device-functions",
+    "dispatch",
+    "models",
+    "mx",
+    "sparse",
+    "tuning",
+)
 
 
 def python(program, **options):

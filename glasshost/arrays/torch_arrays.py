@@ -26,7 +26,7 @@ def _needs_gradient(tensor: Array) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _refuse_gradient(tensor: Array, role: str) -> None:
+def refuse_gradient(tensor: Array, role: str) -> None:
     if _needs_gradient(tensor):
         raise OpError(
             f"{role}: needs a gradient, and glasshost computes none; use no_grad() or detach()"
@@ -83,7 +83,7 @@ class Torch(ArrayLibrary):
         return match if match(arrays) else None
 
     def view(self, array: Array, role: str) -> View:
-        _refuse_gradient(array, role)
+        refuse_gradient(array, role)
         dtype, place = dtype_name(array.dtype, role), _place(array.device, role)
         if array.is_neg():
             raise OpError(f"{role}: is lazily negated; call resolve_neg() first")
@@ -102,7 +102,7 @@ class Torch(ArrayLibrary):
         return array.detach()
 
     def recheck(self, array: Array, role: str) -> Callable[[], None] | None:
-        return partial(_refuse_gradient, array, role) if array.requires_grad else None
+        return partial(refuse_gradient, array, role) if array.requires_grad else None
 
     def allocator(self, layout: Layout, memory: Memory) -> Callable[[], Array]:
         device = torch_device(memory.place)

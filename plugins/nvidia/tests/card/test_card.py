@@ -173,6 +173,18 @@ def test_a_plan_replays_in_a_graph_after_the_plan_is_gone(torch):
     assert all((guard.numpy() == 7).all() for guard in guards)
 
 
+def test_a_compiled_model_with_patched_layers_replays_in_a_graph(torch):
+    from glasshost.integrations.torch import patch_linear
+
+    layers = torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64)
+    model = patch_linear(torch.nn.Sequential(*layers).cuda(), "e4m3")
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):  # It warms up, captures, and then replays.
+            x = torch.randn(8, 64, device="cuda")
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+
+
 def test_the_first_call_ever_may_be_inside_a_capture(torch):
     program = """
 import torch, glasshost as gh

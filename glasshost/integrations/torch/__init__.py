@@ -1,0 +1,31 @@
+"""The ops as torch operators, which `torch.compile` can trace, and linear layers that use them."""
+
+from glasshost.integrations.torch.linear import patch_linear
+from glasshost.integrations.torch.operators import (
+    attention,
+    dequantize,
+    gather_gemm,
+    gemm,
+    gemv,
+    grouped_gemm,
+    masked_gemm,
+    paged_attention,
+    quantize,
+    segmented_gemm,
+    write_cache,
+)
+
+__all__ = [
+    "attention",
+    "dequantize",
+    "gather_gemm",
+    "gemm",
+    "gemv",
+    "grouped_gemm",
+    "masked_gemm",
+    "paged_attention",
+    "patch_linear",
+    "quantize",
+    "segmented_gemm",
+    "write_cache",
+]

@@ -1,0 +1,49 @@
+"""From a function that builds an op to an operator in `torch.ops.glasshost`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from glasshost.arrays.torch_arrays import refuse_gradient
+from glasshost.dispatch import run
+from glasshost.ops import Op
+
+_LIBRARY = torch.library.Library("glasshost", "DEF")
+
+
+def operator(
+    fake: Callable[[Any], Any], returns: Any = torch.Tensor, mutates: Sequence[str] = ()
+) -> Callable[[Callable[..., Op]], Callable[..., Any]]:
+    """`fake` gets the arguments as attributes, and makes empty results of the right shapes.
+
+    It is not the op's own validation, since that would fix each size that torch keeps symbolic.
+    """
+
+    def register(build: Callable[..., Op]) -> Callable[..., Any]:
+        name, signature = build.__name__, inspect.signature(build)
+
+        def compute(*arguments: Any, **keywords: Any) -> Any:
+            result = run(build(*arguments, **keywords))
+            return None if mutates else result
+
+        def trace(*arguments: Any, **keywords: Any) -> Any:
+            bound = signature.bind(*arguments, **keywords)
+            bound.apply_defaults()
+            for role, x in bound.arguments.items():
+                if isinstance(x, torch.Tensor):
+                    refuse_gradient(x, role)
+            return fake(SimpleNamespace(**bound.arguments))
+
+        # Not `custom_op`, which turns grad mode off and so would hide a wanted gradient from `run`.
+        compute.__signature__ = signature.replace(return_annotation=returns)  # type: ignore[attr-defined]
+        schema = torch.library.infer_schema(compute, mutates_args=mutates)
+        _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"glasshost::{name}", trace, lib=_LIBRARY)
+        registered: Callable[..., Any] = getattr(torch.ops.glasshost, name).default
+        return registered
+
+    return register

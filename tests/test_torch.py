@@ -1,0 +1,138 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import glasshost as gh
+from glasshost.integrations import torch as ght
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def indices(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def examples():
+    """The operator, its arguments, and the op that it stands for."""
+    a, b, c, experts = normal(3, 5, 64), normal(7, 64).mT, normal(2, 1, 5, 7), normal(4, 7, 64)
+    yield (
+        ght.gemm,
+        {"a": a, "b": b, "c": c, "beta": 2.0, "clamp": (-1.0, 9.0)},
+        gh.Gemm(a, b, c=c, beta=2, activation=gh.Clamp(-1, 9)),
+    )
+    codes, scales = (x.mT for x in gh.run(gh.Quantize(experts, "e2m1")))
+    weights, half = gh.Dequantize(codes, scales, "e2m1"), a[0].bfloat16()
+    yield (
+        ght.gemm,
+        {"a": half, "b": codes, "b_scales": scales, "b_format": "e2m1"},
+        gh.Gemm(half, weights),
+    )
+    given = {"a": a, "x": normal(2, 1, 64), "activation": "relu", "out_dtype": torch.float16}
+    yield ght.gemv, given, gh.Gemv(**given)
+    given = {"a": a[0], "b": b, "block_size": 32, "mask_a": normal(2, 1, 2) > 0}
+    yield ght.masked_gemm, given, gh.MaskedGemm(**given)
+    given = {"a": a, "b": experts.mT, "b_index": indices([3], [-1]), "bias": normal(4, 7)}
+    yield ght.gather_gemm, given, gh.GatherGemm(**given)
+    offsets = indices(0, 0, 2, 5, 5)
+    given = {"x": half, "w": codes, "offsets": offsets, "w_scales": scales, "w_format": "e2m1"}
+    yield ght.grouped_gemm, given, gh.GroupedGemm(half, weights, offsets)
+    given = {"a": a[0], "b": b, "segments": indices([0, 9], [9, 64])}
+    yield ght.segmented_gemm, given, gh.SegmentedGemm(**given)
+    q, k = normal(2, 3, 4, 8).transpose(1, 2), normal(2, 2, 6, 8)
+    given = {"q": q, "k": k, "v": -k, "layout": "bhld", "causal": True, "sinks": normal(4)}
+    yield ght.attention, given, gh.Attention(**given)
+    cache = normal(3, 4, 2, 8)
+    given = {
+        "q": normal(5, 4, 8),
+        "k_cache": cache,
+        "v_cache": -cache,
+        "cu_seqlens_q": indices(0, 4, 5),
+    }
+    given |= {"kv_lens": indices(6, 3), "block_table": indices([2, 0], [1, -1]), "window": 3}
+    yield ght.paged_attention, given, gh.PagedAttention(**given)
+    given = {"x": a.mT, "format": "e2m1", "axis": 1}
+    yield ght.quantize, given, gh.Quantize(**given)
+    yield ght.dequantize, {"elements": codes, "scales": scales, "format": "e2m1"}, weights
+
+
+@pytest.mark.parametrize(
+    ("operator", "given", "op"), list(examples()), ids=lambda x: getattr(x, "__name__", "")
+)
+def test_each_operator_is_its_op_and_passes_opcheck(operator, given, op):
+    torch.testing.assert_close(operator(**given), gh.run(op), rtol=0, atol=0)
+    torch.library.opcheck(operator, (), given)
+
+
+def test_every_op_has_an_operator():
+    kinds = {x for x in vars(gh).values() if isinstance(x, type) and issubclass(x, gh.ops.Op)}
+    assert {type(op) for *_, op in examples()} == kinds - {gh.WriteCache}
+
+
+def test_a_compiled_graph_writes_the_cache_before_it_reads_it():
+    def step(new, k_cache, v_cache, slots):
+        ght.write_cache(new, 2 * new, k_cache, v_cache, slots)
+        return ght.paged_attention(new, k_cache, v_cache, indices(0, 1), indices(1), indices([1]))
+
+    new, (k_cache, v_cache) = normal(1, 2, 8), torch.zeros(2, 2, 4, 2, 8)
+    torch.library.opcheck(ght.write_cache, (new, new, k_cache.clone(), v_cache.clone(), indices(4)))
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(new, k_cache, v_cache, indices(4)), 2 * new)
+    assert torch.equal(k_cache[1, 0], new[0])
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 40), nn.ReLU(), nn.Linear(40, 8, bias=False)).eval()
+
+
+@pytest.mark.parametrize("weights", [None, "e4m3", "e2m1"])
+@torch.no_grad()
+def test_patched_layers_run_eagerly_and_compiled_at_any_size(model, weights):
+    expected = copy.deepcopy(model)
+    if weights:  # The second layer's inputs are not whole blocks.
+        encoded = gh.run(gh.Quantize(model[0].weight, weights))
+        expected[0].weight[...] = gh.run(gh.Dequantize(*encoded, weights))
+    assert ght.patch_linear(model, weights) is model
+    assert torch.equal(model[0].weight, expected[0].weight)
+    assert ("0.weight" in model.state_dict()) == (weights is None)
+    for x in (normal(64), normal(0, 64), normal(2, 3, 64).transpose(0, 1)):
+        torch.testing.assert_close(model(x), expected(x))
+
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        model, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for tokens in (5, 9):
+        torch.testing.assert_close(compiled(normal(tokens, 64)), expected(normal(tokens, 64)))
+    assert [graph.code.count("glasshost.gemm") for graph in graphs] == [2]
+
+
+def test_a_wanted_gradient_is_a_clear_error(model):
+    ght.patch_linear(model)
+    with pytest.raises(gh.OpError, match="needs a gradient"):
+        model(normal(3, 64))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="needs a gradient"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(normal(3, 64))
+
+
+def test_an_error_leaves_the_model_as_it_was(model):
+    model.append(nn.Linear(32, 1, dtype=torch.float64))
+    for weights, message in (("int4", "weights: expected"), ("e4m3", "float64")):
+        with pytest.raises(gh.OpError, match=message):
+            ght.patch_linear(model, weights)
+    assert {type(x) for x in model} == {nn.Linear, nn.ReLU}
+
+
+@torch.no_grad()
+def test_a_quantised_layer_keeps_its_hooks_and_follows_a_change_of_type(model):
+    seen = []
+    model[0].register_forward_hook(lambda *given: seen.append(given[2].dtype))
+    ght.patch_linear(model, "e4m3").bfloat16()(normal(1, 64, dtype=torch.bfloat16))
+    assert seen == [model[0].weight.dtype] == [torch.bfloat16]
