@@ -71,6 +71,8 @@ def test_over_the_limit_the_longest_unused_go(folder, monkeypatch):
 
     monkeypatch.setenv("GLASSHOST_CACHE_MIB", "1")
     assert " ".join(map(fetch, "abacab")) == "built built kept built kept built"
+    cached(["too large"], lambda: bytes(2 << 20))
+    assert fetch("b") == "kept"
     monkeypatch.setenv("GLASSHOST_CACHE_MIB", "1 GB")
     with pytest.raises(gh.OpError, match="GLASSHOST_CACHE_MIB"):
         fetch("a")

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import glasshost as gh
 from glasshost.integrations import torch as ght
@@ -99,7 +100,7 @@ def test_patched_layers_run_eagerly_and_compiled_at_any_size(model, weights):
         expected[0].weight[...] = gh.run(gh.Dequantize(*encoded, weights))
     assert ght.patch_linear(model, weights) is model
     assert torch.equal(model[0].weight, expected[0].weight)
-    assert ("0.weight" in model.state_dict()) == (weights is None)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
     for x in (normal(64), normal(0, 64), normal(2, 3, 64).transpose(0, 1)):
         torch.testing.assert_close(model(x), expected(x))
 
@@ -120,6 +121,37 @@ def test_a_wanted_gradient_is_a_clear_error(model):
     torch.compiler.reset()
     with pytest.raises(Exception, match="needs a gradient"):
         torch.compile(model, fullgraph=True, backend="aot_eager")(normal(3, 64))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd])
+def test_torch_func_gets_no_silent_zeros(transform):
+    with pytest.raises(gh.OpError, match="needs a gradient"):
+        transform(lambda a: ght.gemm(a, torch.eye(2)).sum())(normal(2, 2))
+
+
+@torch.no_grad()
+def test_a_quantised_model_loads_a_plain_ones_state_and_its_own(model):
+    other = copy.deepcopy(model)
+    other[0].weight.mul_(-3)
+    ght.patch_linear(model, "e2m1").load_state_dict(other.state_dict())
+    ght.patch_linear(other, "e2m1").load_state_dict(other.state_dict())
+    assert torch.equal(model(normal(3, 64)), other(normal(3, 64)))
+    assert "0.weight" in model.load_state_dict({}, strict=False).missing_keys
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict({"0.weight": normal(1, 64)}, strict=False)
+    with pytest.raises(gh.OpError, match="already quantised to e2m1"):
+        ght.patch_linear(model, "e4m3")
+
+
+@torch.no_grad()
+def test_tied_and_pruned_weights_are_not_quantised():
+    tied, twin, pruned = model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
+    twin.weight = tied.weight
+    prune.l1_unstructured(pruned, "weight", 0.5)
+    expected = model(normal(3, 32))
+    torch.testing.assert_close(ght.patch_linear(model, "e2m1")(normal(3, 32)), expected)
+    with pytest.warns(RuntimeWarning, match="no plain"):
+        ght.patch_linear(nn.ReLU())
 
 
 def test_an_error_leaves_the_model_as_it_was(model):

@@ -81,6 +81,22 @@ def test_what_it_cannot_do_is_refused():
         model(tokens)
 
 
+@pytest.mark.parametrize("option", ["sinks", "block_indices"])
+def test_an_option_that_would_change_the_result_is_refused(option):
+    with pytest.raises(gh.UnsupportedError, match=option):
+        build("llama", "glasshost")(torch.ones((1, 3), dtype=torch.long), **{option: torch.ones(4)})
+
+
+def test_a_model_with_attention_code_of_its_own_gets_the_mask_that_it_expects():
+    def logits(implementation):
+        torch.manual_seed(0)
+        config = transformers.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=4)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+        return model.eval()(torch.arange(1, 10)[None]).logits
+
+    assert torch.equal(logits("glasshost"), logits("eager"))
+
+
 def test_a_position_bias_and_cross_attention():
     def logits(implementation):
         torch.manual_seed(0)

@@ -28,7 +28,7 @@ def main() -> None:
     windows = torch.tensor(tokens["input_ids"]).view(arguments.windows, 1, arguments.length)
     for weights in (None, "e4m3", "e5m2", "e2m1"):
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        patch_linear(model.model, weights)  # Not the output layer, which is also the embedding.
+        patch_linear(model.model, weights)  # The output layer is tied to the embedding.
         with torch.no_grad():
             loss = sum(model(x, labels=x).loss.item() for x in windows) / len(windows)
         print(f"{weights or 'float32':8}{math.exp(loss):.2f}")

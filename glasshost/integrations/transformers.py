@@ -4,19 +4,21 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask
 
 from glasshost.errors import UnsupportedError
 from glasshost.integrations.torch import attention
 
 # With "flash" or "sdpa" in it, some models would take it for another implementation.
 _NAME = "glasshost"
+# Some models pass these, and they would change the result.
+_UNSUPPORTED = ("sinks", "block_indices")
 
 
 def register() -> None:
     AttentionInterface.register(_NAME, _forward)
-    # Without a mask function under the same name, even a padded batch would come with no mask.
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    # Not SDPA's, which may be None for "causal": models guard against that by SDPA's name alone.
+    AttentionMaskInterface.register(_NAME, eager_mask)
 
 
 def _forward(
@@ -27,27 +29,24 @@ def _forward(
     attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Any = None,
     position_bias: Any = None,
     **others: Any,
 ) -> tuple[Any, None]:
-    """A sliding window is in the mask, which is left out only where the window hides nothing."""
+    """As in eager attention, causality, padding and windows are all in the mask."""
     if dropout:
         raise UnsupportedError("dropout: glasshost is for inference; call the model's eval()")
     if others.get("output_attentions"):
         raise UnsupportedError("output_attentions: glasshost never forms the probabilities")
-    queries, mask, causal = query.shape[2], attention_mask, False
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    if mask is None and is_causal and queries > 1:
-        # Then the queries are the first tokens, and a static cache's other slots are empty.
-        key, value, causal = key[:, :, :queries], value[:, :, :queries], True
-    if position_bias is not None:
-        mask = _with_bias(mask, position_bias[..., : key.shape[2]])
+    for name in _UNSUPPORTED:
+        if others.get(name) is not None:
+            raise UnsupportedError(f"{name}: glasshost does not implement this model's option")
+    if value.shape[-1] != key.shape[-1]:
+        raise UnsupportedError("value: glasshost needs keys and values of one head size")
+    mask = attention_mask if position_bias is None else _with_bias(attention_mask, position_bias)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return attention(q, k, v, "blhd", causal, mask, scaling, softcap=softcap, sinks=s_aux), None
+    return attention(q, k, v, "blhd", mask=mask, scale=scaling, softcap=softcap, sinks=s_aux), None
 
 
 def _with_bias(mask: Any, bias: Any) -> Any:

@@ -87,6 +87,8 @@ def cached(inputs: Iterable[str], build: Callable[[], bytes]) -> bytes:
         _warn(f"{path} is damaged; compiling again")
 
     payload = build()
+    if _CHECKSUM_BYTES + len(payload) > limit:  # It would only push all the others out.
+        return payload
     try:
         _publish(path, _checksum(key, payload) + payload)
     except OSError as error:

@@ -32,16 +32,21 @@ def operator(
         def trace(*arguments: Any, **keywords: Any) -> Any:
             bound = signature.bind(*arguments, **keywords)
             bound.apply_defaults()
-            for role, x in bound.arguments.items():
-                if isinstance(x, torch.Tensor):
-                    refuse_gradient(x, role)
             return fake(SimpleNamespace(**bound.arguments))
 
-        # Not `custom_op`, which turns grad mode off and so would hide a wanted gradient from `run`.
+        def without_gradients(*arguments: Any, **keywords: Any) -> Any:
+            for role, x in (*zip(signature.parameters, arguments, strict=False), *keywords.items()):
+                if isinstance(x, torch.Tensor):
+                    refuse_gradient(x, role)
+            with torch._C._AutoDispatchBelowAutograd():
+                return registered(*arguments, **keywords)
+
         compute.__signature__ = signature.replace(return_annotation=returns)  # type: ignore[attr-defined]
         schema = torch.library.infer_schema(compute, mutates_args=mutates)
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+        # Below this level, torch.func has already unwrapped the tensors that want a gradient.
+        _LIBRARY.impl(name, without_gradients, "Autograd")
         torch.library.register_fake(f"glasshost::{name}", trace, lib=_LIBRARY)
         registered: Callable[..., Any] = getattr(torch.ops.glasshost, name).default
         return registered
