@@ -15,11 +15,10 @@ from glasshost.bench.timing import Work, Workbench
 from glasshost.dispatch import explain, options, run
 from glasshost.dispatch.settings import current_numerics
 from glasshost.tuning import tune
+from glasshost.tuning.stopwatch import HOPELESS
 from glasshost.verify import Mismatch
 
 _BETWEEN = ((4, 4096, 4096), (32, 8192, 4096), (256, 4096, 4096), (1000, 4096, 4096))
-# What took this many times the fastest's time in the tuner is not timed again.
-_HOPELESS = 1.5
 
 
 class _Tuning(Workbench):
@@ -39,7 +38,7 @@ class _Tuning(Workbench):
             if outcome.rejected or outcome.error:
                 raise Mismatch(str(outcome))
             check(op)
-            limit = _HOPELESS * min(outcome.microseconds.values())
+            limit = HOPELESS * min(outcome.microseconds.values())
             forced = [name for name, time in outcome.microseconds.items() if time <= limit]
             ours, *theirs = self.times([partial(run, op, candidate=x) for x in (None, *forced)])
             winner = explain(op).candidate or ""

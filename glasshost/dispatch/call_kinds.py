@@ -1,7 +1,7 @@
 """Which kind of call an op makes on a device."""
 
 from glasshost.dispatch.call import Call
-from glasshost.dispatch.functional import FunctionalCall, functional_copies
+from glasshost.dispatch.functional import FunctionalCall, copies_made
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.recording import record
 from glasshost.dispatch.reporting import is_reporting, report
@@ -24,9 +24,7 @@ def call_for(operands: Operands, device: Device, selector: Selector) -> Call:
 
 
 def _report(call: Call, operands: Operands) -> None:
-    recipe, copies = call.recipe, list(call.recipe.copies)
-    if call.device.target.is_functional:
-        copies += functional_copies(operands, recipe)
+    recipe, copies = call.recipe, copies_made(operands, call.recipe, call.device.target)
     settings = (f"{key}={value}" for key, value in {**recipe.details, **recipe.knobs}.items())
     choice = f"{recipe.candidate} ({call.source}) {', '.join(settings)}".strip()
     report(f"{call.problem} on {call.device.name}", [choice, *(f"copies {x}" for x in copies)])

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from glasshost.dispatch.discovery import devices, find_target
-from glasshost.dispatch.functional import functional_copies
+from glasshost.dispatch.functional import copies_made
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import registry
 from glasshost.dispatch.resolve import Decision, obstacle, resolve
@@ -119,10 +119,9 @@ def _explain(
     if decision.row and decision.row.is_exact:
         explanation.measured = dict(decision.row.row.microseconds)
     if recipe := decision.recipe:
-        explanation.candidate, explanation.copies = recipe.candidate, list(recipe.copies)
+        explanation.candidate = recipe.candidate
         explanation.details, explanation.knobs = dict(recipe.details), dict(recipe.knobs)
-        if target.is_functional:
-            explanation.copies += functional_copies(operands, recipe)
+        explanation.copies = copies_made(operands, recipe, target)
     return explanation
 
 

@@ -7,7 +7,7 @@ from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, Layout, View
 from glasshost.dispatch.call import Call, known_library, mark_each_written
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
-from glasshost.plugin import Device, FunctionalDevice, Launch, Recipe, Slot, Stride, Values
+from glasshost.plugin import Device, FunctionalDevice, Launch, Recipe, Slot, Stride, Target, Values
 
 
 class FunctionalCall(Call):
@@ -61,7 +61,12 @@ class FunctionalCall(Call):
         return array, view, library.storage(array)
 
 
-def functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
+def copies_made(operands: Operands, recipe: Recipe, target: Target) -> list[str]:
+    """The recipe's own, and those that a functional device adds."""
+    return [*recipe.copies, *(_functional_copies(operands, recipe) if target.is_functional else ())]
+
+
+def _functional_copies(operands: Operands, recipe: Recipe) -> list[str]:
     if not operands.op.has_out:
         how = "what changes is computed in a new array, then copied"
         if operands.is_lazy:

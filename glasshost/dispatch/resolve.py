@@ -44,7 +44,7 @@ def resolve(
         summary = f"no candidate is named {selector.prefix!r}; there are {known}"
         raise UnsupportedError(with_reasons(summary, decision.refused))
 
-    names = _by_priority(plugins, problem, target, selector, decision.refused)
+    names = by_priority(problem, target, selector, decision.refused)
     measured: dict[str, _Measured] = {}
     if not selector.prefix and not problem.numerics.batch_invariant:
         measured = _apply_tables(problem, target, device, names, decision.skipped)
@@ -127,9 +127,11 @@ def _recipe_of(winner: str, problem: Problem, target: Target, device: Device | N
     return forced.recipe
 
 
-def _by_priority(
-    plugins: Registry, problem: Problem, target: Target, selector: Selector, refused: dict[str, str]
+def by_priority(
+    problem: Problem, target: Target, selector: Selector, refused: dict[str, str]
 ) -> list[str]:
+    """The willing candidates, best first. The others' reasons go into `refused`."""
+    plugins = registry()
     verdicts: dict[str, object] = {}
     for answer in plugins.ask_each("supports", refused, problem=problem, target=target):
         verdicts.update(answer)

@@ -54,9 +54,9 @@ def options(
             raise OpError(f"{name}: expected True, False or None; got {flag!r}")
     if tuning is not None and tuning is not False:
         tuning = str(table_path("tuning", tuning))
-    given = _Chosen(precision, batch_invariant, checked, tuning)._asdict()
-    del given["on_trial"]
-    with _choosing(**{name: value for name, value in given.items() if value is not None}):
+    with _choosing(
+        precision=precision, batch_invariant=batch_invariant, checked=checked, tuning=tuning
+    ):
         yield
 
 
@@ -78,7 +78,8 @@ def is_on_trial() -> bool:
 
 
 @contextmanager
-def _choosing(**changes: Any) -> Iterator[None]:
+def _choosing(**given: Any) -> Iterator[None]:
+    changes = {name: value for name, value in given.items() if value is not None}
     token = _chosen.set(_chosen.get()._replace(**changes))
     try:
         yield

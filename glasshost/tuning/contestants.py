@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from glasshost.dispatch import registry
-from glasshost.dispatch.resolve import resolve
+from glasshost.dispatch.resolve import by_priority, resolve
 from glasshost.dispatch.selector import Selector
 from glasshost.ops import Problem
 from glasshost.plugin import Device, Recipe
@@ -43,7 +43,7 @@ def contestants(problem: Problem, device: Device, names: Collection[str]) -> lis
             found.setdefault(configuration(recipe), Contestant(selector, recipe))
         return recipe
 
-    for name in _by_priority(problem, device, names):
+    for name in _in_order(problem, device, names):
         defaults = {x: enter(name, x) for x in ("", *registry().candidates[name].variants)}
         for variant, recipe in defaults.items():
             for knob, values in recipe.alternatives.items() if recipe else ():
@@ -76,11 +76,8 @@ def winner_among(entered: Sequence[Contestant], timings: Mapping[str, Timing]) -
     return next((x for x in timed if not any(beats(other, x) for other in timed)), None)
 
 
-def _by_priority(problem: Problem, device: Device, names: Collection[str]) -> list[str]:
+def _in_order(problem: Problem, device: Device, names: Collection[str]) -> list[str]:
     """Those that refuse come last, since a setting may change their minds."""
-    plugins, verdicts = registry(), {}
-    for answer in plugins.ask_each("supports", {}, problem=problem, target=device.target):
-        verdicts.update(answer)
-    able = (x for x in names if not plugins.candidates[x].excludes(problem, device.target))
-    ranks = {name: verdicts.get(name) for name in able}
-    return sorted(ranks, key=lambda x: (0, ranks[x], x) if type(ranks[x]) is int else (1, 0, x))
+    willing = by_priority(problem, device.target, Selector(), {})
+    able = {x for x in names if not registry().candidates[x].excludes(problem, device.target)}
+    return [x for x in willing if x in able] + sorted(able.difference(willing))

@@ -37,7 +37,7 @@ class Job:
         results = {name: operands.problem.outputs[name] for name in absent}
         whole = operands.op.replacing(results | operands.layouts)
         op = _with_batch_cut(whole)
-        with options(precision=_precision(operands.problem), batch_invariant=False):
+        with _options_for(operands.problem):
             problem = Operands(op, allow_specs=True).problem_on(device.target)
         covers = {
             name: [(size + 1) // 2, None if name == "batch" and op is not whole else 2 * size]
@@ -50,7 +50,7 @@ class Job:
         return subject_of(self.problem)
 
     def options(self) -> AbstractContextManager[None]:
-        return options(precision=_precision(self.problem), batch_invariant=False, checked=False)
+        return _options_for(self.problem)
 
 
 def small_squares(device: Device) -> Iterator[Job]:
@@ -69,8 +69,9 @@ def small_squares(device: Device) -> Iterator[Job]:
                 yield replace(job, covers={"batch": own}, neighbours=neighbours)
 
 
-def _precision(problem: Problem) -> Any:
-    return problem.numerics.precision
+def _options_for(problem: Problem) -> AbstractContextManager[None]:
+    precision: Any = problem.numerics.precision
+    return options(precision=precision, batch_invariant=False, checked=False)
 
 
 def _with_batch_cut(op: Op) -> Op:

@@ -25,8 +25,7 @@ _CONSTANTS = {"k_scale": 1.0, "v_scale": 1.0, "alibi_slopes": 2.0**-8}
 def with_small_caches(op: Op) -> Op:
     """A server's cache fills its device, so a copy has only the pages that the op can reach."""
     if isinstance(op, PagedAttention):
-        requests, pages_each = op.block_table.shape
-        pages = requests * min(pages_each, -(-_longest(op) // op.k_cache.shape[1]))
+        pages = op.block_table.shape[0] * _pages_each(op)
     elif isinstance(op, WriteCache):
         pages = op.slots.size
     else:
@@ -56,15 +55,19 @@ def input_values(job: Job, op: Op, name: str, random: np.random.Generator) -> Va
         stretch = random.integers(125, 129, count, np.uint8).view(dtype)
     else:
         # With the exponent's top bit clear and the last bit set, no FP8 format has a NaN or Inf.
-        stretch = (random.integers(0, 256, count * layout.itemsize, np.uint8) & 0xBF | 1).view(
-            dtype
-        )
+        codes = random.integers(0, 256, count * layout.itemsize, np.uint8) & 0xBF | 1
+        stretch = codes.view(dtype)
     return np.resize(stretch, shape)
 
 
 def _longest(op: PagedAttention) -> int:
     capacity: int = op.block_table.shape[1] * op.k_cache.shape[1]
     return min(op.max_kv_len or capacity, capacity)
+
+
+def _pages_each(op: PagedAttention) -> int:
+    page_size: int = op.k_cache.shape[1]
+    return -(-_longest(op) // page_size)
 
 
 def _indices(job: Job, op: Any, name: str, random: np.random.Generator) -> Values:
@@ -80,7 +83,7 @@ def _indices(job: Job, op: Any, name: str, random: np.random.Generator) -> Value
         case "kv_lens":
             return np.full(layout.shape, _longest(op))
         case "block_table":
-            requests, reached = layout.shape[0], -(-_longest(op) // op.k_cache.shape[1])
+            requests, reached = layout.shape[0], _pages_each(op)
             pages = np.resize(random.permutation(op.k_cache.shape[0]), (requests, reached))
             return np.pad(pages, ((0, 0), (0, layout.shape[1] - reached)))
         case "slots":

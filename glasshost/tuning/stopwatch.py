@@ -16,7 +16,7 @@ Work = Callable[[], object]
 
 _FIRST_TURNS, _MORE_TURNS = 3, 12
 # So many times the fastest's time after the first turns, and it gets no more.
-_HOPELESS = 1.5
+HOPELESS = 1.5
 # A device that caught up with the host would wait between an event and its kernel, and the host's
 # time would pass for its own. So it gets a head start, and more to read than it needs.
 _HEAD_START, _READS = 10, 2
@@ -37,7 +37,7 @@ class Stopwatch:
         """They take turns, so that drift hits all alike. Each has a timing or else an error."""
         errors: dict[str, Exception] = {}
         times = self._turns(works, _FIRST_TURNS, errors)
-        limit = _HOPELESS * min(map(statistics.median, times.values()), default=0)
+        limit = HOPELESS * min(map(statistics.median, times.values()), default=0)
         close = {name: works[name] for name, x in times.items() if min(x) <= limit}
         if len(close) > 1:
             times |= self._turns(close, _MORE_TURNS, errors)

@@ -57,8 +57,8 @@ class Tuner:
             raise OpError(f"tune: the ops are on {names}; expected one device")
         found = homes.pop() if homes else find_device("auto" if device is None else device)
         tuner = cls(inspected, found, table)
-        for job in tuner.jobs if ops else ():
-            tuner._require_runnable(job)
+        for job, entered in tuner._entries if ops else ():
+            tuner._require_runnable(job, entered)
         return tuner
 
     def run(self, advance: Callable[[], object] = lambda: None) -> None:
@@ -125,10 +125,10 @@ class Tuner:
         same = (x.selector for x in entered if configuration(x.recipe) == configuration(recipe))
         return next(same, recipe.candidate)
 
-    def _require_runnable(self, job: Job) -> None:
+    def _require_runnable(self, job: Job, entered: list[Contestant]) -> None:
         if job.problem.is_empty:
             raise OpError(f"tune: {job.problem} has no result, so there is nothing to time")
-        if not self._contestants(job):
+        if not entered:
             summary = f"no candidate takes {job.problem} on {self._device.name}:"
             raise UnsupportedError(with_reasons(summary, self._decision(job).refused))
 
