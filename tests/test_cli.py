@@ -189,6 +189,8 @@ def test_explain_exits_with_1_when_nothing_would_run(glasshost):
         ("check --device cpu --candidate nvidia", "has none named"),
         ("check --device cpu --arrays pandas", "arrays: expected"),
         ("check --match nothing-at-all", "no case"),
+        ("check --device cpu --candidate nvidia --processes 2", "has none named"),
+        ("check --processes 0", "--processes"),
         ("bench --suite huge", "expected one of small"),
         ("bench --plot chart.doc", "expected a .png"),
     ],
@@ -206,6 +208,13 @@ def test_check_passes_and_can_fail(glasshost, monkeypatch):
     status, text, _ = glasshost("check --device cpu --match GELUs")
     assert status == 1
     assert "FAILED cpu.numpy on the two GELUs" in text
+
+
+def test_check_reports_the_same_from_several_processes(glasshost):
+    line = "check --device cpu --arrays numpy --quick --match stride --json"
+    alone, shared = glasshost(line), glasshost(f"{line} --processes 2")
+    assert json.loads(alone[1])["tallies"]["cpu.numpy"]["passed"] >= 2
+    assert shared[:2] == alone[:2]
 
 
 @pytest.mark.parametrize("suite", bench.SUITES)

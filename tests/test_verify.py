@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import re
 from types import SimpleNamespace
 
@@ -12,10 +13,12 @@ import pytest
 import glasshost as gh
 from glasshost import verify
 from glasshost.cpu.candidate import Numpy
-from glasshost.dispatch import forget_decisions
+from glasshost.dispatch import find_device, forget_decisions
 from glasshost.dispatch.call import Call
 from glasshost.plugin import Plugin, Recipe
 from glasshost.verify.oracle import round_to
+from glasshost.verify.processes import check_in_processes
+from glasshost.verify.suite import Report, Tally
 
 CALLS = itertools.count()
 
@@ -132,3 +135,23 @@ def test_a_guard_that_cached_calls_skip_is_caught(monkeypatch):
         assert not verify.check("cpu", only=only).ok
     finally:
         forget_decisions()
+
+
+def test_a_sum_of_reports_loses_no_failure():
+    def report(tally, skipped):
+        return Report("cpu", "", "", "numpy", 3, {"cpu.numpy": tally}, skipped)
+
+    total = report(Tally(passed=2, refused=1), {})
+    total.add(report(Tally(refused=1, failed={"wide": "wrong"}), {"reversed": "no such strides"}))
+    assert total.tallies == {"cpu.numpy": Tally(2, 2, {"wide": "wrong"})}
+    assert (total.cases, total.skipped, total.ok) == (6, {"reversed": "no such strides"}, False)
+
+
+def test_a_process_that_dies_is_an_error():
+    def kill_the_workers():
+        for worker in multiprocessing.active_children():
+            worker.kill()
+
+    given = {"candidate": None, "arrays": "numpy", "only": verify.cases(huge=False)}
+    with pytest.raises(gh.Error, match="a process died"):
+        check_in_processes(1, find_device("cpu"), progress=kill_the_workers, **given)

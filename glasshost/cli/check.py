@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -33,11 +34,15 @@ def check(
     receipt: Annotated[
         bool, typer.Option("--receipt", help="Record the results in glasshost-receipt-ARCH.json.")
     ] = False,
+    processes: Annotated[
+        int, typer.Option(min=1, help="Share the cases among this many processes.")
+    ] = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the conformance suite against every candidate of a device."""
     from glasshost import verify
     from glasshost.dispatch import find_device
+    from glasshost.verify.processes import check_in_processes
     from glasshost.verify.receipt import make_receipt, require_real
 
     found = find_device(device)
@@ -52,10 +57,9 @@ def check(
     cases = [case for case in verify.cases(huge=not quick) if match in case.name]
     if not cases:
         raise OpError(f"--match: no case's name contains {match!r}")
+    run = verify.check if processes == 1 else partial(check_in_processes, processes)
     with progress("checking", len(cases)) as advance:
-        report = verify.check(
-            found, candidate=candidate, arrays=arrays, only=cases, progress=advance
-        )
+        report = run(found, candidate=candidate, arrays=arrays, only=cases, progress=advance)
 
     if as_json:
         print_json(report.to_dict())

@@ -57,6 +57,15 @@ class Report:
         tallies = self.tallies.values()
         return any(x.passed for x in tallies) and not any(x.failed for x in tallies)
 
+    def add(self, other: "Report") -> None:
+        """Take in the results of other cases, from the same device and candidates."""
+        self.cases += other.cases
+        self.skipped |= other.skipped
+        for name, tally in other.tallies.items():
+            self.tallies[name].passed += tally.passed
+            self.tallies[name].refused += tally.refused
+            self.tallies[name].failed |= tally.failed
+
     def to_dict(self) -> dict[str, Any]:
         report = asdict(self)
         for name, tally in self.tallies.items():
