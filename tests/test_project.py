@@ -29,7 +29,7 @@ LAYERS = {
     "tables": _BASE,
     "dispatch": _BASE | {"cpu", "tables", "verify"},  # Its known answers, on a first use.
     "verify": _BASE | {"dispatch"},
-    "bench": _BASE | {"dispatch", "verify", "tuning"},
+    "bench": _BASE | {"dispatch", "verify", "tuning", "integrations"},
     "integrations": _BASE | {"dispatch"},
     "tuning": _BASE | {"dispatch", "verify", "tables", "progress"},
     "cli": _BASE | {"dispatch", "verify", "bench", "tuning", "progress"},

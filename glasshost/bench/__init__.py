@@ -11,7 +11,18 @@ from glasshost.plugin import Device
 
 __all__ = ["SUITES", "Row", "measure"]
 
-SUITES = ("small", "overhead", "gemm", "sparse", "attention", "mx", "tuned", "cpu")
+SUITES = (
+    "small",
+    "overhead",
+    "gemm",
+    "sparse",
+    "attention",
+    "mx",
+    "hopper",
+    "model",
+    "tuned",
+    "cpu",
+)
 
 # The bars were set for this architecture. Elsewhere the rows are measured, but not judged.
 _JUDGED_ARCH = "sm_90"

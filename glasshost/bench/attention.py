@@ -1,6 +1,7 @@
 """The suite `attention`: decode and prefill over a paged cache."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,9 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from glasshost.bench.rows import Bar, Benchmark, Row
+from glasshost.bench.sampling import as_paged
 from glasshost.bench.timing import COPY, Workbench
 from glasshost.dispatch import candidates, options, plan
-from glasshost.ops import PagedAttention
+from glasshost.ops import Attention, PagedAttention
 
 CUDNN, FLASH, SDPA = "SDPA on cuDNN", "SDPA on FlashAttention-2", "SDPA"
 
@@ -75,34 +77,55 @@ def traffic(op: PagedAttention) -> int:
     return int(op.q.nbytes + op.out.nbytes + 2 * int(keys.sum()) * op.k_cache[0, 0].nbytes)
 
 
-def race_sdpa(
-    bench: Workbench, title: str, op: PagedAttention, bar: Bar, candidate: str | None = None
-) -> list[Row]:
-    """Beside torch on contiguous copies. The requests are alike: decodes, or whole prefills."""
+def contiguous(op: PagedAttention) -> tuple[Any, Any, Any]:
+    """Copies of the queries, keys and values as torch wants them. The requests must be alike."""
     q = op.q.unflatten(0, (len(op.kv_lens), -1))
     k, v = (x[op.block_table].flatten(1, 2)[:, : op.max_kv_len] for x in (op.k_cache, op.v_cache))
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
-    # torch's diagonal starts at the first key, which would hide the others from a decode.
-    causal = op.causal and op.max_q_len != 1
-    work = partial(scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True)
+    return q, k, v
 
-    backend, can_use = _BACKENDS[bar.peer]
+
+@contextmanager
+def sdpa_backend(peer: str, q: Any, k: Any, v: Any, causal: bool) -> Iterator[str]:
+    """Holds torch to the peer's backend, if that takes the operands, and names what runs."""
+    backend, can_use = _BACKENDS[peer]
     with sdpa_kernel(backend):  # One that is switched off is never usable.
         if q.is_cuda and can_use(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)):
-            return bench.race(title, op, [bar], {bar.peer: work}, candidate)
-    return bench.race(title, op, [bar._replace(peer=SDPA)], {SDPA: work}, candidate)
+            yield peer
+            return
+    yield SDPA
 
 
-def _shrunk(bench: Workbench, size: int) -> int:
+def race_sdpa(
+    bench: Workbench,
+    title: str,
+    op: PagedAttention | Attention,
+    bar: Bar,
+    candidate: str | None = None,
+) -> list[Row]:
+    """Beside torch on contiguous copies. The requests are alike: decodes, or whole prefills."""
+    q, k, v = contiguous(as_paged(op))
+    # torch's diagonal starts at the first key, which would hide the others from a decode.
+    causal = op.causal and q.shape[2] != 1
+    work = partial(scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True)
+    with sdpa_backend(bar.peer, q, k, v, causal) as peer:
+        return bench.race(title, op, [bar._replace(peer=peer)], {peer: work}, candidate)
+
+
+def shrunk(bench: Workbench, size: int) -> int:
     return max(1, round(size * bench.scale**0.5))
 
 
-def _decodes(bench: Workbench, batch: int, length: int) -> list[tuple[int, int]]:
-    return [(1, _shrunk(bench, length))] * _shrunk(bench, batch)
+def decodes(bench: Workbench, batch: int, length: int) -> list[tuple[int, int]]:
+    return [(1, shrunk(bench, length))] * shrunk(bench, batch)
+
+
+def prefills(bench: Workbench, batch: int, length: int) -> list[tuple[int, int]]:
+    return [(n, n) for _, n in decodes(bench, batch, length)]
 
 
 def _race_decode(bench: Workbench, batch: int, length: int, bar: Bar) -> list[Row]:
-    op = paged(bench, _decodes(bench, batch, length))
+    op = paged(bench, decodes(bench, batch, length))
     return race_sdpa(bench, f"decode {batch}x{length}", op, bar)
 
 
@@ -127,7 +150,7 @@ def _race_invariant(bench: Workbench, lengths: Lengths) -> list[Row]:
 
 
 def _race_prefill(bench: Workbench) -> list[Row]:
-    op = paged(bench, [(n, n) for _, n in _decodes(bench, 4, 4096)])
+    op = paged(bench, prefills(bench, 4, 4096))
     generic = (
         f"{x.name}:path=2d"
         for x in candidates()
@@ -142,11 +165,11 @@ def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
         yield partial(_race_decode, bench, batch, length, Bar(CUDNN, 0.92, 1.0))
     for batch, length in ((1, 32768), (8, 8192)):
         yield partial(_race_decode, bench, batch, length, Bar(CUDNN, 0.90, 1.15))
-    uneven = _decodes(bench, 1, 65536) + _decodes(bench, 63, 512)
+    uneven = decodes(bench, 1, 65536) + decodes(bench, 63, 512)
     yield partial(_race_copy, bench, "decode 1x65536 and 63x512", uneven, Bar(COPY, 0.65, 0.85))
     if bench.has_type(_FP8):
-        yield partial(_race_fp8, bench, _decodes(bench, 64, 4096))
-    yield partial(_race_invariant, bench, _decodes(bench, 64, 4096))
-    wide = _decodes(bench, 32, 4096)
+        yield partial(_race_fp8, bench, decodes(bench, 64, 4096))
+    yield partial(_race_invariant, bench, decodes(bench, 64, 4096))
+    wide = decodes(bench, 32, 4096)
     yield partial(_race_copy, bench, "decode 32x4096, D = 256", wide, Bar(COPY, 0.80, 0.98), 256)
     yield partial(_race_prefill, bench)

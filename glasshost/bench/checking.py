@@ -8,6 +8,7 @@ import torch
 from glasshost.bench.mx_checking import check_mx
 from glasshost.bench.sampling import (
     Sparse,
+    as_paged,
     dense_samples,
     few_elements,
     on_host,
@@ -15,11 +16,11 @@ from glasshost.bench.sampling import (
     spread,
 )
 from glasshost.dispatch import run
-from glasshost.ops import Dequantize, Gemm, Gemv, GroupedGemm, PagedAttention, Quantize
+from glasshost.ops import Attention, Dequantize, Gemm, Gemv, GroupedGemm, PagedAttention, Quantize
 from glasshost.verify import compare, reference
 from glasshost.verify.attention_oracle import attention_reference
 
-Checkable = Gemm | Gemv | Sparse | PagedAttention | Quantize | Dequantize
+Checkable = Gemm | Gemv | Sparse | Attention | PagedAttention | Quantize | Dequantize
 
 _PRODUCT_ROWS = 48
 # From this depth on, the reference of that many whole rows would take seconds.
@@ -35,7 +36,7 @@ def check(op: Checkable, candidate: str | None = None) -> None:
         check_mx(op, candidate)
         return
     op.out.fill_(torch.nan)
-    if isinstance(op, PagedAttention):
+    if isinstance(op, Attention | PagedAttention):
         _check_attention(op, candidate)
     elif isinstance(op, Gemm | Gemv):
         _check_product(op, candidate)
@@ -66,13 +67,13 @@ def _check_sparse(op: Sparse, candidate: str | None) -> None:
         compare(copied.out, reference(copied))
 
 
-def _check_attention(op: PagedAttention, candidate: str | None) -> None:
+def _check_attention(op: Attention | PagedAttention, candidate: str | None) -> None:
     # At the usual scale a long request averages so many values that its result is no larger than
     # the error allowed. The scale is a run-time argument, so the kernels stay the same.
     sharper = op.replacing({"scale": 2 * (op.scale or op.q.shape[-1] ** -0.5)})
     run(sharper, candidate=candidate)
     require_written(op.out)
-    for sample in _attention_samples(sharper):
+    for sample in _attention_samples(as_paged(sharper)):
         compare(sample.out, attention_reference(sample))
 
 

@@ -1,4 +1,4 @@
-"""Parts of a product that has run, each as a small `Gemm` whose `out` is that part."""
+"""Parts of an op that has run, each as a simpler op whose `out` is that part."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from glasshost.dispatch import to_device
-from glasshost.ops import GatherGemm, Gemm, GroupedGemm, MaskedGemm, SegmentedGemm
+from glasshost.ops import (
+    Attention,
+    GatherGemm,
+    Gemm,
+    GroupedGemm,
+    MaskedGemm,
+    PagedAttention,
+    SegmentedGemm,
+)
 from glasshost.verify import Mismatch
 
 Sparse = MaskedGemm | GatherGemm | GroupedGemm | SegmentedGemm
@@ -27,6 +35,25 @@ def require_written(out: Any) -> None:
 
 def on_host(x: Any) -> Any:
     return to_device(x, "cpu").numpy()
+
+
+def as_paged(op: PagedAttention | Attention) -> PagedAttention:
+    """Views of the same arrays, with a page for each request. For "blhd" without a mask."""
+    if isinstance(op, PagedAttention):
+        return op
+    (batch, q_len), kv_len = op.q.shape[:2], op.k.shape[1]
+    numbers = torch.arange(batch + 1, dtype=torch.int32, device=op.q.device)
+    features = ("causal", "scale", "window", "softcap", "sinks", "alibi_slopes")
+    return PagedAttention(
+        op.q.flatten(0, 1),
+        op.k,
+        op.v,
+        cu_seqlens_q=q_len * numbers,
+        kv_lens=numbers.new_full((batch,), kv_len),
+        block_table=numbers[:-1, None],
+        out=op.out.flatten(0, 1),
+        **{name: getattr(op, name) for name in features},
+    )
 
 
 def few_elements(op: Gemm) -> Gemm:

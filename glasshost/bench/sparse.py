@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from glasshost.bench.rows import Bar, Benchmark, Row
-from glasshost.bench.timing import COPY, Work, Workbench
+from glasshost.bench.timing import COPY, Work, Workbench, graphed
 from glasshost.dispatch import candidates, plan
 from glasshost.ops import GatherGemm, Gemm, GroupedGemm, MaskedGemm, SegmentedGemm
 
@@ -125,13 +125,7 @@ def _products(operands: Iterable[tuple[Any, Any, Any]]) -> tuple[str, Work]:
             torch.mm(a, b, out=out)
 
     device = calls[0][0].device
-    if device.type != "cuda":
-        return MM_LOOP, loop
-    loop()  # The library cannot start up inside a capture.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-        loop()
-    return MM_GRAPH, graph.replay
+    return MM_GRAPH if device.type == "cuda" else MM_LOOP, graphed(loop, device)
 
 
 def _seeded() -> torch.Generator:
@@ -146,17 +140,13 @@ def _indices(bench: Workbench, values: Any) -> torch.Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(bench.torch_device)
 
 
-def _shrunk(bench: Workbench, *sizes: int, unit: int = _UNIT) -> list[int]:
-    return [unit * max(1, round(size * bench.scale ** (1 / 3) / unit)) for size in sizes]
-
-
 def _fewer(bench: Workbench, count: int) -> int:
     """Of experts or segments, for each of which a peer may make a call."""
-    return _shrunk(bench, count, unit=4)[0]
+    return bench.sides(count, unit=4)[0]
 
 
 def _race_split(bench: Workbench) -> list[Row]:
-    op = dense(bench, *_shrunk(bench, 64, 64, 262144))
+    op = dense(bench, *bench.sides(64, 64, 262144))
     splitters = (
         x.name
         for x in candidates()
@@ -167,43 +157,40 @@ def _race_split(bench: Workbench) -> list[Row]:
     return bench.race("64x64x262144", op, bars, peers, next(splitters, None))
 
 
-def _race_masked(bench: Workbench) -> list[Row]:
+def race_masked(bench: Workbench, must: float) -> list[Row]:
     # An even number of blocks a side, so that exactly a quarter can be kept.
-    op = masked(bench, *_shrunk(bench, 4096, 4096, 4096, unit=2 * _BLOCK))
+    op = masked(bench, *bench.sides(4096, 4096, 4096, unit=2 * _BLOCK))
     peers = {DENSE_MM: lambda: torch.mm(op.a, op.b, out=op.out)}
-    return bench.race("masked 4096x4096x4096", op, [Bar(DENSE_MM, 1.7, 3.5)], peers)
+    return bench.race("masked 4096x4096x4096", op, [Bar(DENSE_MM, must, 3.5)], peers)
 
 
 def _race_few_tokens(bench: Workbench) -> list[Row]:
-    op = grouped(bench, *_shrunk(bench, 256, 2048, 2048))
+    op = grouped(bench, *bench.sides(256, 2048, 2048))
     return bench.race("grouped 256x2048x2048", op, [Bar(COPY, 0.75, 0.93)], {})
 
 
-def _race_many_tokens(bench: Workbench) -> list[Row]:
-    op = grouped(bench, *_shrunk(bench, 16384, 2048, 2048), experts=_fewer(bench, _EXPERTS))
+def race_many_tokens(bench: Workbench, must: float, goal: float | None = None) -> list[Row]:
+    op = grouped(bench, *bench.sides(16384, 2048, 2048), experts=_fewer(bench, _EXPERTS))
     peer, work = grouped_peer(op)
-    return bench.race("grouped 16384x2048x2048", op, [Bar(peer, 0.65)], {peer: work})
+    return bench.race("grouped 16384x2048x2048", op, [Bar(peer, must, goal)], {peer: work})
 
 
 def _race_gather(bench: Workbench) -> list[Row]:
-    sizes = _shrunk(bench, 256, 2048, 2048)
+    sizes = bench.sides(256, 2048, 2048)
     op, peers = gather(bench, *sizes), {OUR_GROUPED: plan(grouped(bench, *sizes))}
     return bench.race("gather 256 of 1x2048x2048", op, [Bar(OUR_GROUPED, 0.7, 0.95)], peers)
 
 
 def _race_segmented(bench: Workbench) -> list[Row]:
-    op = segmented(bench, *_shrunk(bench, 2048, 2048, 16384), segments=_fewer(bench, _SEGMENTS))
+    op = segmented(bench, *bench.sides(2048, 2048, 16384), segments=_fewer(bench, _SEGMENTS))
     peer, work = segmented_peer(op)
     return bench.race("segmented 2048x2048x16384", op, [Bar(peer, 0.55, 1.2)], {peer: work})
 
 
 def benchmarks(bench: Workbench) -> Iterator[Benchmark]:
-    for race in (
-        _race_split,
-        _race_masked,
-        _race_few_tokens,
-        _race_many_tokens,
-        _race_gather,
-        _race_segmented,
-    ):
-        yield partial(race, bench)
+    yield partial(_race_split, bench)
+    yield partial(race_masked, bench, 1.7)
+    yield partial(_race_few_tokens, bench)
+    yield partial(race_many_tokens, bench, 0.65)
+    yield partial(_race_gather, bench)
+    yield partial(_race_segmented, bench)

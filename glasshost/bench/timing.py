@@ -25,6 +25,18 @@ _TURNS = 25
 _HEAD_START = 20
 
 
+def graphed(work: Work, device: torch.device) -> Work:
+    """The replay of `work`, where the device has graphs. The caller keeps its arrays alive."""
+    if device.type != "cuda":
+        return work
+    work()  # A library cannot start up inside a capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        work()
+    replay: Work = graph.replay
+    return replay
+
+
 class Workbench:
     """`scale` shrinks the work, for a quick look. The bars hold only at 1."""
 
@@ -41,6 +53,10 @@ class Workbench:
 
     def random(self, shape: Sequence[int], dtype: str) -> Any:
         return self.empty(shape, dtype).normal_(generator=self._generator)
+
+    def sides(self, *sizes: int, unit: int = 8) -> list[int]:
+        """Each shrunk as the side of a cube, to a multiple of `unit`."""
+        return [unit * max(1, round(size * self.scale ** (1 / 3) / unit)) for size in sizes]
 
     def has_type(self, dtype: str) -> bool:
         """Whether torch can convert to it on this device."""

@@ -22,8 +22,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="small, overhead, gemm, sparse, attention, mx, tuned or cpu; may repeat. "
-            "Default: all that suit the device, but for tuned, which takes minutes."
+            help="small, overhead, gemm, sparse, attention, mx, hopper, model, tuned or cpu; "
+            "may repeat. Default: all that suit the device, but for tuned, which takes minutes."
         ),
     ] = None,
     device: DeviceOption = "auto",

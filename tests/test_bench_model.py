@@ -1,0 +1,37 @@
+"""The model suite's check. tests/test_cli.py runs the suite whole."""
+
+import pytest
+import torch
+
+from glasshost.bench import attention, llama, model
+from glasshost.bench.timing import Workbench
+from glasshost.dispatch import find_device
+from glasshost.verify import Mismatch
+
+FAULTS = {
+    "the newest key is not seen": ("attention", lambda cache, _: cache.kv_lens.sub_(1)),
+    "pages are mixed up": (
+        "attention",
+        lambda cache, _: cache.block_table.copy_(cache.block_table.flip(0)),
+    ),
+    "a block of weights is lost": (
+        "feed_forward",
+        lambda _, linear: linear["down"].elements[:, :16].zero_(),
+    ),
+    "a scale is NaN": ("feed_forward", lambda _, linear: linear["up"].scales[3, :1].fill_(0xFF)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_passes_and_can_fail(fault):
+    bench = Workbench(find_device("cpu"), 1e-5)
+    cache = attention.paged(bench, [(1, 20)] * 2, head_size=8)
+    ours, theirs = model.twin_layers(bench, cache, 256, "e2m1")
+    x = bench.random((2, llama.HEADS * 8), "bfloat16")
+    model.check_layers([ours], [theirs], x)
+    assert ours.linear["down"].elements.dtype == torch.uint8
+
+    half, plant = FAULTS[fault]
+    plant(cache, ours.linear)
+    with pytest.raises(Mismatch, match=half):
+        model.check_layers([ours], [theirs], x)
