@@ -1,5 +1,6 @@
 """`explain`: which candidate would run, and why no other."""
 
+import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,6 +14,9 @@ from glasshost.dispatch.transfer import staged_layouts
 from glasshost.errors import DeviceError, OpError
 from glasshost.ops import Op, Problem
 from glasshost.plugin import Device, Target
+
+# Of the text beside the labels.
+_WIDTH, _NEXT_LINE = 88, "\n" + 11 * " "
 
 
 @dataclass
@@ -49,10 +53,21 @@ class Explanation:
             *(("skipped", f"{place}: {reason}") for place, reason in self.skipped.items()),
             *(("copies", copy) for copy in self.copies),
             *(("outranks" if self.candidate else "unasked", name) for name in self.outranked),
-            *(("refused", f"{name}: {reason}") for name, reason in sorted(self.refused.items())),
+            *(("refused", text) for text in _by_reason(self.refused)),
             *(("absent", f"{name}: {reason}") for name, reason in sorted(self.absent.items())),
         ]
         return "\n".join([f"{self.problem} on {where}", *(f"  {x:9}{text}" for x, text in rows)])
+
+
+def _by_reason(refused: dict[str, str]) -> list[str]:
+    """The rarest reason first: those that many share only say that they are for other work."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in sorted(refused.items()):
+        groups.setdefault(reason, []).append(name)
+    return [
+        f"{_NEXT_LINE.join(textwrap.wrap(', '.join(names), _WIDTH))}: {reason}"
+        for reason, names in sorted(groups.items(), key=lambda group: len(group[1]))
+    ]
 
 
 def explain(
