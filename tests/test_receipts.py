@@ -6,8 +6,9 @@ from typer.testing import CliRunner
 import glasshost as gh
 from glasshost import verify
 from glasshost.cli import app
+from glasshost.dispatch import find_device
 from glasshost.dispatch.receipts import read_passes
-from glasshost.verify import suite
+from glasshost.verify import receipt, suite
 
 
 def test_a_receipt_that_check_writes_is_read_back(tmp_path, monkeypatch):
@@ -19,6 +20,18 @@ def test_a_receipt_that_check_writes_is_read_back(tmp_path, monkeypatch):
     (candidate,) = (x for x in gh.candidates() if x.name == "cpu.numpy")
     assert read_passes(file) == {("cpu", "cpu.numpy", candidate.source_hash())}
     assert json.loads(file.read_text())["cases"] == len(verify.cases())
+
+
+def test_a_receipt_is_of_the_source_that_the_run_began_with(monkeypatch):
+    (candidate,) = (x for x in gh.candidates() if x.name == "cpu.numpy")
+    before, only = candidate.source_hash(), verify.cases()[:1]
+    monkeypatch.setattr(receipt, "cases", lambda: only)
+
+    def edit():
+        monkeypatch.setattr(type(candidate), "source_hash", lambda _: "edited")
+
+    made = receipt.make_receipt(verify.check("cpu", only=only, progress=edit), find_device("cpu"))
+    assert made["candidates"]["cpu.numpy"]["source"] == before
 
 
 @pytest.mark.parametrize("narrowing", [["--quick"], ["--match", "sums"], ["--candidate", "cpu"]])

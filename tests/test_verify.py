@@ -4,6 +4,10 @@ import ctypes
 import itertools
 import multiprocessing
 import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -145,6 +149,8 @@ def test_a_sum_of_reports_loses_no_failure():
     total.add(report(Tally(refused=1, failed={"wide": "wrong"}), {"reversed": "no such strides"}))
     assert total.tallies == {"cpu.numpy": Tally(2, 2, {"wide": "wrong"})}
     assert (total.cases, total.skipped, total.ok) == (6, {"reversed": "no such strides"}, False)
+    with pytest.raises(gh.Error, match="source changed"):
+        total.add(replace(total, sources={"cpu.numpy": "edited"}))
 
 
 def test_a_process_that_dies_is_an_error():
@@ -155,3 +161,18 @@ def test_a_process_that_dies_is_an_error():
     given = {"candidate": None, "arrays": "numpy", "only": verify.cases(huge=False)}
     with pytest.raises(gh.Error, match="a process died"):
         check_in_processes(1, find_device("cpu"), progress=kill_the_workers, **given)
+
+
+def test_workers_end_with_a_killed_parent():
+    program = """
+import os, signal
+from glasshost import dispatch, verify
+from glasshost.verify.processes import check_in_processes
+check_in_processes(
+    2, dispatch.find_device("cpu"), candidate=None, arrays="numpy", only=verify.cases(huge=False),
+    progress=lambda: os.kill(os.getpid(), signal.SIGKILL),
+)
+"""
+    # A worker that stayed would hold the pipes open.
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert ended.returncode == -signal.SIGKILL

@@ -1,6 +1,8 @@
 """The suite in several processes. In one, Python's share of the work keeps a fast GPU waiting."""
 
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import cache, partial
@@ -24,10 +26,11 @@ def check_in_processes(
     report = check(device, candidate=candidate, arrays=arrays, only=[])
     check_one = partial(_check_one, device.name, candidate, arrays)
     # A GPU driver does not survive a fork.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _end_with_parent)
     try:
-        for part in pool.map(check_one, [case.name for case in only]):
-            report.add(part)
+        # Not `map`: its cancelling races with a broken pool's, which can leave workers behind.
+        for part in [pool.submit(check_one, case.name) for case in only]:
+            report.add(part.result())
             progress()
     except BrokenProcessPool:
         raise Error(
@@ -36,6 +39,17 @@ def check_in_processes(
     finally:
         pool.shutdown(cancel_futures=True)
     return report
+
+
+def _end_with_parent() -> None:
+    """Or the workers of a killed command would keep their memory on the device."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _check_one(device: str, candidate: str | None, arrays: str, case: str) -> Report:

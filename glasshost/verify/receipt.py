@@ -30,7 +30,7 @@ def make_receipt(report: Report, device: Device) -> dict[str, Any]:
         }
         if own:
             results[candidate.name] = {
-                "source": candidate.source_hash(),
+                "source": report.sources[candidate.name],
                 "passed": sum(x.passed for x in own.values()),
                 "refused": sum(x.refused for x in own.values()),
                 "failed": {

@@ -10,7 +10,7 @@ from typing import Any
 from glasshost.dispatch import candidates, find_device, options
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import on_trial
-from glasshost.errors import OpError, UnsupportedError
+from glasshost.errors import Error, OpError, UnsupportedError
 from glasshost.plugin import Device
 from glasshost.verify.attention_examples import attention_examples
 from glasshost.verify.attention_sweeps import attention_sweeps
@@ -50,6 +50,8 @@ class Report:
     tallies: dict[str, Tally]
     # Why a case could not be set up, by case.
     skipped: dict[str, str] = field(default_factory=dict)
+    # Each candidate's hash as the run began, so that an edit meanwhile earns no receipt.
+    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -59,6 +61,8 @@ class Report:
 
     def add(self, other: "Report") -> None:
         """Take in the results of other cases, from the same device and candidates."""
+        if other.sources != self.sources:
+            raise Error("a candidate's source changed during the check; run it again")
         self.cases += other.cases
         self.skipped |= other.skipped
         for name, tally in other.tallies.items():
@@ -107,6 +111,7 @@ def check(
     chosen = cases() if only is None else only
     tallies = {name: Tally() for name in _selectors(found, candidate, variants)}
     report = Report(found.name, found.model, found.arch, arrays, len(chosen), tallies)
+    report.sources = {x.name: x.source_hash() for x in candidates() if x.name in tallies}
 
     def attempt(case: Case) -> dict[str, Exception | None]:
         outcomes: dict[str, Exception | None] = {}
