@@ -25,9 +25,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_passes_and_can_fail(fault):
     bench = Workbench(find_device("cpu"), 1e-5)
-    cache = attention.paged(bench, [(1, 20)] * 2, head_size=8)
+    cache = attention.paged(bench, [(1, 4096)] * 2, head_size=128)
     ours, theirs = model.twin_layers(bench, cache, 256, "e2m1")
-    x = bench.random((2, llama.HEADS * 8), "bfloat16")
+    x = bench.random((2, llama.HEADS * 128), "bfloat16")
     model.check_layers([ours], [theirs], x)
     assert ours.linear["down"].elements.dtype == torch.uint8
 

@@ -28,8 +28,12 @@ def twin_layers(
     """Ours and torch's, with weights and caches of equal values."""
     head_size = cache.q.shape[-1]
     plain = llama.linear_layers(bench, head_size, feed_forward)
+    # A new key is its group's first query, so that it counts among thousands of others.
+    heads = plain["qkv"].weight.unflatten(0, (-1, head_size))
+    heads[llama.HEADS : -llama.KV_HEADS] = heads[: llama.HEADS : llama.HEADS // llama.KV_HEADS]
     patched = patch_linear(copy.deepcopy(plain), weights)
     plain.load_state_dict(patched.state_dict())  # bfloat16 holds every MX value exactly.
+    cache.k_cache.mul_(_KEY_SPREAD)
     last, page_size = int(cache.kv_lens[0]) - 1, cache.k_cache.shape[1]
     slots = cache.block_table[:, last // page_size] * page_size + last % page_size
     _, keys, values = contiguous(cache)
@@ -77,8 +81,6 @@ def _race(bench: Workbench, title: str, weights: str | None, bar: Bar) -> list[R
     depth, batch, context = bench.sides(8, 16, 4096, unit=1)
     (head_size,), (feed_forward,) = bench.sides(128), bench.sides(14336, unit=BLOCK)
     caches = [paged(bench, [(1, context)] * batch, head_size=head_size) for _ in range(depth)]
-    for cache in caches:
-        cache.k_cache.mul_(_KEY_SPREAD)
     ours, theirs = zip(*(twin_layers(bench, x, feed_forward, weights) for x in caches), strict=True)
     x = bench.random((batch, llama.HEADS * head_size), "bfloat16")
     out = torch.empty_like(x)

@@ -23,7 +23,8 @@ def bench(
         list[str] | None,
         typer.Option(
             help="small, overhead, gemm, sparse, attention, mx, hopper, model, tuned or cpu; "
-            "may repeat. Default: all that suit the device, but for tuned, which takes minutes."
+            "may repeat. Default: all that suit the device, but for tuned, which takes minutes, "
+            "and model, which needs 12 GB."
         ),
     ] = None,
     device: DeviceOption = "auto",
@@ -46,7 +47,7 @@ def bench(
     if plot:
         _require_drawable(plot)
     found = find_device(device)
-    usual = (name for name in SUITES if name != "tuned")
+    usual = (name for name in SUITES if name not in ("tuned", "model"))
     names = suite or [name for name in usual if (name == "cpu") == (found.name == "cpu")]
     try:
         suites = {name: list(measure(name, found, scale, partial(_track, name))) for name in names}
