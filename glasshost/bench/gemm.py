@@ -18,7 +18,7 @@ LINEAR_GELU = "F.gelu(F.linear())"
 
 
 def linear(bench: Workbench, m: int, n: int, k: int, dtype: str) -> Gemm:
-    m, n, k = (max(1, round(side * bench.scale ** (1 / 3))) for side in (m, n, k))
+    m, n, k = bench.sides(m, n, k, unit=1)
     x, weights = bench.random((m, k), dtype), bench.random((n, k), dtype)
     return Gemm(x, weights.T, out=bench.empty((m, n), dtype))
 

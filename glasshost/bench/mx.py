@@ -83,7 +83,7 @@ def _race_linear(
 
 def _race_grouped(bench: Workbench) -> list[Row]:
     tokens, n, k = _shrunk(bench, 256, 5760, 2880)
-    experts = max(4, round(_EXPERTS * bench.scale ** (1 / 3)))
+    experts = max(4, *bench.sides(_EXPERTS, unit=1))
     op = grouped(bench, tokens, n, k, "e2m1", experts=experts)
     name, work = sparse.grouped_peer(sparse.grouped(bench, tokens, n, k, experts=experts))
     bar = Bar(f"bf16 {name}" if name == sparse.GROUPED_MM else f"{name} in bf16", 2.0, 4.0)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from glasshost.bench.rows import Bar, Benchmark, Row
-from glasshost.bench.timing import COPY, Work, Workbench, graphed
+from glasshost.bench.timing import COPY, UNIT, Work, Workbench, graphed
 from glasshost.dispatch import candidates, plan
 from glasshost.ops import GatherGemm, Gemm, GroupedGemm, MaskedGemm, SegmentedGemm
 
@@ -22,8 +22,6 @@ OUR_GROUPED = "our GroupedGemm"
 
 _EXPERTS = _SEGMENTS = 32
 _BLOCK = 128
-# In 16-bit elements, the alignment that torch._grouped_mm demands and cuBLAS wants.
-_UNIT = 8
 
 
 def dense(bench: Workbench, m: int, n: int, k: int, *, dtype: str = "bfloat16") -> Gemm:
@@ -88,7 +86,7 @@ def segmented(
     k: int,
     *,
     segments: int = _SEGMENTS,
-    unit: int = _UNIT,
+    unit: int = UNIT,
     dtype: str = "bfloat16",
 ) -> SegmentedGemm:
     """K is cut at random multiples of `unit`."""

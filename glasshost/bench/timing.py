@@ -17,6 +17,8 @@ Work = Callable[[], object]
 
 # The peer that stands for the memory's own speed.
 COPY = "copy"
+# In 16-bit elements, the alignment that torch._grouped_mm demands and cuBLAS wants.
+UNIT = 8
 
 _CACHE_FLUSH_BYTES = 256 << 20
 _TURNS = 25
@@ -54,7 +56,7 @@ class Workbench:
     def random(self, shape: Sequence[int], dtype: str) -> Any:
         return self.empty(shape, dtype).normal_(generator=self._generator)
 
-    def sides(self, *sizes: int, unit: int = 8) -> list[int]:
+    def sides(self, *sizes: int, unit: int = UNIT) -> list[int]:
         """Each shrunk as the side of a cube, to a multiple of `unit`."""
         return [unit * max(1, round(size * self.scale ** (1 / 3) / unit)) for size in sizes]
 
