@@ -233,3 +233,9 @@ def test_explain_gives_each_reason_once_and_names_every_candidate():
     assert all(name in text for name in explanation.refused)
     assert all(text.count(f": {reason}") == 1 for reason in explanation.refused.values())
     assert len(text.splitlines()) < len(explanation.refused)
+
+
+def test_explain_never_breaks_a_name_across_lines():
+    refused = {f"my-plugin.kernel-{'x' * n}": "is busy" for n in range(1, 99, 7)}
+    text = str(gh.Explanation("gemm", "cpu", None, refused=refused))
+    assert refused.keys() <= {word.rstrip(",:") for word in text.split()}

@@ -15,8 +15,9 @@ from glasshost.errors import DeviceError, OpError
 from glasshost.ops import Op, Problem
 from glasshost.plugin import Device, Target
 
-# Of the text beside the labels.
-_WIDTH, _NEXT_LINE = 88, "\n" + 11 * " "
+# For the text beside the labels. Names stay whole, so that they can be searched for.
+_WRAPPER = textwrap.TextWrapper(88, break_long_words=False, break_on_hyphens=False)
+_NEXT_LINE = "\n" + 11 * " "
 
 
 @dataclass
@@ -65,7 +66,7 @@ def _by_reason(refused: dict[str, str]) -> list[str]:
     for name, reason in sorted(refused.items()):
         groups.setdefault(reason, []).append(name)
     return [
-        f"{_NEXT_LINE.join(textwrap.wrap(', '.join(names), _WIDTH))}: {reason}"
+        f"{_NEXT_LINE.join(_WRAPPER.wrap(', '.join(names)))}: {reason}"
         for reason, names in sorted(groups.items(), key=lambda group: len(group[1]))
     ]
 
