@@ -190,7 +190,8 @@ def test_what_the_library_lacks_is_done_without(hopper, fast, monkeypatch, quirk
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_fp8_units_pass_the_test_of_a_first_use(fast, monkeypatch):
+def test_the_fp8_units_pass_the_test_of_a_first_use(fast, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))  # A kept one remembers an earlier pass.
     monkeypatch.setattr("glasshost.dispatch.trust.has_receipt", lambda candidate, arch: False)
     with mock_device("sm_90") as device:
         gh.run(gh.Gemm(*factors(65, 16, 160)), device=device, candidate=FOLD)
