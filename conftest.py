@@ -24,6 +24,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU that torch can use")
+    return request.param
+
+
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     """The path of a local tuning table, which does not exist yet."""

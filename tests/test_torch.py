@@ -63,8 +63,11 @@ def examples():
 @pytest.mark.parametrize(
     ("operator", "given", "op"), list(examples()), ids=lambda x: getattr(x, "__name__", "")
 )
-def test_each_operator_is_its_op_and_passes_opcheck(operator, given, op):
-    torch.testing.assert_close(operator(**given), gh.run(op), rtol=0, atol=0)
+def test_each_operator_is_its_op_and_passes_opcheck(operator, given, op, torch_device):
+    given = {name: x.to(torch_device) if torch.is_tensor(x) else x for name, x in given.items()}
+    # Another device sums in another order.
+    tolerance = {"rtol": 0, "atol": 0} if torch_device == "cpu" else {"rtol": 1e-2, "atol": 1e-4}
+    torch.testing.assert_close(operator(**given), gh.run(op), check_device=False, **tolerance)
     torch.library.opcheck(operator, (), given)
 
 

@@ -54,9 +54,9 @@ def build(kind, implementation):
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("ends", [(6, 8, 9), (3, 4, 9)], ids=["long prefill", "short prefill"])
-def test_prefill_chunks_and_decode(kind, padding, is_static, ends):
+def test_prefill_chunks_and_decode(kind, padding, is_static, ends, torch_device):
     tokens = torch.randint(1, 50, (2, 9), generator=torch.Generator().manual_seed(0))
-    mask = torch.tensor(MASKS[padding])
+    tokens, mask = tokens.to(torch_device), torch.tensor(MASKS[padding], device=torch_device)
 
     def logits(model):
         config = model.config
@@ -68,7 +68,7 @@ def test_prefill_chunks_and_decode(kind, padding, is_static, ends):
         assert cache.get_seq_length() == 9
         return torch.cat(parts, 1)[mask.bool()]
 
-    ours, theirs = (logits(build(kind, x)) for x in ("glasshost", "eager"))
+    ours, theirs = (logits(build(kind, x).to(torch_device)) for x in ("glasshost", "eager"))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 

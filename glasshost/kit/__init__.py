@@ -1,8 +1,14 @@
 """Kernels that are written once, and the candidates that plugins make of them."""
 
 from glasshost.kit.attention import AttentionCandidate, Cohort, Path, unified_attention
-from glasshost.kit.attention_launch import whole_launch
-from glasshost.kit.attention_tiles import AttentionTile, Geometry
+from glasshost.kit.attention_launch import (
+    attention_arguments,
+    most_keys,
+    result_config,
+    tile_config,
+    whole_launch,
+)
+from glasshost.kit.attention_tiles import AttentionTile, Geometry, has_vector_rows
 from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.encoded import codes_spec, encoded_operands
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
@@ -16,17 +22,20 @@ from glasshost.kit.library_gemm import (
     scratch_matrices,
 )
 from glasshost.kit.library_mx import Prepared, expanded
+from glasshost.kit.operand_arguments import indices as index_arguments
 from glasshost.kit.product import (
     VECTOR_BYTES,
     ceil_div,
     has_vector_lines,
     next_power_of_two,
     round_up,
+    run_of,
 )
+from glasshost.kit.product import launch as product_launch
 from glasshost.kit.scaling import Scaling, dequantize
 from glasshost.kit.simt import Simt, is_small, size_refusal
-from glasshost.kit.source import MAX_BLOCKS, TYPES, Atom, Dialect, RawTiles, TileShape, Type
-from glasshost.kit.sparse import sparse_candidates
+from glasshost.kit.source import MAX_BLOCKS, TYPES, Atom, Config, Dialect, RawTiles, TileShape, Type
+from glasshost.kit.sparse import mask_arguments, sparse_candidates
 from glasshost.kit.splitk import SplitK
 from glasshost.kit.stage import Stage
 from glasshost.kit.staged_block import StagedBlock
@@ -43,6 +52,7 @@ __all__ = [
     "AttentionTile",
     "CacheWriter",
     "Cohort",
+    "Config",
     "Dialect",
     "Geometry",
     "KitCandidate",
@@ -60,6 +70,7 @@ __all__ = [
     "TileShape",
     "Tiled",
     "Type",
+    "attention_arguments",
     "ceil_div",
     "codes_spec",
     "dequantize",
@@ -67,6 +78,8 @@ __all__ = [
     "expanded",
     "has_few_rows",
     "has_vector_lines",
+    "has_vector_rows",
+    "index_arguments",
     "is_readable",
     "is_row_vector",
     "is_small",
@@ -74,11 +87,17 @@ __all__ = [
     "library_operands",
     "library_recipe",
     "library_refusal",
+    "mask_arguments",
+    "most_keys",
     "next_power_of_two",
+    "product_launch",
+    "result_config",
     "round_up",
+    "run_of",
     "scratch_matrices",
     "size_refusal",
     "sparse_candidates",
+    "tile_config",
     "unified_attention",
     "whole_launch",
 ]

@@ -106,15 +106,18 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         """The launch of the 2d path."""
         return whole_launch(self.dialect, geometry)
 
-    def recipe(
-        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
-    ) -> Recipe:
-        details = {
+    def details(self, problem: AttentionProblem) -> dict[str, object]:
+        return {
             "path": self.path,
             "algorithm": self.algorithm,
             "spec_id": self.spec_id,
             "identity": (self.path, problem.head_size, problem.page_size),
         }
+
+    def recipe(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        details = self.details(problem)
         if not problem.result.size:
             return Recipe(self.name, problem, (), details=details)
         g = self.geometry(problem, target, settings.get("tile"))

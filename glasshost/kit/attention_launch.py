@@ -28,12 +28,10 @@ def whole_launch(
     dialect: Dialect, g: Geometry, kernel: str = "attention_2d", shared_memory: int | None = None
 ) -> Launch:
     """One block for each strip and KV head. `kernel` may be a plugin's own, with that interface."""
-    out = g.problem.layouts["out"]
-    config = {**_tile_config(g), "Out": TYPES[out.dtype], "kOutRun": head_run(out)}
     return dialect.launch(
         kernel,
-        config,
-        _arguments(g, g.problem.layouts, "out"),
+        {**tile_config(g), **result_config(g)},
+        attention_arguments(g, g.problem.layouts, "out"),
         blocks=g.strips * g.problem.kv_heads,
         threads=g.threads,
         shared_memory=shared_memory or g.shared_memory,
@@ -48,15 +46,15 @@ def split_launches(
     plan = dialect.launch(
         "attention_plan",
         {"BM": g.tile.rows, "BN": g.tile.keys},
-        _arguments(g, given & _LENGTHS, "plan", segments),
+        attention_arguments(g, given & _LENGTHS, "plan", segments),
         blocks=1,
         threads=_PLAN_THREADS,
         shared_memory=8 * _PLAN_THREADS,
     )
     partials = dialect.launch(
         "attention_3d",
-        _tile_config(g),
-        _arguments(g, given | {"plan"}, "partials", segments),
+        tile_config(g),
+        attention_arguments(g, given | {"plan"}, "partials", segments),
         blocks=segments * p.kv_heads,
         threads=g.threads,
         shared_memory=g.shared_memory,
@@ -75,7 +73,7 @@ def split_launches(
             "has_mask": "mask" in given,
             "Out": TYPES[p.result.dtype],
         },
-        _arguments(g, finishing, "out", segments),
+        attention_arguments(g, finishing, "out", segments),
         blocks=p.tokens * ceil_div(items * team, _COMBINE_THREADS),
         threads=_COMBINE_THREADS,
     )
@@ -87,7 +85,12 @@ def split_launches(
     return (plan, *(replace(x, starts_early=True) for x in (partials, combine))), scratch
 
 
-def _tile_config(g: Geometry) -> Config:
+def result_config(g: Geometry) -> Config:
+    out = g.problem.layouts["out"]
+    return {"Out": TYPES[out.dtype], "kOutRun": head_run(out)}
+
+
+def tile_config(g: Geometry) -> Config:
     p, x = g.problem, g.problem.layouts
 
     def rows(*names: str) -> Config:
@@ -126,7 +129,7 @@ def most_keys(p: AttentionProblem) -> int:
     return p.layouts["k"].shape[1] * (table.shape[1] if table else 1)
 
 
-def _arguments(
+def attention_arguments(
     g: Geometry, reads: Collection[str], writes: str, segments: int = 1
 ) -> tuple[Argument, ...]:
     """`AttentionArrays`, then `AttentionParams`."""

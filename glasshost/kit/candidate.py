@@ -32,7 +32,7 @@ class KitCandidate(Candidate[P]):
         return super().excludes(problem, target) or self.dialect.refusal(problem)
 
     def source_hash(self) -> str:
-        return _hash(self.dialect.package, self.dialect.headers())
+        return _hash(self.dialect.sources, self.dialect.headers())
 
 
 def count_setting(settings: Mapping[str, str], key: str) -> int | None:
@@ -50,10 +50,10 @@ def counts_around(count: int) -> list[int]:
 
 
 @cache
-def _hash(package: str, headers: Headers) -> str:
+def _hash(packages: tuple[str, ...], headers: Headers) -> str:
     """Of the kernels, and of the Python that configures them and calls the vendor's library."""
     digest = hashlib.sha256(repr(headers).encode())
-    for folder in map(files, ("glasshost.kit", package)):
+    for folder in map(files, packages):
         for file in sorted(folder.iterdir(), key=lambda file: file.name):
             if file.name.endswith((".py", ".in")):
                 digest.update(file.read_text(encoding="utf-8").encode())

@@ -95,7 +95,7 @@ class Dialect(ABC):
     platform: str
     # The package whose `include` folder has prelude.h, atoms.h and entry.h.
     package: str
-    atoms_header = "atoms.h"
+    atoms_header, entry_header = "atoms.h", "entry.h"
     # What `Device.lacks` calls the compiler.
     compiler: str
     # The registers that a thread of a tiled kernel can spare for sums, in bytes.
@@ -156,14 +156,20 @@ class Dialect(ABC):
         """The kit's kernel `name` (small_gemm.h defines SmallGemm), configured."""
         source = Template(_read("glasshost.kit", "kernel.cpp.in")).substitute(
             atoms=self.atoms_header,
+            entry=self.entry_header,
             name=name,
             kernel=name.title().replace("_", ""),
             config="\n".join(_declare("Config", config)),
         )
         return Kernel(name, source, self.headers())
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The packages whose headers it compiles, and whose Python configures them."""
+        return "glasshost.kit", self.package
+
     def headers(self) -> Headers:
-        return _headers("glasshost.kit") + _headers(self.package)
+        return sum(map(_headers, self.sources), ())
 
 
 @cache

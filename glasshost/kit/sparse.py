@@ -91,17 +91,10 @@ class Masked(_Sparse[MaskedProblem]):
         if (atom := self.dialect.atom(target, p.dtype)) and size < 2 * atom.k:
             settings = {**settings, "units": "plain"}
         tiling = Tiling.choose(self.dialect, p, target, settings, time)
-        names = ("mask_out", "mask_a", "mask_b")
-        masks = [problem.steered_by(name) for name in names]
-        step = tiling.launch(
-            "masked_gemm",
-            {"kBlock": size, "skips_blocks": any(masks[1:]), "has_batch": True},
-            arrays=pack.addresses(names, problem.layouts),
-            extras=[
-                *(each for x in masks for each in strides(x, len(p.batch))),
-                *(int(x is not None) for x in masks),
-            ],
-        )
+        arrays, extras = mask_arguments(problem)
+        skips_blocks = bool(problem.layouts.keys() & {"mask_a", "mask_b"})
+        config = {"kBlock": size, "skips_blocks": skips_blocks, "has_batch": True}
+        step = tiling.launch("masked_gemm", config, arrays=arrays, extras=extras)
         return self._recipe(problem, tiling, step)
 
 
@@ -206,6 +199,14 @@ class Gather(_Sparse[GatherProblem]):
 
 def sparse_candidates(dialect: Dialect) -> list[KitCandidate[Any]]:
     return [Masked(dialect), Gather(dialect), Grouped(dialect), Segmented(dialect)]
+
+
+def mask_arguments(problem: MaskedProblem) -> tuple[list[Argument], list[int]]:
+    """What masked_gemm.h's `Arrays` and `Params` have beyond those of the dense product."""
+    names = ("mask_out", "mask_a", "mask_b")
+    masks = [problem.steered_by(name) for name in names]
+    steps = (each for x in masks for each in strides(x, len(problem.product.batch)))
+    return pack.addresses(names, problem.layouts), [*steps, *(int(x is not None) for x in masks)]
 
 
 def _as_rows(p: GemmProblem, experts: Pool) -> GemmProblem | None:

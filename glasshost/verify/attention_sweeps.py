@@ -36,6 +36,20 @@ _PLAIN = (
     ("float16", 64, [(790, 800), (1, 70)]),
     ("float16", 128, [(770, 770)]),
 )
+# Strips of many tiles, of which the longest are worth splitting; and more strips than cores.
+_LONG = [(300, 300), (1, 2500), (70, 5003), (0, 9), (200, 1101), (3, 2)]
+_CROWD = [(1 + 7 * i % 41, 1 + 53 * i % 290) for i in range(600)]
+# Each has a head size, a page size, the heads and what else it asks for.
+_LARGE: tuple[tuple[int, int, tuple[int, int], dict[str, Any]], ...] = (
+    (64, 16, (7, 1), {}),
+    (64, 128, _HEADS, _EVERY_FEATURE | {"window": 2203}),
+    (128, 16, (8, 2), {}),
+    (128, 48, (2, 2), {"window": 1000, "scale": -0.1}),
+    (128, 8, _HEADS, {"causal": False, **_FEATURES["sinks"], "v_scale": 0.5}),
+    (192, 32, _HEADS, _FEATURES["softcap"]),
+    (256, 16, (4, 1), {}),
+    (256, 256, _HEADS, _EVERY_FEATURE | {"window": 1500}),
+)
 _GEOMETRIES = ((1, 1), (5, 7), (32, 33), (128, 64), (256, 16), (72, 256))
 
 
@@ -157,6 +171,14 @@ def _unpaged(trial: Trial, layout: Any, dtype: str, mask: str = "", **rest: Any)
     trial.check(Attention(q, k, v, layout=layout, **rest))
 
 
+def _unpaged_window(trial: Trial, size: int, dtype: str, result: str) -> None:
+    """The keys before every query's window hold anything."""
+    q, k, v = (trial.normal((2, *sides, size), dtype) for sides in ((4, 270), (2, 2501), (2, 2501)))
+    k[:, :, :132] = v[:, :, :132] = np.nan
+    out = np.full(q.shape, np.nan, numpy_dtype(result))
+    trial.check(Attention(q, k, v, layout="bhld", causal=True, window=2100, out=out))
+
+
 def _write(trial: Trial, dtype: str, cache_dtype: str) -> None:
     k, v = (trial.normal((5, 3, 20), dtype) for _ in range(2))
     k[0, 0, :4], k[1] = (6e4, -np.inf, np.nan, 500), np.nan
@@ -235,3 +257,23 @@ def attention_sweeps() -> Iterator[Case]:
         dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype
         title = f"write {dtype} to a cache of {cache_dtype}"
         yield case(title, _write, "write_cache", dtype=dtype, cache_dtype=cache_dtype)
+    yield from _large_sweeps()
+
+
+def _large_sweeps() -> Iterator[Case]:
+    dtypes = cycle(("bfloat16", "float16", "bfloat16"))
+    for size, page, heads, features in _LARGE:
+        rest: dict[str, Any] = features | {
+            "head_size": size,
+            "page_size": page,
+            "dtype": (dtype := next(dtypes)),
+        }
+        title = f"paged, long: D = {size}, pages of {page}, {dtype}"
+        yield Case(
+            title, partial(_paged, lengths=_LONG, heads=heads, **rest), True, "paged_attention"
+        )
+    crowded = partial(_paged, lengths=_CROWD, dtype="bfloat16")
+    yield Case("paged: 600 requests, bfloat16", crowded, True, "paged_attention")
+    for size, result in ((64, "float32"), (128, "bfloat16"), (256, "float16")):
+        check = partial(_unpaged_window, size=size, dtype=(dtype := next(dtypes)), result=result)
+        yield Case(f"attention, long: D = {size}, {dtype} to {result}", check, True, "attention")

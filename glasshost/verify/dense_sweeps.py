@@ -76,6 +76,8 @@ _MORE_SIZES = (
     Size((), 1, None, 9001),
     Size((), 1030, None, 2),
 )
+# More tiles than cores, with an edge on every side.
+_MANY_TILES = Size((2,), 1096, 2120, 200)
 _HUGE_SIZES = (
     Size((), 1024, 1032, 2048),
     Size((), 1283, 1301, 1299),
@@ -145,6 +147,13 @@ def _in_place(trial: Trial, size: Size, dtype: str) -> None:
     trial.check(size.op(trial.integers, dtype, c=c, out=c), exact=True)
 
 
+def _odd_rows(trial: Trial) -> None:
+    """As a language model's last layer: the inputs are aligned, and the result is not."""
+    op = Size((), 600, 8003, 136).op(trial.integers, "bfloat16")
+    for op.bias in (None, trial.integers((8003,), "bfloat16")):
+        trial.check(op.replacing({"b": transposed(op.b)}), exact=True)
+
+
 def _special_values(trial: Trial, size: Size, dtype: str) -> None:
     op = size.op(trial.integers, dtype)
     op.a[0, 1, 2], op.a[-1, -1, -1], op.b[-1, 0] = np.nan, np.inf, -np.inf
@@ -179,7 +188,7 @@ def _invariant_zero(trial: Trial) -> None:
 def dense_sweeps() -> Iterator[Case]:
     def case(title: str, check: Callable[..., None], size: Size, dtype: str, **rest: Any) -> Case:
         bound = partial(check, size=size, dtype=dtype, **rest)
-        return Case(f"{title}: {size} {dtype}", bound, huge=size in _HUGE_SIZES)
+        return Case(f"{title}: {size} {dtype}", bound, huge=size in (*_HUGE_SIZES, _MANY_TILES))
 
     # Five long, against four kinds of size, so that every kind meets every type.
     dtypes = cycle((*FLOATS, "float32"))
@@ -221,6 +230,11 @@ def dense_sweeps() -> Iterator[Case]:
         )
     for (title, check), size in product(_ON_EVERY_KIND.items(), KINDS):
         yield case(title, check, size, next(dtypes))
+    for name, dtype in zip("ab", ("float16", "bfloat16"), strict=True):
+        yield case(f"{name} transposed", _one_transposed, _MANY_TILES, dtype, name=name)
+    yield case("swish", _activated, _MANY_TILES, "bfloat16", activation="swish")
+    yield case("out is c", _in_place, _MANY_TILES, "float16")
+    yield Case("rows of odd length: bfloat16", _odd_rows, huge=True)
     yield Case("batch invariant: the sign of zero", _invariant_zero)
     for n, k, dtype, heights in _INVARIANT:
         check = partial(_batch_invariant, n=n, k=k, dtype=dtype, heights=heights)

@@ -93,6 +93,19 @@ def _masked_sweeps() -> Iterator[_Sweep]:
     for size, dtype in ((32, "float16"), (64, "bfloat16"), (128, "float32")):
         build = of((650, 520, 2200), size, "a b out")
         yield _Sweep(f"long rows of blocks of {size}", dtype, build, huge=True)
+    # More kept blocks than cores, and more blocks in a row than a warp has lanes.
+    for names, layouts in (("out", "b"), ("a out", "a"), ("b out", "")):
+        title = f"many blocks of 128, {names.replace(' ', ' and ')} masked"
+        build = of((1104, 4400, 328), 128, names)
+        yield _Sweep(title, "bfloat16", build, dict.fromkeys(layouts, transposed), huge=True)
+    batched = partial(
+        masked,
+        sides=(300, 648, 200),
+        size=128,
+        masks={"mask_a": (), "mask_out": (13,)},
+        batches=((13,), ()),
+    )
+    yield _Sweep("a batch in blocks of 128", "float16", batched, huge=True)
 
 
 def _gather_sweeps() -> Iterator[_Sweep]:
@@ -173,6 +186,7 @@ def _grouped_sweeps() -> Iterator[_Sweep]:
     )
     for title, counts, n, k in (
         ("a layer's prefill", (1500, 0, 129, 3, 640, 0, 255, 1), 520, 1024),
+        ("more tiles than cores", (700, 0, 64, 65, 128, 1, 300) * 6, 1160, 200),
         ("a layer's decode", FEW, 1024, 2048),
         ("thousands of experts", (0, 1, 0, 5, 0) * 500, 24, 40),
     ):

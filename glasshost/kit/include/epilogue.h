@@ -7,6 +7,12 @@ namespace glass {
 
 enum class Activation { none, relu, gelu, gelu_tanh, swish, clamp };
 
+// x times the sigmoid of the logit. A true division takes a slow path wherever the gate saturates.
+template <typename Real>
+FUNC Real gated(Real x, Real logit) {
+  return x * math::reciprocal(Real(1) + math::exp(-logit));
+}
+
 template <Activation kActivation, typename Real>
 FUNC Real activate(Real x, THREAD const Scalars<Real>& scalars) {
   switch (kActivation) {
@@ -22,10 +28,10 @@ FUNC Real activate(Real x, THREAD const Scalars<Real>& scalars) {
       // (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative u.
       const Real logit =
           Real(1.59576912160573071176) * x * math::fma(Real(0.044715) * x, x, Real(1));
-      return x / (Real(1) + math::exp(-logit));
+      return gated(x, logit);
     }
     case Activation::swish:
-      return x / (Real(1) + math::exp(-x));
+      return gated(x, x);
   }
   return x;
 }

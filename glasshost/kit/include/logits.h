@@ -9,7 +9,8 @@ namespace glass {
 FUNC float hyperbolic_tangent(float x) {
   const float square = x * x;
   const float series = math::fma(x * square, math::fma(square, 2.0f / 15, -1.0f / 3), x);
-  return square < 0.01f ? series : 1 - 2 / (math::exp2(x * (2 * kLog2E)) + 1);
+  const float far = math::fma(-2.0f, math::reciprocal(math::exp2(x * (2 * kLog2E)) + 1), 1.0f);
+  return square < 0.01f ? series : far;
 }
 
 // What a mask adds to a logit.

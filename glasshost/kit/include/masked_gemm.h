@@ -6,26 +6,30 @@
 
 namespace glass {
 
+// A mask that is absent has no address.
+template <typename Config>
+struct MaskedArrays {
+  GLOBAL const void* mask_out;
+  GLOBAL const void* mask_a;
+  GLOBAL const void* mask_b;
+  Operands<Config> operands;
+};
+
+template <typename Config>
+struct MaskedParams {
+  Product<Config> product;
+  Strides<Config::kRank> mask_out, mask_a, mask_b;
+  int64 has_mask_out, has_mask_a, has_mask_b;
+};
+
 template <typename Config>
 struct MaskedGemm {
   CONST int kBlock = Config::kBlock, kTilesPerBlock = kBlock / Config::BK;
   static_assert(kBlock % Config::BM + kBlock % Config::BN + kBlock % Config::BK == 0,
                 "a tile would straddle blocks");
+  using Arrays = MaskedArrays<Config>;
+  using Params = MaskedParams<Config>;
   using Layout = Strides<Config::kRank>;
-
-  // A mask that is absent has no address.
-  struct Arrays {
-    GLOBAL const void* mask_out;
-    GLOBAL const void* mask_a;
-    GLOBAL const void* mask_b;
-    Operands<Config> operands;
-  };
-
-  struct Params {
-    Product<Config> product;
-    Layout mask_out, mask_a, mask_b;
-    int64 has_mask_out, has_mask_a, has_mask_b;
-  };
 
   // A row of a mask, or a column.
   struct Line {

@@ -8,6 +8,18 @@
 namespace glass {
 
 template <typename Config>
+struct SegmentedArrays {
+  GLOBAL const void* segments;
+  Operands<Config> operands;
+};
+
+template <typename Config>
+struct SegmentedParams {
+  Product<Config> product;
+  Indices segments;
+};
+
+template <typename Config>
 struct SegmentedGemm {
   using Tile = TileProduct<Config>;
   // Copies along k start at multiples of this. A segment's two ends may be shorter.
@@ -15,15 +27,8 @@ struct SegmentedGemm {
                           Config::B::kColumnMajor ? 1 : Config::B::kRun);
   CONST int kEndsDepth = round_up(2 * kRun, int(Config::Mma::kStep));
 
-  struct Arrays {
-    GLOBAL const void* segments;
-    Operands<Config> operands;
-  };
-
-  struct Params {
-    Product<Config> product;
-    Indices segments;
-  };
+  using Arrays = SegmentedArrays<Config>;
+  using Params = SegmentedParams<Config>;
 
   // The two ends side by side, in one shallow tile.
   struct Ends {

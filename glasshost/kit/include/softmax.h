@@ -90,32 +90,43 @@ struct OnlineSoftmax {
   // `sees` says whether a row has a logit that is not hidden. One lane's word is enough.
   FUNC void weigh(THREAD Scores& logits, THREAD const bool (&sees)[kRows], THREAD Weights& weights)
       THREAD {
-    const int lane = sums.mma.lane;
     UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float top = math::max(peak[i], sees[i] ? kLowest : minus_infinity());
-      UNROLL
-      for (int j = 0; j < Scores::kColumns; ++j) top = math::max(top, logits.at(i, j));
-      UNROLL
-      for (int bit = 1; bit < kWarp; bit *= 2) {
-        if (Atom::kRowPeers & bit) top = math::max(top, shuffle(top, lane ^ bit));
-      }
-      const float decay = Weighing<Config>::weight(peak[i], top);
-      peak[i] = top;
-      total[i] *= decay;
-      UNROLL
-      for (int j = 0; j < Scores::kColumns; ++j)
-        total[i] += logits.at(i, j) = Weighing<Config>::weight(logits.at(i, j), top);
-      UNROLL
-      for (int j = 0; j < Scores::kColumns; ++j) logits.at(i, j) *= kLift;
-      UNROLL
-      for (int j = 0; j < Sums::kColumns; ++j) sums.at(i, j) *= decay;
+    for (int i = 0; i < kRows; ++i) rescale(i, exponentiate(logits, i, sees[i]));
+    narrow(logits, weights);
+  }
+
+  // Turns a row's logits into weights, and returns the factor by which its sums must decay.
+  FUNC float exponentiate(THREAD Scores& logits, int i, bool sees) THREAD {
+    float top = math::max(peak[i], sees ? kLowest : minus_infinity());
+    UNROLL
+    for (int j = 0; j < Scores::kColumns; ++j) top = math::max(top, logits.at(i, j));
+    UNROLL
+    for (int bit = 1; bit < kWarp; bit *= 2) {
+      if (Atom::kRowPeers & bit) top = math::max(top, shuffle(top, sums.mma.lane ^ bit));
     }
+    const float decay = Weighing<Config>::weight(peak[i], top);
+    peak[i] = top;
+    total[i] *= decay;
+    UNROLL
+    for (int j = 0; j < Scores::kColumns; ++j)
+      total[i] += logits.at(i, j) = Weighing<Config>::weight(logits.at(i, j), top);
+    UNROLL
+    for (int j = 0; j < Scores::kColumns; ++j) logits.at(i, j) *= kLift;
+    return decay;
+  }
+
+  FUNC void rescale(int i, float decay) THREAD {
+    UNROLL
+    for (int j = 0; j < Sums::kColumns; ++j) sums.at(i, j) *= decay;
+  }
+
+  // Rounds the weights to the atom's operands.
+  FUNC void narrow(THREAD Scores& wide, THREAD Weights& weights) const THREAD {
     UNROLL
     for (int e = 0; e < kSteps * Config::kAtomsM; ++e) {
       const int step = e % kSteps, atom = e / kSteps;
-      weights.at[step][atom] =
-          Config::ScoreAtom::to_a(&logits.at(atom * Atom::kLaneRows, 0), step * Atom::kK, lane);
+      weights.at[step][atom] = Config::ScoreAtom::to_a(&wide.at(atom * Atom::kLaneRows, 0),
+                                                       step * Atom::kK, sums.mma.lane);
     }
   }
 

@@ -8,6 +8,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from glass_nvidia import mathdx
 from glass_nvidia.architectures import capability
+from glass_nvidia.hopper.tensor_maps import HopperKernel
 from glasshost.plugin import Kernel, RuntimeCompiler
 
 INSTALL_HINT = "install glass-nvidia with its extra [cu13], or [cu12] for a CUDA 12 driver"
@@ -55,6 +56,9 @@ def unusable(arch: str, driver_version: int) -> str | None:
 def compile_kernel(kernel: Kernel, arch: str, *more_flags: str) -> bytes:
     """The kernel's cubin, from the cache if it is there."""
     flags = [f"--gpu-architecture={arch}", "--std=c++17"]
+    if isinstance(kernel, HopperKernel):
+        flags[0] += "a"
+        flags.append("--device-as-default-execution-space")  # Or a generic lambda is the host's.
     # The kit spells out each fused multiply-add, so that no two kernels contract differently.
     # cuBLASDx leaves its own to the compiler.
     is_mathdx = isinstance(kernel, mathdx.MathdxKernel)

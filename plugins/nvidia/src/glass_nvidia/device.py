@@ -1,7 +1,8 @@
 """One NVIDIA card, through the primary context that torch, CuPy and JAX use too."""
 
+import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from glass_nvidia import compiler, cublaslt_call, mathdx
 from glass_nvidia.architectures import OLDEST, capability
 from glass_nvidia.driver import API, call, cuda, explain
+from glass_nvidia.hopper.dialect import UNITS
+from glass_nvidia.hopper.encoding import EncodedMaps
+from glass_nvidia.hopper.tensor_maps import MappedLaunch
 from glasshost.plugin import (
     Absent,
     ArgumentBlock,
@@ -50,6 +54,7 @@ class CudaDevice(GpuDevice):
             "NVRTC": lambda: compiler.unusable(self.arch, version),
             "cuBLASLt": cublaslt_call.unusable,
             mathdx.LIBRARY: mathdx.unusable,
+            UNITS: lambda: None,
         }
         super().__init__(API, call, probes)
         self.place = Place("cuda", ordinal)
@@ -87,7 +92,7 @@ class CudaDevice(GpuDevice):
     def version(self, library: str) -> str:
         if library == mathdx.LIBRARY:
             return mathdx.version()
-        return compiler.COMPILER.identity if library == "NVRTC" else cublaslt_call.version()
+        return cublaslt_call.version() if library == "cuBLASLt" else compiler.COMPILER.identity
 
     def compile(self, kernel: Kernel) -> bytes:
         return compiler.compile_kernel(kernel, self.arch)
@@ -129,21 +134,28 @@ class CudaDevice(GpuDevice):
         thread = threading.local()
         starts_early = launch.starts_early and self._overlaps_launches
 
+        def new_request() -> _Request:
+            if isinstance(launch, MappedLaunch):
+                return _MappedRequest(launch, arguments, starts_early, self.call)
+            return _Request(launch, arguments, starts_early)
+
         # The hot path: every line here is a few per cent of a small call.
         def launcher(values: Values, stream: int) -> None:
             try:
                 request = thread.request
             except AttributeError:
-                request = thread.request = _Request(launch, arguments, starts_early)
+                request = thread.request = new_request()
             if values != request.values:
                 request.fill(values)
             if stream != request.stream:
                 request.config.hStream = request.stream = stream
             if current_context()[1] == context:
-                (status,) = launch_kernel(request.config, function, 0, request.extra)
+                (status,) = launch_kernel(request.config, function, request.pointers, request.extra)
             else:
                 with self.current():
-                    (status,) = launch_kernel(request.config, function, 0, request.extra)
+                    (status,) = launch_kernel(
+                        request.config, function, request.pointers, request.extra
+                    )
             if status:
                 raise DeviceError(f"launching {launch.kernel.entry} failed: {explain(status)}")
 
@@ -179,4 +191,24 @@ class _Request(ArgumentBuffer):
             early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        self.stream = 0
+        self.stream = self.pointers = 0
+
+
+class _MappedRequest(_Request):
+    """Its arguments go by pointers, since only the driver knows how it will align a map."""
+
+    def __init__(
+        self,
+        launch: MappedLaunch,
+        arguments: ArgumentBlock,
+        starts_early: bool,
+        checked: Callable[..., Any],
+    ) -> None:
+        super().__init__(launch, arguments, starts_early)
+        rest = ctypes.addressof(self._block)
+        self._maps = EncodedMaps(launch.maps, arguments.frame, rest, checked)
+        self.pointers, self.extra = self._maps.parameters, 0
+
+    def fill(self, values: Values) -> None:
+        self._maps.fill(values)
+        super().fill(values)

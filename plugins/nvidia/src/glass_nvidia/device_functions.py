@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import glasshost as gh
 from glass_nvidia import mathdx
-from glass_nvidia.device_source import SCOPES, DeviceSource, refusal
+from glass_nvidia.device_source import SCOPES, DeviceSource, one_of, refusal
 from glass_nvidia.layers import Choice, choose_body, choose_library, require_valid, specs_of
 from glasshost.plugin import GemmProblem, Numerics
 
@@ -46,7 +46,7 @@ def device_function(
     specs = specs_of(op)
     if scope == "nvidia" and body is None:  # As `suggested_backend` puts it.
         scope, body = "block", "nvidia"
-    scope = _one_of("scope", scope, SCOPES)
+    scope = one_of("scope", scope, SCOPES)
     # Beta comes with the call, so c's strides count whatever the op's beta is.
     problem = op.replacing({"beta": 1.0}).problem(specs, Numerics())
     if reason := refusal(problem):
@@ -56,7 +56,7 @@ def device_function(
 
     if body is not None:
         bodies = (*SCOPES, "nvidia") if scope == "block" else (scope,)
-        choices = {"body": Choice(_one_of("body", body, bodies), "forced")}
+        choices = {"body": Choice(one_of("body", body, bodies), "forced")}
     elif scope == "block":
         choices = _automatic_choices(op, problem, arch)
     else:
@@ -92,10 +92,3 @@ def _automatic_choices(
     else:
         body = choose_body(op, arch)
     return {"library": library, "body": body}
-
-
-def _one_of(role: str, given: object, words: tuple[str, ...]) -> str:
-    """Our own word, so that no text of a user's reaches the source."""
-    if not isinstance(given, str) or given not in words:
-        raise gh.OpError(f"{role}: expected {' or '.join(map(repr, words))}; got {given!r}")
-    return words[words.index(given)]

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glass_nvidia.architectures import CUDA
-from glass_nvidia.device_source import FEATURES, SCOPES, DeviceSource, fill, refusal
+from glass_nvidia.device_source import FEATURES, SCOPES, DeviceSource, fill, one_of, refusal
+from glasshost import OpError
 from glasshost.kit import MAX_BLOCKS, TYPES, KitCandidate, ceil_div, is_small, size_refusal
 from glasshost.plugin import (
     GENERIC,
@@ -41,11 +42,13 @@ class DeviceLaunch(KitCandidate[GemmProblem]):
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         p = problem
-        # Each is one of our own words, and not the user's text, by the time it reaches the source.
-        scope = _one_of(SCOPES, "scope", settings.get("scope", "block"))
-        body = _one_of(
-            SCOPES if scope == "block" else (scope,), "body", settings.get("body", scope)
-        )
+        try:
+            scope = one_of("scope", settings.get("scope", "block"), SCOPES)
+            body = one_of(
+                "body", settings.get("body", scope), SCOPES if scope == "block" else (scope,)
+            )
+        except OpError as error:
+            raise Declined(str(error)) from None
         function = DeviceSource(_first_of_batch(p), scope, body)
         caller = fill(
             "device_launch.cu.in", name=function.name, type=TYPES[p.dtype], callers=function.threads
@@ -64,12 +67,6 @@ class DeviceLaunch(KitCandidate[GemmProblem]):
             Kernel(self.short_name, f"{function.text}\n{caller}"), blocks, threads, arguments
         )
         return Recipe(self.name, p, (step,), details={"tier": scope, "scope": scope, "body": body})
-
-
-def _one_of(words: tuple[str, ...], key: str, text: str) -> str:
-    if text not in words:
-        raise Declined(f"has no {key} {text!r} here; it has {', '.join(words)}")
-    return words[words.index(text)]
 
 
 def _first_of_batch(p: GemmProblem) -> GemmProblem:

@@ -9,6 +9,8 @@ from glass_nvidia.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.cublaslt_mx import CublasLtMx
 from glass_nvidia.device_launch import DeviceLaunch
 from glass_nvidia.discovery import find_devices
+from glass_nvidia.hopper.attention import WgmmaAttention
+from glass_nvidia.hopper.products import WgmmaGemm, WgmmaGrouped, WgmmaMasked
 from glasshost.kit import (
     CacheWriter,
     Scaling,
@@ -32,6 +34,10 @@ _CANDIDATES: list[Candidate[Any]] = [
     *unified_attention(CUDA, select_path),
     CacheWriter(CUDA),
     DeviceLaunch(),
+    WgmmaAttention(),
+    WgmmaGemm(),
+    WgmmaGrouped(),
+    WgmmaMasked(),
 ]
 
 plugin = VendorPlugin("cuda", find_devices, typical_target, _CANDIDATES, interface_version=1)

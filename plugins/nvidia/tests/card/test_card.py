@@ -17,18 +17,6 @@ from glasshost.testing.helpers import assert_conforms, check_op
 from glasshost.testing.strategies import paged_attentions, products, sparse_products
 from glasshost.verify.paging import ramp
 
-# In another process, since a driver that is loaded here would rule out the mocks.
-_FOUND = subprocess.check_output([sys.executable, "-m", "glasshost", "devices"], text=True)
-pytestmark = pytest.mark.skipif("cuda:0  " not in _FOUND, reason="no NVIDIA card")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this torch has no CUDA")
-    return torch
-
 
 def test_conformance():
     assert_conforms(verify.check("cuda:0"))

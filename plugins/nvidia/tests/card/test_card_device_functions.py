@@ -1,18 +1,11 @@
 """Device functions in CuPy's kernels, and the tuner, on a real card."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import glasshost as gh
 from glass_nvidia.testing.device_calls import check_device_function, examples
 from glasshost.cli.described import OPS
-
-# In another process, since a driver that is loaded here would rule out the mocks.
-_FOUND = subprocess.check_output([sys.executable, "-m", "glasshost", "devices"], text=True)
-pytestmark = pytest.mark.skipif("cuda:0  " not in _FOUND, reason="no NVIDIA card")
 
 
 def run_with_cupy(function, source, arrays):

@@ -1,8 +1,5 @@
 """`nvidia.cublaslt_mx` on a real card. A forced algorithm runs or raises; it never falls back."""
 
-import subprocess
-import sys
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,11 +8,7 @@ import glasshost as gh
 from glass_nvidia import cublaslt_call
 from glasshost.dispatch import forget_decisions
 
-# In another process, since a driver that is loaded here would rule out the mocks.
-_FOUND = subprocess.check_output([sys.executable, "-m", "glasshost", "devices"], text=True)
-pytestmark = pytest.mark.skipif(
-    "cuda:0  " not in _FOUND or "sm_90" not in _FOUND, reason="no Hopper card"
-)
+pytestmark = pytest.mark.usefixtures("hopper_card")
 
 LIBRARY = "nvidia.cublaslt_mx"
 EXPAND, FOLD = (f"{LIBRARY}:algorithm={name}" for name in ("expand", "fold"))

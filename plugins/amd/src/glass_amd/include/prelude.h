@@ -33,6 +33,8 @@ FUNC float max(float x, float y) { return __builtin_fmaxf(x, y); }
 using amdgcn::erfc;
 using amdgcn::exp;
 using amdgcn::exp2;
+FUNC float reciprocal(float x) { return 1 / x; }
+FUNC double reciprocal(double x) { return 1 / x; }
 }  // namespace math
 
 using amdgcn::barrier;

@@ -31,6 +31,7 @@ namespace math {
 FUNC float fma(float x, float y, float z) { return metal::fma(x, y, z); }
 FUNC float exp(float x) { return metal::precise::exp(x); }
 FUNC float exp2(float x) { return metal::precise::exp2(x); }
+FUNC float reciprocal(float x) { return 1 / x; }
 FUNC float abs(float x) { return metal::abs(x); }
 FUNC float min(float x, float y) { return metal::fmin(x, y); }
 FUNC float max(float x, float y) { return metal::fmax(x, y); }

@@ -34,6 +34,8 @@ FUNC double fma(double x, double y, double z) { return ::fma(x, y, z); }
 FUNC float exp(float x) { return ::expf(x); }
 FUNC double exp(double x) { return ::exp(x); }
 FUNC float exp2(float x) { return ptx::ex2_approx(x); }
+FUNC float reciprocal(float x) { return ptx::rcp_approx(x); }
+FUNC double reciprocal(double x) { return 1 / x; }
 FUNC float abs(float x) { return ::fabsf(x); }
 FUNC float min(float x, float y) { return ::fminf(x, y); }
 FUNC float max(float x, float y) { return ::fmaxf(x, y); }

@@ -32,6 +32,12 @@ __device__ __forceinline__ float ex2_approx(float x) {
   return x;
 }
 
+// Within one unit of the last place.
+__device__ __forceinline__ float rcp_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 #if __CUDA_ARCH__ >= 800
 
 template <bool kBfloat>

@@ -10,6 +10,7 @@ from glass_nvidia import discovery, mathdx
 from glass_nvidia.architectures import capability, typical_target
 from glass_nvidia.compiler import COMPILER, INSTALL_HINT, compile_kernel
 from glass_nvidia.device import CudaDevice
+from glass_nvidia.hopper.dialect import UNITS
 from glass_nvidia.testing.fake_cublaslt import FakeCublasLt
 from glass_nvidia.testing.fake_driver import FakeDriver
 from glasshost.errors import DeviceError, OpError
@@ -41,6 +42,8 @@ class MockDevice(CudaDevice):
             return "the real cuBLASLt was loaded before the mock, and cannot run on it"
         if library == mathdx.LIBRARY:
             return super().lacks(library) or "the emulator cannot run cuBLASDx"
+        if library == UNITS:
+            return "the emulator cannot run wgmma or TMA"
         return super().lacks(library)
 
     def compile(self, kernel: Kernel) -> bytes:

@@ -75,6 +75,7 @@ inline uint32 prmt(uint32 low, uint32 high, uint32 selector) {
 
 // A subnormal result is flushed.
 inline float ex2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float rcp_approx(float x) { return x > 0x1p126f ? 0 : 1 / x; }
 
 inline void require_shared(const void* pointer, int bytes) {
   if (reinterpret_cast<emulator::size_t>(pointer) % bytes)

@@ -1,0 +1,194 @@
+"""`nvidia.attention_wgmma`: launches of wgmma_attention.h, and of the steps round it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from glass_nvidia.hopper import dialect
+from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
+from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glasshost.kit import (
+    AttentionCandidate,
+    AttentionTile,
+    Cohort,
+    Config,
+    Geometry,
+    attention_arguments,
+    ceil_div,
+    has_vector_rows,
+    most_keys,
+    result_config,
+    round_up,
+    tile_config,
+)
+from glasshost.plugin import (
+    GENERIC,
+    SPECIALISED,
+    AttentionProblem,
+    Declined,
+    Launch,
+    Recipe,
+    Target,
+)
+
+# By a head's size in whole panels, and in order of preference. The registers bound their sides.
+_TILES = {
+    64: (AttentionTile(192, 128, 16, stages=4), AttentionTile(128, 128, 16, stages=4)),
+    128: (AttentionTile(128, 128, 16, stages=2),),
+    192: (AttentionTile(128, 80, 16, stages=2),),
+    256: (AttentionTile(128, 80, 16, stages=2),),
+}
+# A box of keys is whole swizzles, and lies in one page.
+_PAGE_MULTIPLE = 8
+# A long strip is cut into parts of at least this many tiles, and the whole call's tiles into at
+# most this many parts for each core. Each part costs a record of scratch.
+_LEAST_PART, _PARTS_PER_CORE = 8, 3.5
+_JOB_BYTES, _TALLY_BYTES, _HELPER_THREADS = 64, 512, 512
+_MAX_TICKETS = 2**30
+
+
+class _Geometry(Geometry):
+    @property
+    def width(self) -> int:
+        return round_up(self.problem.head_size, PANEL_WIDTH)
+
+    @property
+    def threads(self) -> int:
+        return dialect.threads_for(self.tile.rows)
+
+    @property
+    def query_stages(self) -> int:
+        """With two, the next job's queries arrive during this one."""
+        return 2 if self._bytes(2) <= self.target.shared_memory else 1
+
+    @property
+    def shared_memory(self) -> int:
+        return self._bytes(self.query_stages)
+
+    @property
+    def segments(self) -> int:
+        """The records for parts of strips. None are needed if no strip can be that long."""
+        p = self.problem
+        if ceil_div(most_keys(p), self.tile.keys) < 2 * _LEAST_PART:
+            return 0
+        return int(_PARTS_PER_CORE * self.target.cores / p.kv_heads)
+
+    @property
+    def box_rows(self) -> int:
+        return math.gcd(self.problem.page_size or 0, self.tile.keys)
+
+    def _bytes(self, query_stages: int) -> int:
+        rows = query_stages * self.tile.rows + 2 * self.tile.stages * self.tile.keys
+        return 2 * rows * self.width + dialect.CONTROL_BYTES
+
+
+def _cache_maps(p: AttentionProblem, box_rows: int = 0) -> list[TensorMap]:
+    maps = []
+    for name in ("k", "v"):
+        x = p.layouts[name]
+        page, token, head, element = map(Axis, x.shape, x.strides)
+        maps.append(TensorMap(name, x.alignment, (element, token, head, page), box_rows))
+    return maps
+
+
+def _unsupported(p: AttentionProblem) -> str | None:
+    if not p.result.size:
+        return "there is nothing to compute"
+    if (p.page_size or 0) % _PAGE_MULTIPLE:
+        return f"takes pages of a multiple of {_PAGE_MULTIPLE} tokens, not {p.page_size}"
+    if not has_vector_rows(p, "q"):
+        return "takes queries whose heads are whole, aligned vectors of 16 bytes"
+    if (p.tokens * p.group + p.requests) * p.kv_heads > _MAX_TICKETS:
+        return "has too many strips to count in 32 bits"
+    return next(filter(None, (x.refusal for x in _cache_maps(p))), None)
+
+
+_COHORT = Cohort(
+    (dialect.ARCHITECTURE,),
+    dialect.TYPES,
+    lambda problem: True,
+    "any",
+    frozenset({"strided", "mixed_types", "cache_scales"})
+    | {"causal", "window", "softcap", "sinks", "alibi"},
+    _unsupported,
+)
+
+
+class WgmmaAttention(AttentionCandidate):
+    def __init__(self) -> None:
+        super().__init__(HOPPER, lambda *_: "2d", "2d", algorithm="wgmma", cohort=_COHORT)
+        self.needs, self.variants = (dialect.UNITS, *self.needs), ()
+
+    def priority_under(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> int | str:
+        verdict = super().priority_under(problem, target, settings)
+        return GENERIC + 1 if verdict == SPECIALISED and not _pays(problem, target) else verdict
+
+    def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> _Geometry:
+        atom = self.dialect.atom(target, problem.dtype)
+        assert atom
+        tiles = _TILES[round_up(problem.head_size, PANEL_WIDTH)]
+        for each in tiles:
+            if tile in (None, str(each)):
+                return _Geometry(problem, target, each, (atom, atom), problem.dtype, rivals=tiles)
+        raise Declined(f"has no tile {tile} for it; it has {', '.join(map(str, tiles))}")
+
+    def recipe(
+        self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        p, g = problem, self.geometry(problem, target, settings.get("tile"))
+        records = g.segments * p.kv_heads * g.tile.rows
+        scratch = {
+            "plan": _JOB_BYTES * (1 + 2 * g.strips + 2 * g.segments),
+            "partials": 4 * records * (p.head_size + 4),
+        }
+        steps = (_schedule(g), _attend(g), *([_merge(g)] if g.segments else []))
+        knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
+        others = {"tile": g.rivals}
+        return Recipe(self.name, p, steps, scratch, self.details(p), knobs, alternatives=others)
+
+
+def _pays(p: AttentionProblem, target: Target) -> bool:
+    """Whether some request has the rows to fill a group."""
+    return p.max_q_len * p.group >= dialect.GROUP_ROWS
+
+
+def _schedule(g: _Geometry) -> Launch:
+    reads = g.problem.layouts.keys() & {"cu_seqlens_q", "kv_lens"} | {"plan"}
+    return HOPPER.launch(
+        "attention_schedule",
+        {"BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": _LEAST_PART},
+        attention_arguments(g, reads, "plan", g.segments),
+        blocks=1,
+        threads=_HELPER_THREADS,
+        shared_memory=_TALLY_BYTES,
+    )
+
+
+def _attend(g: _Geometry) -> Launch:
+    p = g.problem
+    own = {"kBox": g.box_rows, "kQueryStages": g.query_stages, "kSharedBytes": g.shared_memory}
+    launch = PERSISTENT.launch(
+        "wgmma_attention",
+        {**tile_config(g), **result_config(g), **own},
+        attention_arguments(g, {*p.layouts, "plan", "partials"}, "out", g.segments),
+        blocks=min((g.strips + g.segments) * p.kv_heads, g.target.cores),
+        threads=g.threads,
+        shared_memory=g.shared_memory,
+    )
+    return dialect.with_maps(launch, _cache_maps(p, g.box_rows), starts_early=True)
+
+
+def _merge(g: _Geometry) -> Launch:
+    p = g.problem
+    reads = p.layouts.keys() & {"sinks", "v_scale"} | {"plan", "partials"}
+    config: Config = {"BM": g.tile.rows, "kHeadSize": p.head_size, "has_mask": False}
+    launch = HOPPER.launch(
+        "attention_merge",
+        {**config, **result_config(g), "kTeam": 1, "kBatch": 4},
+        attention_arguments(g, reads, "out", g.segments),
+        blocks=2 * g.target.cores,
+        threads=_HELPER_THREADS,
+    )
+    return replace(launch, starts_early=True)

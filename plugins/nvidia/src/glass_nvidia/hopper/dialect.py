@@ -1,0 +1,45 @@
+"""How Hopper's kernels are put together and launched, and what their candidates share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from glass_nvidia.architectures import Cuda
+from glass_nvidia.hopper.tensor_maps import HopperKernel, MappedLaunch, TensorMap
+from glasshost.kit import Config
+from glasshost.plugin import Kernel, Launch
+
+ARCHITECTURE = "sm_90"
+# What `Device.lacks` calls the units. Only a mock lacks them.
+UNITS = "wgmma"
+TYPES = ("float16", "bfloat16")
+
+# roles.h's warps: a group of producers, and one of consumers for each 64 rows.
+GROUP_THREADS, GROUP_ROWS = 128, 64
+# The mbarriers and the mailbox, rounded up to the tiles' alignment.
+CONTROL_BYTES = 1024
+
+
+class Hopper(Cuda):
+    """With this package's headers too."""
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return *super().sources, "glass_nvidia.hopper"
+
+    def kernel(self, name: str, config: Config) -> Kernel:
+        return HopperKernel(**vars(super().kernel(name, config)))
+
+
+class _Persistent(Hopper):
+    entry_header = "persistent_entry.h"
+
+
+HOPPER, PERSISTENT = Hopper(), _Persistent()
+
+
+def threads_for(rows: int) -> int:
+    return GROUP_THREADS * (1 + rows // GROUP_ROWS)
+
+
+def with_maps(launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False) -> Launch:
+    return MappedLaunch(**vars(replace(launch, starts_early=starts_early)), maps=tuple(maps))

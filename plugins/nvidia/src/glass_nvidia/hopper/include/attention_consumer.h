@@ -1,0 +1,73 @@
+// A consumer group's 64 rows of an attention job, from the keys to the result.
+#pragma once
+
+#include "attention_2d.h"
+#include "attention_3d.h"
+#include "attention_sweep.h"
+
+namespace glass {
+
+template <typename BlockConfig>
+struct AttentionConsumer {
+  // To the kit's softmax, the consumers are the whole block.
+  struct Config : BlockConfig {
+    CONST int kThreads = BlockConfig::kThreads - kGroupThreads;
+  };
+  using Softmax = OnlineSoftmax<Config>;
+  using Feed = AttentionFeed<Config>;
+
+  const AttentionCall& call;
+  Feed feed;
+
+  FUNC void run(const AttentionJob& job) {
+    const int rows = uniform(job.strip.rows), length = uniform(job.length());
+    Softmax softmax(feed.member());
+    if (length > 0 && feed.first_row() < rows) {
+      AttentionSweep<Config> sweep{feed, softmax, {call, job.strip, job.kv_head}};
+      sweep.run(job.tiles.first, length, rows > Config::BM - kWgmmaM);
+    } else if (length > 0) {
+      feed.skip(length);
+    }
+    if (feed.warp * (kWgmmaM / kGroupWarps) >= rows) return;
+    softmax.finish();
+    UNROLL
+    for (int i = 0; i < Softmax::kRows; ++i) store_row(job, softmax, i);
+  }
+
+  FUNC void store_row(const AttentionJob& job, Softmax& softmax, int i) const {
+    const int row = softmax.sums.row(i);
+    if (uniform(job.parts) > 1) {
+      float* record = static_cast<float*>(const_cast<void*>(call.arrays.partials)) +
+                      partial_offset<Config>(call.params, job.record, job.kv_head, row);
+      if (row < job.strip.rows) Attention3D<Config>::store_row(record, softmax, i);
+    } else if constexpr (Config::kOutRun == kVectorElements) {
+      store_vectors(job, softmax, i);
+    } else if (row < job.strip.rows) {
+      Attention2D<Config>::store_row(call, job.strip, job.kv_head, softmax, i);
+    }
+  }
+
+  // A lane has pairs of columns. Four lanes trade them for whole vectors.
+  FUNC void store_vectors(const AttentionJob& job, Softmax& softmax, int i) const {
+    using Out = typename Config::Out;
+    const int row = softmax.sums.row(i), own_column = lane() % 4 * kVectorElements;
+    const Query query = call.query(job.strip, job.kv_head, row);
+    const Weighing<Config> weighing(call, query.head, softmax.peak[i], softmax.total[i]);
+    Out* out = static_cast<Out*>(call.arrays.output) + job.offset(call.params.out, query);
+    UNROLL
+    for (int left = 0; left < Config::kHeadSize; left += 4 * kVectorElements) {
+      Pack<unsigned, 4> pairs;
+      UNROLL
+      for (int e = 0; e < 4; ++e) {
+        const float* sums = &softmax.sums.at(i, left / 4 + 2 * e);
+        pairs.at[e] =
+            ptx::pair_from_f32<kIsBfloat<Out>>(weighing.result(sums[0]), weighing.result(sums[1]));
+      }
+      transpose_in_quad(pairs.at);
+      if (row < job.strip.rows && left + own_column < Config::kHeadSize)
+        write_pack(out + left + own_column, pairs);
+    }
+  }
+};
+
+}  // namespace glass

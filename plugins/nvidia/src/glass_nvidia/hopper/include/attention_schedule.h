@@ -1,0 +1,108 @@
+// One block turns the real lengths into the queues of attention_jobs.h, the longest jobs first.
+//
+// The order of like jobs, and so the numbers of the records, may differ from run to run. No sum's
+// order depends on them.
+#pragma once
+
+#include "attention_jobs.h"
+
+namespace glass {
+
+template <typename Config>
+struct AttentionSchedule {
+  using Arrays = AttentionArrays;
+  using Params = AttentionParams;
+  // Jobs are sorted only by class, two to each doubling of their length. Within one, a request's
+  // strips stay together, and share its keys in L2.
+  CONST int kClasses = kWarp, kClassBits = 1;
+
+  struct Tallies {
+    // Of tall jobs, and of thin ones.
+    ptx::uint64 tiles[2];
+    int places[2][kClasses];
+    int records, splits;
+  };
+
+  static FUNC void run(Worker worker, Arrays arrays, const Params& params) {
+    let_next_kernel_start();
+    const AttentionCall call{arrays, params};
+    const Schedule schedule(call);
+    Tallies& tallies = *worker.shared_at<Tallies>(0);
+    if (worker.index < sizeof(Tallies) / sizeof(int)) worker.shared_at<int>(0)[worker.index] = 0;
+    barrier();
+
+    const auto for_own_strips = [&](auto visit) {
+      for (int i = worker.index; i < params.strips; i += Config::kThreads) visit(i);
+      barrier();
+    };
+    for_own_strips([&](int i) {
+      const AttentionJob job = schedule.strips()[i] = whole_strip(call, params.strips - 1 - i);
+      if (job.length() > 0) atomicAdd(tallies.tiles + job.is_thin(), ptx::uint64(job.length()));
+    });
+
+    // No part is shorter than this, so there are at most `segments` records.
+    const int64 tiles = tallies.tiles[0] + tallies.tiles[1];
+    const int64 share =
+        params.segments ? larger<int64>(ceil_div<int64>(tiles, params.segments), Config::kLeastPart)
+                        : tiles + 1;
+    const auto for_own_jobs = [&](auto visit) {
+      for_own_strips([&](int i) {
+        AttentionJob job = schedule.strips()[i];
+        job.parts = job.length() < 2 * share ? 1 : job.length() / int(share);
+        if (!job.is_end()) visit(job, tallies.places[job.is_thin()][class_of(job)]);
+      });
+    };
+    for_own_jobs([](const AttentionJob& job, int& count) { atomicAdd(&count, job.parts); });
+    if (worker.index < kWarp) lay_out_queues(schedule, tallies);
+    barrier();
+    for_own_jobs([&](AttentionJob job, int& place) {
+      if (job.parts > 1) {
+        job.record = atomicAdd(&tallies.records, job.parts);
+        schedule.splits()[atomicAdd(&tallies.splits, 1)] = job;
+      }
+      cut(job, schedule.jobs() + atomicAdd(&place, job.parts));
+    });
+    if (worker.index == 0) {
+      schedule.header->thin_share = float(tallies.tiles[1]) / float(tiles + 1);
+      schedule.header->splits = tallies.splits;
+    }
+  }
+
+  static FUNC AttentionJob whole_strip(const AttentionCall& call, int index) {
+    const Groups requests = call.requests();
+    const int request = requests.of_strip(index, Config::BM), start = requests.start(request);
+    const Strip strip = call.strip(index, request, Config::BM);
+    if (strip.rows <= 0) return {};
+    const int kv_len = strip.lag + requests.start(request + 1) - start;
+    const Span counted{call.keys_seen(strip.lag, kv_len).first, kv_len};
+    return {strip, strip.tiles(Config::BN), counted, call.params.is_paged ? start : 0};
+  }
+
+  static FUNC int class_of(const AttentionJob& job) {
+    const float length = job.length() / job.parts + 1;
+    const int magnitude = (bit_cast<int>(length) - bit_cast<int>(1.0f)) >> (23 - kClassBits);
+    return larger(kClasses - 1 - magnitude, 0);
+  }
+
+  // By one warp. Each class's count becomes the place of its first job.
+  static FUNC void lay_out_queues(const Schedule& schedule, Tallies& tallies) {
+    for (int thin = 0, first = 0; thin < 2; ++thin) {
+      const int count = tallies.places[thin][lane()], end = sum_up_to_own_lane(count);
+      const int jobs = __shfl_sync(kAllLanes, end, kWarp - 1);
+      tallies.places[thin][lane()] = first + end - count;
+      if (lane() == 0) schedule.header->queues[thin] = {first, jobs * schedule.params.kv_heads, 0};
+      first += jobs;
+    }
+  }
+
+  static FUNC void cut(AttentionJob job, AttentionJob* parts) {
+    const int least = job.length() / job.parts, longer = job.length() % job.parts;
+    job.tiles.end = job.tiles.first;
+    for (int part = 0; part < job.parts; ++part, ++job.record) {
+      job.tiles = {job.tiles.end, job.tiles.end + least + (part < longer)};
+      parts[part] = job;
+    }
+  }
+};
+
+}  // namespace glass

@@ -1,0 +1,84 @@
+// The PTX of Hopper's asynchronous units, but for wgmma itself. The emulator has no model of it.
+#pragma once
+
+#include "prelude.h"
+
+namespace ptx {
+
+using uint64 = unsigned long long;
+
+// The driver's description of an array for TMA. tensor_maps.py makes them.
+struct alignas(64) TensorMap {
+  uint64 opaque[16];
+};
+
+FUNC void mbarrier_init(uint64* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+// One lane arrives for the warp.
+FUNC void elected_mbarrier_arrive(uint64* barrier) {
+  asm volatile(
+      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;\n"
+      "@elected mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(barrier))
+      : "memory");
+}
+
+FUNC void elected_mbarrier_arrive_expect_tx(uint64* barrier, int bytes) {
+  asm volatile(
+      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;\n"
+      "@elected mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(
+          shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Until the phase of that parity is over. On a new barrier, that of parity 1 is.
+FUNC void mbarrier_wait(uint64* barrier, uint32 parity) {
+  asm volatile(
+      "{ .reg .pred over;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+      "@!over bra again; }" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
+FUNC void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+FUNC void prefetch_tensormap(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+FUNC void cp_async_bulk_tensor(void* to, const TensorMap* map, uint64* barrier, int x, int y, int z,
+                               int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+      "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+template <int kThreads>
+FUNC void bar_sync(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+FUNC void bar_arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+template <int kRegisters>
+FUNC void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FUNC void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace ptx

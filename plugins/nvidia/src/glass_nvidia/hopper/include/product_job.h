@@ -1,0 +1,49 @@
+// One tile of a product's result.
+#pragma once
+
+#include "search.h"
+
+namespace glass {
+
+// A tile is one block of 128 x 128 or two, which share their rows but need not be neighbours.
+CONST int kBlockSide = 128, kStepDepth = 64, kNoColumn = -1;
+
+struct alignas(kVectorBytes) ProductJob {
+  // In the batch, and which of b's matrices it takes.
+  int problem, b_index;
+  int row, rows;
+  int columns[2];
+  // How many stretches of kStepDepth it multiplies.
+  int steps;
+
+  FUNC bool is_end() const { return rows <= 0; }
+  FUNC bool is_wide() const { return columns[1] != kNoColumn; }
+};
+
+// The tiles, BN wide, of some rows of a result.
+template <int BN>
+struct TileGrid {
+  // Tiles go down this many strips before moving right, so that they share a and b in L2.
+  CONST int kBand = 16;
+
+  Span rows;
+  int n, k;
+
+  FUNC int strips() const { return ceil_div(larger(rows.end - rows.first, 0), kBlockSide); }
+  FUNC int count() const { return strips() * ceil_div(n, BN); }
+
+  FUNC ProductJob at(unsigned index, int problem, int b_index) const {
+    const unsigned across = ceil_div(n, BN), top = index / across / kBand * kBand;
+    const unsigned height = smaller<unsigned>(kBand, strips() - top), own = index - top * across;
+    const int row = rows.first + (top + own % height) * kBlockSide, left = own / height * BN;
+    const bool is_wide = BN > kBlockSide && left + kBlockSide < n;
+    return {problem,
+            b_index,
+            row,
+            smaller(rows.end - row, kBlockSide),
+            {left, is_wide ? left + kBlockSide : kNoColumn},
+            ceil_div(k, kStepDepth)};
+  }
+};
+
+}  // namespace glass

@@ -1,0 +1,64 @@
+// Groups of rows, each times its own b, on wgmma_product.h. A tile may load rows of the next group,
+// but stores only its own.
+#pragma once
+
+#include "groups.h"
+#include "wgmma_product.h"
+
+namespace glass {
+
+template <typename Config>
+struct GroupedWork {
+  struct Arrays {
+    const void* offsets;
+    Operands<Config> operands;
+  };
+
+  struct Params {
+    Product<Config> product;
+    Indices offsets;
+    int64 experts, bias_stride;
+  };
+
+  const Arrays& arrays;
+  const Params& params;
+
+  FUNC Groups groups() const {
+    return {arrays.offsets, params.offsets, int(params.experts), int(params.product.m), 1, 0};
+  }
+
+  FUNC TileGrid<Config::BN> grid(int group) const {
+    const Span rows{groups().start(group), groups().start(group + 1)};
+    return {rows, int(params.product.n), int(params.product.k)};
+  }
+
+  template <typename Take>
+  FUNC void deal(Dealer& dealer, Take take) const {
+    dealer.deal(
+        groups().count, [&](int group) { return grid(group).count(); },
+        [&](int group, int index) { take(grid(group).at(index, 0, group)); });
+  }
+
+  FUNC bool has_step(const ProductJob&, int) const { return true; }
+
+  FUNC Output<Config> output(const ProductJob& job) const {
+    Operands<Config> operands = arrays.operands;
+    operands.bias += job.b_index * params.bias_stride;
+    return {params.product, operands, 0};
+  }
+
+  // The rows before the first group, and those after the last.
+  FUNC void clear(int warp, int warps) const {
+    constexpr int kRows = 2;
+    for (int group = -1; group <= groups().count; group += groups().count + 1) {
+      const Span rows = grid(group).rows;
+      for (int row = rows.first + warp * kRows; row < rows.end; row += warps * kRows)
+        glass::clear(output({}), row, smaller(rows.end - row, kRows), 0, int(params.product.n));
+    }
+  }
+};
+
+template <typename Config>
+using WgmmaGrouped = WgmmaProduct<Config, GroupedWork<Config>>;
+
+}  // namespace glass

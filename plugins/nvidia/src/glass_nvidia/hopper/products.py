@@ -1,0 +1,227 @@
+"""`nvidia.wgmma`, `.grouped_wgmma` and `.masked_wgmma`: launches of wgmma_product.h."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from glass_nvidia.cublaslt import CublasLt
+from glass_nvidia.hopper import dialect
+from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
+from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glasshost.kit import (
+    Config,
+    KitCandidate,
+    ceil_div,
+    index_arguments,
+    library_form,
+    mask_arguments,
+    product_launch,
+    run_of,
+)
+from glasshost.plugin import (
+    GEMM_FEATURES,
+    GENERIC,
+    SPECIALISED,
+    Argument,
+    Declined,
+    GemmProblem,
+    GroupedProblem,
+    MaskedProblem,
+    Matrices,
+    Problem,
+    Recipe,
+    Target,
+    Value,
+)
+
+P = TypeVar("P", bound=Problem)
+
+_BLOCK, _DEPTH = 128, 64
+_MAX_JOBS = 2**30
+# staged_output.h's: eight padded rows of float32 for each of eight warps.
+_STAGING_BYTES = 8 * 8 * (_BLOCK + 8) * 4
+
+
+class _Tile(NamedTuple):
+    columns: int
+    stages: int
+    # Relative. The narrow one does half the work, but loads two thirds as much.
+    time: float
+
+    def __str__(self) -> str:
+        return f"{_BLOCK}x{self.columns}"
+
+    @property
+    def shared_memory(self) -> int:
+        steps = self.stages * 2 * (_BLOCK + self.columns) * _DEPTH
+        return steps + _STAGING_BYTES + dialect.CONTROL_BYTES
+
+
+_WIDE, _NARROW = _Tile(256, 4, 1.0), _Tile(128, 6, 0.6)
+
+
+class _Work(NamedTuple):
+    """A problem, as the kernel sees it."""
+
+    product: GemmProblem
+    # The strips of 128 rows that it has at most.
+    strips: int
+    # `b`'s matrices, if they are not the batch's.
+    experts: Axis | None = None
+    config: Config = {}
+    arrays: Sequence[Argument] = ()
+    extras: Iterable[int | Argument] = ()
+    tiles: tuple[_Tile, ...] = (_WIDE, _NARROW)
+
+    def jobs(self, tile: _Tile) -> int:
+        return self.strips * ceil_div(self.product.n, tile.columns)
+
+    def maps(self) -> list[TensorMap]:
+        p = self.product
+        return [_map(p.a, _through(p.a, p)), _map(p.b, self.experts or _through(p.b, p))]
+
+
+class _Wgmma(KitCandidate[P]):
+    kernel: str
+    features = GEMM_FEATURES - {"float32", "float64", "batch_invariant"}
+    variants = tuple(f"tile={x}" for x in (_WIDE, _NARROW))
+
+    def __init__(self) -> None:
+        super().__init__(HOPPER)
+        self.needs = (dialect.UNITS, *self.needs)
+
+    @abstractmethod
+    def work(self, problem: P) -> _Work | str:
+        """Or the reason to refuse."""
+
+    def pays(self, problem: P, work: _Work, target: Target) -> bool:
+        """With fewer jobs, the kit's smaller tiles fill the device better."""
+        return 2 * work.jobs(_NARROW) >= target.cores
+
+    def priority(self, problem: P, target: Target) -> int | str:
+        if target.arch != dialect.ARCHITECTURE:
+            return f"runs on {dialect.ARCHITECTURE}, not on {target.arch}"
+        if isinstance(work := self.work(problem), str):
+            return work
+        if refusal := _refusal(work):
+            return refusal
+        return SPECIALISED if self.pays(problem, work, target) else GENERIC + 3
+
+    def recipe(self, problem: P, target: Target, settings: Mapping[str, str]) -> Recipe:
+        work = self.work(problem)
+        assert isinstance(work, _Work)
+        p, maps = work.product, work.maps()
+        tile = _choose_tile(work, target, settings.get("tile"))
+        config: Config = {
+            "BN": tile.columns,
+            "kStages": tile.stages,
+            "kSharedBytes": tile.shared_memory,
+            "kOutRun": run_of(p.out),
+            "A": {"kAcross": p.a.column_major, "kIsShared": maps[0].axes[-1].size == 1},
+            "B": {"kAcross": not p.b.column_major, "kIsShared": maps[1].axes[-1].size == 1},
+        }
+        launch = product_launch(
+            PERSISTENT,
+            self.kernel,
+            p,
+            {**config, **work.config},
+            blocks=min(work.jobs(tile), target.cores),
+            threads=dialect.threads_for(_BLOCK),
+            shared_memory=tile.shared_memory,
+            arrays=work.arrays,
+            extras=work.extras,
+        )
+        return Recipe(
+            self.name,
+            problem,
+            (dialect.with_maps(launch, maps),),
+            details={"algorithm": "wgmma"},
+            knobs={"tile": str(tile), "stages": tile.stages},
+            alternatives={"tile": work.tiles},
+        )
+
+
+class WgmmaGemm(_Wgmma[GemmProblem]):
+    short_name, kernel = "wgmma", "wgmma_gemm"
+    ops = frozenset({"gemm"})
+
+    def work(self, problem: GemmProblem) -> _Work | str:
+        p = problem if problem.bias and problem.out.column_major else library_form(problem)
+        return _Work(p, p.count * ceil_div(p.m, _BLOCK))
+
+    def pays(self, problem: GemmProblem, work: _Work, target: Target) -> bool:
+        """cuBLASLt is the faster, unless it would need a second pass over the result."""
+        p = work.product
+        if min(p.m, p.n) < _BLOCK or not super().pays(problem, work, target):
+            return False
+        return bool(CublasLt().recipe(problem, target, {}).copies)
+
+
+class WgmmaGrouped(_Wgmma[GroupedProblem]):
+    short_name, kernel = "grouped_wgmma", "wgmma_grouped"
+    ops = frozenset({"grouped_gemm"})
+
+    def work(self, problem: GroupedProblem) -> _Work | str:
+        p, count = problem.product, problem.experts.count
+        if p.a.column_major:
+            return "takes x by rows, since TMA cannot start a group inside a vector"
+        strides = {x.name: sum(x.batch_strides) for x in problem.experts.members}
+        return _Work(
+            p,
+            p.m // _BLOCK + min(count, p.m),
+            Axis(count if strides["b"] else min(count, 1), strides["b"]),
+            arrays=[Value("offsets")],
+            extras=[*index_arguments(problem.layouts, "offsets"), count, strides.get("bias", 0)],
+        )
+
+
+class WgmmaMasked(_Wgmma[MaskedProblem]):
+    short_name, kernel = "masked_wgmma", "wgmma_masked"
+    ops = frozenset({"masked_gemm"})
+
+    def work(self, problem: MaskedProblem) -> _Work | str:
+        if problem.block_size != _BLOCK:
+            return f"takes blocks of {_BLOCK}, not {problem.block_size}"
+        p, given = problem.product, problem.layouts
+        return _Work(
+            p,
+            p.count * ceil_div(p.m, _BLOCK),
+            None,
+            {f"has_{name}": name in given for name in ("mask_out", "mask_a", "mask_b")},
+            *mask_arguments(problem),
+            # Two blocks of columns would need different stretches of k.
+            (_NARROW,) if "mask_b" in given else (_WIDE, _NARROW),
+        )
+
+
+def _refusal(work: _Work) -> str | None:
+    p = work.product
+    if p.has_no_products:
+        return "there is nothing to multiply"
+    if p.out.column_major or not p.out.has_dense_lines:
+        return "takes a result whose rows are dense"
+    if p.epilogue_dtype != "float32":
+        return "takes no float64 result"
+    if p.bias and p.bias.row_stride:
+        return "takes a bias that is the same for every row"
+    if any(x.flat_stride(p.batch) is None for x in (p.a, p.b)):
+        return "takes a batch that one stride walks through"
+    if max(work.jobs(_NARROW), p.m) > _MAX_JOBS:
+        return "has too many rows or tiles to count in 32 bits"
+    return next(filter(None, (x.refusal for x in work.maps())), None)
+
+
+def _choose_tile(work: _Work, target: Target, wanted: str | None) -> _Tile:
+    if named := [x for x in work.tiles if wanted in (None, str(x))]:
+        return min(named, key=lambda x: ceil_div(work.jobs(x), target.cores) * x.time)
+    raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, work.tiles))}")
+
+
+def _through(x: Matrices, p: GemmProblem) -> Axis:
+    """The axis of the batch."""
+    return Axis(1 if x.is_shared else p.count, x.flat_stride(p.batch) or 0)
+
+
+def _map(x: Matrices, matrices: Axis) -> TensorMap:
+    axes = Axis(x.length, x.element_stride), Axis(x.lines, x.line_stride), matrices
+    return TensorMap(x.name, x.alignment, axes, PANEL_WIDTH)

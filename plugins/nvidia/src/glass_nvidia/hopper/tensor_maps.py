@@ -1,0 +1,76 @@
+"""Arrays as TMA reads them, and launches that take them. This is pure data: no driver is loaded."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glasshost.kit import VECTOR_BYTES
+from glasshost.plugin import Kernel, Launch
+
+# A box's rows are as long as the widest swizzle.
+PANEL_WIDTH = 64
+
+_ELEMENT_BYTES, _RANK = 2, 4
+# Coordinates are signed, and a box may reach past the end.
+_MAX_SIZE, _MAX_STRIDE_BYTES = 2**31 - 2**12, 2**40
+
+
+class Axis(NamedTuple):
+    size: int
+    # In elements.
+    stride: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """An array of 16-bit elements, to be read `box_rows` lines of a panel at a time."""
+
+    operand: str
+    alignment: int
+    # The elements of a line, the lines, and up to two more.
+    axes: tuple[Axis, ...]
+    box_rows: int
+
+    @property
+    def refusal(self) -> str | None:
+        elements, *outer = self.axes
+        strides = [x.stride * _ELEMENT_BYTES for x in outer if x.size > 1]
+        if not all(0 < x.size <= _MAX_SIZE for x in self.axes):
+            return f"TMA cannot read {self.operand}: it is empty, or too long"
+        if elements.size > 1 and elements.stride != 1:
+            return f"TMA cannot read {self.operand}: its elements are not neighbours"
+        if any(x % VECTOR_BYTES for x in (self.alignment, *strides)):
+            return f"TMA cannot read {self.operand}: its lines are not aligned to 16 bytes"
+        if not all(0 < x < _MAX_STRIDE_BYTES for x in strides):
+            return f"TMA cannot read {self.operand}: a stride is negative, zero or too long"
+        return None
+
+    @property
+    def sizes(self) -> list[int]:
+        return _padded((x.size for x in self.axes), 1)
+
+    @property
+    def byte_strides(self) -> list[int]:
+        """Of all axes but the first. One of size 1 still needs a stride that is valid."""
+        own = (x.stride * _ELEMENT_BYTES if x.size > 1 else VECTOR_BYTES for x in self.axes)
+        return _padded(own, VECTOR_BYTES)[1:]
+
+    @property
+    def box(self) -> list[int]:
+        return _padded((PANEL_WIDTH, self.box_rows), 1)
+
+
+@dataclass(frozen=True)
+class HopperKernel(Kernel):
+    """It is compiled for sm_90a, and runs on no other chip."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MappedLaunch(Launch):
+    """Its kernel takes the maps, and then the arguments as one struct."""
+
+    maps: tuple[TensorMap, ...]
+
+
+def _padded(values: Iterable[int], filler: int) -> list[int]:
+    return [*values, *[filler] * _RANK][:_RANK]
