@@ -75,6 +75,8 @@ class TileShape(NamedTuple):
     part_n: int
     # Relative to the others of its table, on a full device.
     speed: float
+    # Of a raw tile: the sets of warps that share its depth, one atom each, as in team_mma.h.
+    teams: int = 1
 
 
 class RawTiles(NamedTuple):

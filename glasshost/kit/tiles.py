@@ -53,6 +53,7 @@ class Tile:
     atom: Atom | None
     # The MX operands that the atom reads as they are stored.
     raw: str = ""
+    teams: int = 1
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}" + "raw" * bool(self.raw)
@@ -101,7 +102,7 @@ def _possible_tiles(
         # 16-bit operands are widened as they are read, so they take float32's registers.
         shapes, lanes = _ON_PLAIN_UNITS, 1
         sum_bytes = depth_unit = max(size, 4)
-    for m, n, depth_bytes, part_m, part_n, speed in shapes:
+    for m, n, depth_bytes, part_m, part_n, speed, _ in shapes:
         k, threads = depth_bytes // depth_unit, m // part_m * (n // part_n) * lanes
         if atom and (part_m % atom.m or part_n % atom.n or k % (2 * atom.k)):
             continue
@@ -123,14 +124,15 @@ def _raw_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Til
     codes = {name: x for name, x in encoded_operands(p).items() if name in raw}
     if not all(map(has_vector_codes, codes.values())):
         return
-    for m, n, depth_bytes, part_m, part_n, speed in shapes:
-        k, threads = depth_bytes // p.a.itemsize, m // part_m * (n // part_n) * target.warp_size
+    for m, n, depth_bytes, part_m, part_n, speed, teams in shapes:
+        k, warps = depth_bytes // p.a.itemsize, m // part_m * (n // part_n) * teams
         a_bytes, b_bytes = (
             k * code_bits(codes[name]) // 8 + k // BLOCK if name in codes else depth_bytes
             for name in "ab"
         )
-        if (shared_memory := stages * (m * a_bytes + n * b_bytes)) <= target.shared_memory:
-            yield Tile(m, n, k, part_m, part_n, threads, stages, shared_memory, speed, atom, raw)
+        threads, nbytes = warps * target.warp_size, stages * (m * a_bytes + n * b_bytes)
+        if nbytes <= target.shared_memory:
+            yield Tile(m, n, k, part_m, part_n, threads, stages, nbytes, speed, atom, raw, teams)
 
 
 def _copy_load(p: GemmProblem, tile: Tile) -> float:

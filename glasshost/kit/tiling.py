@@ -12,6 +12,7 @@ from glasshost.plugin import Argument, Declined, GemmProblem, Launch, Matrices, 
 
 # The kernels count along k in 32 bits, and run a few tiles past the end.
 _MAX_DEPTH = 2**31 - 2**12
+_DECODING_WARPS = 7
 
 
 def depth_refusal(p: GemmProblem) -> str | None:
@@ -38,7 +39,10 @@ class Tiling:
         """The tile with the least `time`, by default the dense product's. Infinity bars one."""
 
         def dense_time(tile: Tile) -> float:
-            return ceil_div(tile.blocks(p), target.cores) * tile.work(p.k)
+            rounds = ceil_div(tile.blocks(p), target.cores)
+            # Decoding is slow, and takes some warps on each core to hide.
+            idling = max(_DECODING_WARPS * target.warp_size / (rounds * tile.threads or 1), 1)
+            return rounds * tile.work(p.k) * (idling**0.5 if tile.raw else 1)
 
         atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
         time, wanted = time or dense_time, settings.get("tile")
@@ -120,7 +124,8 @@ class Tiling:
 
 def _block_mma(tile: Tile, atom: Atom) -> Type:
     atoms = f"{tile.part_m // atom.m}, {tile.part_n // atom.n}"
-    return Type(f"BlockMma<{atom.type}, {tile.m}, {tile.n}, {atoms}>")
+    part = f"BlockMma<{atom.type}, {tile.m}, {tile.n}, {atoms}>"
+    return Type(part if tile.teams == 1 else f"TeamMma<{part}, {tile.teams}>")
 
 
 def _plain_mma(tile: Tile, p: GemmProblem) -> Type:

@@ -177,6 +177,18 @@ def _batch_invariant(
         raise Mismatch("a row's bits depend on the rows and problems beside it")
 
 
+def _invariant_sums(trial: Trial, dtype: str) -> None:
+    """Few rows and many may run on different units. A float32 result hides none of their bits."""
+    op = Size((), 1100, 1032, 1000).op(trial.normal, dtype, out_dtype="float32")
+    # Terms of many sizes, down to float16's subnormals.
+    op.a = (op.a * np.exp2(np.arange(1000) * 7 % 19 - 16.0)).astype(op.a.dtype)
+    with options(batch_invariant=True):
+        tall = trial.check(op)
+        for m in (1, 17, 100):
+            if trial.check(op.replacing({"a": op.a[:m].copy()})).tobytes() != tall[:m].tobytes():
+                raise Mismatch("a row's bits depend on the number of rows")
+
+
 def _invariant_zero(trial: Trial) -> None:
     """Every product underflows to -0, and a kernel that pads k would make that +0."""
     a, b = np.full((65, 3), 1e-30, np.float32), np.full((3, 4), -1e-30, np.float32)
@@ -239,6 +251,10 @@ def dense_sweeps() -> Iterator[Case]:
     for n, k, dtype, heights in _INVARIANT:
         check = partial(_batch_invariant, n=n, k=k, dtype=dtype, heights=heights)
         yield Case(f"batch invariant: {Size((), max(heights), n, k)} {dtype}", check)
+    for dtype in ("float16", "bfloat16"):
+        yield Case(
+            f"batch invariant: many tiles, {dtype}", partial(_invariant_sums, dtype=dtype), True
+        )
 
 
 # The inputs' type, the result's, and that of c and bias.

@@ -129,6 +129,10 @@ def _huge_sweeps() -> Iterator[_Sweep]:
     for storage in (FP4, E4M3):
         yield _Sweep(*_dense(1024, 1024, 1024), "bfloat16", storage)
     yield _Sweep(*_dense(1024, 1024, 1024), E4M3, E4M3)
+    # A few rows, and enough columns for every core.
+    for m, n, k in ((16, 6100, 1088), (7, 8000, 576), (9, 15003, 320)):
+        yield _Sweep(*_dense(m, n, k), "bfloat16", FP4)
+    yield _Sweep(*_dense(13, 4100, 1088), E4M3, E4M3)
     written = {"b_out": every_other}
     yield _Sweep("materialised", _dense(5, 40, 96, ((), (3,)))[1], "float16", FP4, written)
     yield _Sweep("materialised, no rows", _dense(0, 40, 96)[1], "float16", FP4, written)
@@ -157,6 +161,7 @@ def _steered_sweeps() -> Iterator[_Sweep]:
             yield group(*groups(counts, 203, 2880, bias=True, activation="relu"), dtype, storage)
         for m, count in ((1, 4), (1, 300), (140, 5)):
             yield gather(*picks(m, 136, 2880, count, bias=True, activation="relu"), dtype, storage)
+    yield group(*groups((17, 0, 40, 8, 1, 16, 0, 3) * 3, 700, 576, bias=True), "bfloat16", FP4)
     yield gather(*picks(2, 72, 96, 6, a_index=[0, 5, 5, -1, 2, 1]), "bfloat16", FP4)
     yield gather(*picks(2, 72, 96, 4, b_index=None), "bfloat16", FP4)
     yield gather(*picks(2, 72, 96, 7, b_batch=(2, 2)), "bfloat16", FP4, {"b_scales": every_other})
@@ -187,12 +192,12 @@ def _nan_scale(trial: Trial) -> None:
 
 def _whole_range(trial: Trial, storage: Storage, m: int) -> None:
     """One element a column: each code, then each scale, with codes that keep the value normal."""
-    every, count = np.arange(256), len(code_values(storage.format))
+    every, count, k = np.arange(256), len(code_values(storage.format)), 2 * BLOCK
     scaled = np.where(every < ONE, storage.code_of(4), storage.code_of(1))
-    codes = np.zeros((count + 256, BLOCK), int)
-    codes[np.arange(len(codes)), np.arange(len(codes)) % BLOCK] = [*range(count), *scaled]
-    b = storage.holding(codes, np.array([*[ONE] * count, *every])[:, None], 0)
-    trial.check(Gemm(_ones(m, BLOCK), b), exact=True)
+    codes = np.zeros((count + 256, k), int)
+    codes[np.arange(len(codes)), np.arange(len(codes)) % k] = [*range(count), *scaled]
+    b = storage.holding(codes, np.array([*[ONE] * count, *every])[:, None].repeat(2, 1), 0)
+    trial.check(Gemm(_ones(m, k), b), exact=True)
 
 
 def _checkpoint(trial: Trial) -> None:

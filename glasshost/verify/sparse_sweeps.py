@@ -219,6 +219,7 @@ def _segmented_sweeps() -> Iterator[_Sweep]:
     long = [(0, 4097), (4097, 4100), (4101, 9000)]
     build = partial(segmented, sides=(264, 392, 9000), segments=long)
     yield _Sweep("a layer's gradient", "bfloat16", build, {"a": transposed}, huge=True)
+    yield _Sweep("more tiles than cores", "bfloat16", of(424, 904), {"b": transposed}, huge=True)
 
 
 def _masked_invariant(trial: Trial, make: Make) -> list[Values]:

@@ -6,6 +6,7 @@
 #include "main_loop.h"
 #include "mx_loader.h"
 #include "plain_mma.h"
+#include "team_mma.h"
 
 namespace glass {
 
@@ -73,6 +74,13 @@ struct TileProduct {
     loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
   }
 
+  template <typename Part, int kTeams, typename A, typename B>
+  FUNC void multiply_with(THREAD TeamMma<Part, kTeams>& mma, A a, B b, int64 depth) const THREAD {
+    const MainLoop<Config::kStages, Config::BK, A, B, Config::waits_for_a> loop{worker};
+    mma.template run<Config::kStages, Config::BK>(loop, a, b,
+                                                  int(ceil_div<int64>(depth, Config::BK)));
+  }
+
   FUNC void multiply(THREAD Mma& mma, Operands<Config> x, int64 first, int64 depth) const THREAD {
     multiply_with(mma, a_loader(x, first, int(depth)), b_loader(x, first, int(depth)), depth);
   }
@@ -82,6 +90,12 @@ struct TileProduct {
     const Output<Config> output(product, operands, problem);
     output.template store<Config::kOutRun, !Config::align_M, !Config::align_N>(mma, row, column,
                                                                                rows);
+  }
+
+  template <typename Part, int kTeams, typename Rows>
+  FUNC void store(THREAD const TeamMma<Part, kTeams>& mma, Operands<Config> operands,
+                  Rows rows) const THREAD {
+    if (mma.team == 0) store(mma.part, operands, rows);
   }
 
   FUNC void store(THREAD const Mma& mma, Operands<Config> operands) const THREAD {

@@ -3,14 +3,15 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import given, settings
 
+import glasshost as gh
 from glass_nvidia.testing import mock_device
 from glasshost import verify
 from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, sample
 from glasshost.testing.strategies import products
 
 CASES = verify.cases(huge=False)
-# The emulator cannot run it.
-IDLE = ["nvidia.cublasdx"]
+# The emulator cannot run them.
+IDLE = [x.name for x in gh.candidates() if {"cuBLASDx", "wgmma"} & set(x.needs)]
 
 
 @contextmanager

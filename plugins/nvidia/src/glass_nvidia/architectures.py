@@ -36,9 +36,12 @@ _WIDE = {
 # The speeds are relative to those of the kit's tiles, which decode as they load.
 _FEW_ROWS_OF_MX = (
     TileShape(32, 64, 512, 32, 16, 0.76),
+    TileShape(32, 32, 1024, 32, 16, 0.60, teams=4),
     TileShape(16, 64, 512, 16, 16, 0.55),
     TileShape(16, 32, 512, 16, 16, 0.50),
+    TileShape(16, 32, 1024, 16, 16, 0.46, teams=4),
     TileShape(8, 32, 512, 8, 16, 0.30),
+    TileShape(8, 32, 1024, 8, 16, 0.28, teams=4),
 )
 
 

@@ -10,7 +10,8 @@ from glass_nvidia.cublaslt_mx import CublasLtMx
 from glass_nvidia.device_launch import DeviceLaunch
 from glass_nvidia.discovery import find_devices
 from glass_nvidia.hopper.attention import WgmmaAttention
-from glass_nvidia.hopper.products import WgmmaGemm, WgmmaGrouped, WgmmaMasked
+from glass_nvidia.hopper.mx_stream import MxStream
+from glass_nvidia.hopper.products import wgmma_products
 from glasshost.kit import (
     CacheWriter,
     Scaling,
@@ -35,9 +36,8 @@ _CANDIDATES: list[Candidate[Any]] = [
     CacheWriter(CUDA),
     DeviceLaunch(),
     WgmmaAttention(),
-    WgmmaGemm(),
-    WgmmaGrouped(),
-    WgmmaMasked(),
+    *wgmma_products(),
+    MxStream(),
 ]
 
 plugin = VendorPlugin("cuda", find_devices, typical_target, _CANDIDATES, interface_version=1)

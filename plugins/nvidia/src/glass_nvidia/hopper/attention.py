@@ -31,10 +31,11 @@ from glasshost.plugin import (
     Target,
 )
 
-# By a head's size in whole panels, and in order of preference. The registers bound their sides.
+# By a head's size in whole panels. The registers bound their sides. With three groups, two keep
+# the matrix units busy while one starts or ends a job.
 _TILES = {
     64: (AttentionTile(192, 128, 16, stages=4), AttentionTile(128, 128, 16, stages=4)),
-    128: (AttentionTile(128, 128, 16, stages=2),),
+    128: (AttentionTile(192, 80, 16, stages=3), AttentionTile(128, 128, 16, stages=2)),
     192: (AttentionTile(128, 80, 16, stages=2),),
     256: (AttentionTile(128, 80, 16, stages=2),),
 }
@@ -43,6 +44,8 @@ _PAGE_MULTIPLE = 8
 # A long strip is cut into parts of at least this many tiles, and the whole call's tiles into at
 # most this many parts for each core. Each part costs a record of scratch.
 _LEAST_PART, _PARTS_PER_CORE = 8, 3.5
+_MANY_JOBS_PER_CORE = 4
+_FEW_ROWS, _FEW_KEYS = 16, 128
 _JOB_BYTES, _TALLY_BYTES, _HELPER_THREADS = 64, 512, 512
 _MAX_TICKETS = 2**30
 
@@ -117,7 +120,9 @@ _COHORT = Cohort(
 class WgmmaAttention(AttentionCandidate):
     def __init__(self) -> None:
         super().__init__(HOPPER, lambda *_: "2d", "2d", algorithm="wgmma", cohort=_COHORT)
-        self.needs, self.variants = (dialect.UNITS, *self.needs), ()
+        self.needs = (dialect.UNITS, *self.needs)
+        # No case of the suite has the many jobs that these are chosen for.
+        self.variants = tuple(f"tile={x[0]}" for x in _TILES.values() if len(x) > 1)
 
     def priority_under(
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
@@ -129,7 +134,9 @@ class WgmmaAttention(AttentionCandidate):
         atom = self.dialect.atom(target, problem.dtype)
         assert atom
         tiles = _TILES[round_up(problem.head_size, PANEL_WIDTH)]
-        for each in tiles:
+        # Few jobs are shared out the more evenly if they are small.
+        jobs = problem.tokens * problem.heads / tiles[0].rows
+        for each in tiles if jobs >= _MANY_JOBS_PER_CORE * target.cores else reversed(tiles):
             if tile in (None, str(each)):
                 return _Geometry(problem, target, each, (atom, atom), problem.dtype, rivals=tiles)
         raise Declined(f"has no tile {tile} for it; it has {', '.join(map(str, tiles))}")
@@ -150,8 +157,9 @@ class WgmmaAttention(AttentionCandidate):
 
 
 def _pays(p: AttentionProblem, target: Target) -> bool:
-    """Whether some request has the rows to fill a group."""
-    return p.max_q_len * p.group >= dialect.GROUP_ROWS
+    """The kit's kernels are the faster for decodes alone, and for less work than a launch."""
+    is_tiny = p.max_kv_len <= _FEW_KEYS and p.tokens * p.heads < dialect.GROUP_ROWS * target.cores
+    return p.max_q_len * p.group > _FEW_ROWS and not is_tiny
 
 
 def _schedule(g: _Geometry) -> Launch:

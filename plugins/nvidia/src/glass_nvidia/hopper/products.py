@@ -1,14 +1,16 @@
-"""`nvidia.wgmma`, `.grouped_wgmma` and `.masked_wgmma`: launches of wgmma_product.h."""
+"""The dense, grouped, masked and segmented products: launches of wgmma_product.h."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from glass_nvidia.cublaslt import CublasLt
 from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
 from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
 from glasshost.kit import (
+    FEW_ROWS,
     Config,
     KitCandidate,
     ceil_div,
@@ -30,6 +32,7 @@ from glasshost.plugin import (
     Matrices,
     Problem,
     Recipe,
+    SegmentedProblem,
     Target,
     Value,
 )
@@ -37,6 +40,7 @@ from glasshost.plugin import (
 P = TypeVar("P", bound=Problem)
 
 _BLOCK, _DEPTH = 128, 64
+_SMALL_SIDE = 64
 _MAX_JOBS = 2**30
 # staged_output.h's: eight padded rows of float32 for each of eight warps.
 _STAGING_BYTES = 8 * 8 * (_BLOCK + 8) * 4
@@ -57,7 +61,7 @@ class _Tile(NamedTuple):
         return steps + _STAGING_BYTES + dialect.CONTROL_BYTES
 
 
-_WIDE, _NARROW = _Tile(256, 4, 1.0), _Tile(128, 6, 0.6)
+_WIDE, _NARROW = _Tile(256, 4, 1.0), _Tile(128, 6, 0.55)
 
 
 class _Work(NamedTuple):
@@ -72,6 +76,8 @@ class _Work(NamedTuple):
     arrays: Sequence[Argument] = ()
     extras: Iterable[int | Argument] = ()
     tiles: tuple[_Tile, ...] = (_WIDE, _NARROW)
+    # A guess at the share of those strips' tiles that there will be.
+    likely: float = 1.0
 
     def jobs(self, tile: _Tile) -> int:
         return self.strips * ceil_div(self.product.n, tile.columns)
@@ -96,7 +102,7 @@ class _Wgmma(KitCandidate[P]):
 
     def pays(self, problem: P, work: _Work, target: Target) -> bool:
         """With fewer jobs, the kit's smaller tiles fill the device better."""
-        return 2 * work.jobs(_NARROW) >= target.cores
+        return 4 * work.jobs(_NARROW) >= target.cores
 
     def priority(self, problem: P, target: Target) -> int | str:
         if target.arch != dialect.ARCHITECTURE:
@@ -144,17 +150,23 @@ class _Wgmma(KitCandidate[P]):
 class WgmmaGemm(_Wgmma[GemmProblem]):
     short_name, kernel = "wgmma", "wgmma_gemm"
     ops = frozenset({"gemm"})
+    # It sums in `nvidia.tiled`'s order, and wgmma rounds as mma.sync does.
+    features = _Wgmma.features | {"batch_invariant"}
 
     def work(self, problem: GemmProblem) -> _Work | str:
+        if problem.numerics.batch_invariant and max(problem.n, problem.k) <= _SMALL_SIDE:
+            return "would not give the bits of the small kernel, which takes fewer such rows"
         p = problem if problem.bias and problem.out.column_major else library_form(problem)
         return _Work(p, p.count * ceil_div(p.m, _BLOCK))
 
     def pays(self, problem: GemmProblem, work: _Work, target: Target) -> bool:
-        """cuBLASLt is the faster, unless it would need a second pass over the result."""
+        """cuBLASLt is the faster, where it may run and needs no second pass over the result."""
         p = work.product
         if min(p.m, p.n) < _BLOCK or not super().pays(problem, work, target):
             return False
-        return bool(CublasLt().recipe(problem, target, {}).copies)
+        return problem.numerics.batch_invariant or bool(
+            CublasLt().recipe(problem, target, {}).copies
+        )
 
 
 class WgmmaGrouped(_Wgmma[GroupedProblem]):
@@ -172,6 +184,8 @@ class WgmmaGrouped(_Wgmma[GroupedProblem]):
             Axis(count if strides["b"] else min(count, 1), strides["b"]),
             arrays=[Value("offsets")],
             extras=[*index_arguments(problem.layouts, "offsets"), count, strides.get("bias", 0)],
+            # With few rows, reading the weights is all the work, and small jobs share it out best.
+            tiles=(_NARROW,) if p.m <= FEW_ROWS * count else (_WIDE, _NARROW),
         )
 
 
@@ -191,7 +205,22 @@ class WgmmaMasked(_Wgmma[MaskedProblem]):
             *mask_arguments(problem),
             # Two blocks of columns would need different stretches of k.
             (_NARROW,) if "mask_b" in given else (_WIDE, _NARROW),
+            0.5 if "mask_out" in given else 1.0,
         )
+
+
+class WgmmaSegmented(_Wgmma[SegmentedProblem]):
+    short_name, kernel = "segmented_wgmma", "wgmma_segmented"
+    ops = frozenset({"segmented_gemm"})
+
+    def work(self, problem: SegmentedProblem) -> _Work | str:
+        p = problem.product
+        extras = index_arguments(problem.layouts, "segments")
+        return _Work(p, p.count * ceil_div(p.m, _BLOCK), arrays=[Value("segments")], extras=extras)
+
+
+def wgmma_products() -> list[KitCandidate[Any]]:
+    return [WgmmaGemm(), WgmmaGrouped(), WgmmaMasked(), WgmmaSegmented()]
 
 
 def _refusal(work: _Work) -> str | None:
@@ -213,7 +242,9 @@ def _refusal(work: _Work) -> str | None:
 
 def _choose_tile(work: _Work, target: Target, wanted: str | None) -> _Tile:
     if named := [x for x in work.tiles if wanted in (None, str(x))]:
-        return min(named, key=lambda x: ceil_div(work.jobs(x), target.cores) * x.time)
+        return min(
+            named, key=lambda x: math.ceil(work.likely * work.jobs(x) / target.cores) * x.time
+        )
     raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, work.tiles))}")
 
 

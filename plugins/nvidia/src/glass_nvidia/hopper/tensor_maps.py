@@ -30,6 +30,8 @@ class TensorMap:
     # The elements of a line, the lines, and up to two more.
     axes: tuple[Axis, ...]
     box_rows: int
+    # How far a box reaches along the third axis.
+    box_depth: int = 1
 
     @property
     def refusal(self) -> str | None:
@@ -57,7 +59,7 @@ class TensorMap:
 
     @property
     def box(self) -> list[int]:
-        return _padded((PANEL_WIDTH, self.box_rows), 1)
+        return _padded((PANEL_WIDTH, self.box_rows, self.box_depth), 1)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,16 @@ FUNC unsigned bfloat_pair(const unsigned* words, int i) {
 
 // A code's three low bits go to the end of the exponent and the start of the fraction. That is its
 // value times 2^-126, subnormals included.
-template <>
-FUNC unsigned bfloat_pair<E2M1>(const unsigned* words, int i) {
+FUNC unsigned tiny_pair(const unsigned* words, int i) {
   // Each half gets a byte with its code in the upper four bits, and above that eight copies of the
   // sign.
   const unsigned codes = ptx::prmt(words[i / 4] << 4, words[i / 4], 0xc480 + 0x1111 * (i % 4));
-  return ptx::mul_bf16x2(codes << 2 & 0x81c081c0, 0x7e807e80);
+  return codes << 2 & 0x81c081c0;
+}
+
+template <>
+FUNC unsigned bfloat_pair<E2M1>(const unsigned* words, int i) {
+  return ptx::mul_bf16x2(tiny_pair(words, i), 0x7e807e80);
 }
 
 // It scales in bfloat16, which has float32's range. That is exact for all but subnormals.
@@ -70,6 +74,9 @@ struct MmaMx {
   struct B {
     unsigned pairs[2][16];
   };
+  struct Block {
+    unsigned words[kHalfBytes / 2];
+  };
 
   // Two lanes of the four take their block's halves in the other order, which puts their reads of
   // a in other banks.
@@ -89,26 +96,35 @@ struct MmaMx {
 
   template <typename Source>
   static FUNC B load_b(Source tile, int column, int k, int lane) {
-    using Half = Pack<unsigned, kHalfBytes / 4>;
     B b;
     UNROLL
     for (int lower = 0; lower < 2; ++lower) {
       const int line = column + 8 * lower;
-      unsigned words[2 * Half::kSize];
-      UNROLL
-      for (int h = 0; h < 2; ++h) {
-        const int own = (lane % 4 * 2 + (h ^ swap(lane))) * kHalfBytes;
-        const Half codes =
-            load_pack<Half>(tile.codes().at(lane / 4, own, line, k * Format::kBits / 8));
-        UNROLL
-        for (int i = 0; i < Half::kSize; ++i) words[h * Half::kSize + i] = codes.at[i];
-      }
-      const MxDecoder<Format, Either<kBfloat, bfloat, half>> decoder(
-          *tile.scales().at(lane / 4, lane % 4, line, k / kMxBlock));
-      UNROLL
-      for (int i = 0; i < 16; ++i) b.pairs[lower][i] = decoder.pair(words, i);
+      const Block block = load_block(tile.codes(), line, k, lane);
+      decode(block, *tile.scales().at(lane / 4, lane % 4, line, k / kMxBlock), b.pairs[lower]);
     }
     return b;
+  }
+
+  // This lane's, of the eight lines from `line` on.
+  template <typename Source>
+  static FUNC Block load_block(Source codes, int line, int k, int lane) {
+    using Half = Pack<unsigned, kHalfBytes / 4>;
+    Block block;
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const int own = (lane % 4 * 2 + (h ^ swap(lane))) * kHalfBytes;
+      const Half part = load_pack<Half>(codes.at(lane / 4, own, line, k * Format::kBits / 8));
+      UNROLL
+      for (int i = 0; i < Half::kSize; ++i) block.words[h * Half::kSize + i] = part.at[i];
+    }
+    return block;
+  }
+
+  static FUNC void decode(const Block& block, unsigned scale, unsigned (&pairs)[16]) {
+    const MxDecoder<Format, Either<kBfloat, bfloat, half>> decoder(scale);
+    UNROLL
+    for (int i = 0; i < 16; ++i) pairs[i] = decoder.pair(block.words, i);
   }
 
   static FUNC void mma(float* sums, const A& a, const B& b) {

@@ -24,7 +24,7 @@ struct AttentionConsumer {
     Softmax softmax(feed.member());
     if (length > 0 && feed.first_row() < rows) {
       AttentionSweep<Config> sweep{feed, softmax, {call, job.strip, job.kv_head}};
-      sweep.run(job.tiles.first, length, rows > Config::BM - kWgmmaM);
+      sweep.run(job.tiles.first, length);
     } else if (length > 0) {
       feed.skip(length);
     }
@@ -60,12 +60,13 @@ struct AttentionConsumer {
       UNROLL
       for (int e = 0; e < 4; ++e) {
         const float* sums = &softmax.sums.at(i, left / 4 + 2 * e);
-        pairs.at[e] =
-            ptx::pair_from_f32<kIsBfloat<Out>>(weighing.result(sums[0]), weighing.result(sums[1]));
+        pairs.at[e] = ptx::pair_from_f32<kIsBfloat<Out>>(sums[0] * weighing.factor,
+                                                         sums[1] * weighing.factor);
       }
       transpose_in_quad(pairs.at);
-      if (row < job.strip.rows && left + own_column < Config::kHeadSize)
-        write_pack(out + left + own_column, pairs);
+      if (row < job.strip.rows && (left + 4 * kVectorElements <= Config::kHeadSize ||
+                                   left + own_column < Config::kHeadSize))
+        write_pack(out + left + own_column, weighing.is_blind ? Pack<unsigned, 4>{} : pairs);
     }
   }
 };

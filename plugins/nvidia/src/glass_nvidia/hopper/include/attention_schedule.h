@@ -17,8 +17,8 @@ struct AttentionSchedule {
   CONST int kClasses = kWarp, kClassBits = 1;
 
   struct Tallies {
+    ptx::uint64 tall_tiles, thin_tiles;
     // Of tall jobs, and of thin ones.
-    ptx::uint64 tiles[2];
     int places[2][kClasses];
     int records, splits;
   };
@@ -31,26 +31,27 @@ struct AttentionSchedule {
     if (worker.index < sizeof(Tallies) / sizeof(int)) worker.shared_at<int>(0)[worker.index] = 0;
     barrier();
 
-    const auto for_own_strips = [&](auto visit) {
-      for (int i = worker.index; i < params.strips; i += Config::kThreads) visit(i);
-      barrier();
-    };
-    for_own_strips([&](int i) {
+    int64 tall = 0, thin = 0;
+    for (int i = worker.index; i < params.strips; i += Config::kThreads) {
       const AttentionJob job = schedule.strips()[i] = whole_strip(call, params.strips - 1 - i);
-      if (job.length() > 0) atomicAdd(tallies.tiles + job.is_thin(), ptx::uint64(job.length()));
-    });
+      (job.is_thin() ? thin : tall) += job.length();
+    }
+    add_as_warp(tallies.tall_tiles, tall);
+    add_as_warp(tallies.thin_tiles, thin);
+    barrier();
 
     // No part is shorter than this, so there are at most `segments` records.
-    const int64 tiles = tallies.tiles[0] + tallies.tiles[1];
+    const int64 tiles = tallies.tall_tiles + tallies.thin_tiles;
     const int64 share =
         params.segments ? larger<int64>(ceil_div<int64>(tiles, params.segments), Config::kLeastPart)
                         : tiles + 1;
     const auto for_own_jobs = [&](auto visit) {
-      for_own_strips([&](int i) {
+      for (int i = worker.index; i < params.strips; i += Config::kThreads) {
         AttentionJob job = schedule.strips()[i];
         job.parts = job.length() < 2 * share ? 1 : job.length() / int(share);
         if (!job.is_end()) visit(job, tallies.places[job.is_thin()][class_of(job)]);
-      });
+      }
+      barrier();
     };
     for_own_jobs([](const AttentionJob& job, int& count) { atomicAdd(&count, job.parts); });
     if (worker.index < kWarp) lay_out_queues(schedule, tallies);
@@ -63,9 +64,15 @@ struct AttentionSchedule {
       cut(job, schedule.jobs() + atomicAdd(&place, job.parts));
     });
     if (worker.index == 0) {
-      schedule.header->thin_share = float(tallies.tiles[1]) / float(tiles + 1);
+      schedule.header->thin_share = float(tallies.thin_tiles) / float(tiles + 1);
       schedule.header->splits = tallies.splits;
     }
+  }
+
+  // A 64-bit atomic in shared memory is a loop, which many lanes would keep each other in.
+  static FUNC void add_as_warp(ptx::uint64& sum, int64 own) {
+    const ptx::uint64 warps = sum_up_to_own_lane(own);
+    if (lane() == kWarp - 1 && warps > 0) atomicAdd(&sum, warps);
   }
 
   static FUNC AttentionJob whole_strip(const AttentionCall& call, int index) {

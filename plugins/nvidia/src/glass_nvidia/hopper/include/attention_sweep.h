@@ -1,13 +1,13 @@
 // A consumer group's pass over a job's keys.
 //
 // While it weighs one tile's scores, the matrix units sum the values of the tile before, and then
-// serve the other groups.
+// serve the other groups. Making the groups take turns gains nothing over that.
 #pragma once
 
 #include "attention_jobs.h"
 #include "logits.h"
 #include "panels.h"
-#include "roles.h"
+#include "pipeline.h"
 
 namespace glass {
 
@@ -20,7 +20,6 @@ struct AttentionFeed {
   int warp;
   Reader<QueryTile, Config::kQueryStages> queries;
   Reader<KeyTile, Config::kStages> keys, values;
-  Turns<Roles<Config::BM>::kGroups> turns{warp / kGroupWarps};
 
   FUNC int member() const { return warp * kWarp + lane(); }
   FUNC int first_row() const { return warp / kGroupWarps * kWgmmaM; }
@@ -41,7 +40,10 @@ struct AttentionSweep {
   using Feed = AttentionFeed<Config>;
   using In = typename Config::In;
   using Softmax = OnlineSoftmax<Config>;
-  CONST int BN = Config::BN, kRows = Softmax::kRows;
+  CONST int BN = Config::BN, kRows = Softmax::kRows, kColumns = Softmax::Scores::kColumns;
+  // A row's peak need not be its highest logit, only near it: weights of up to 2^8 fit either
+  // type. So after the first tile, peaks seldom move, and sums are seldom rescaled.
+  CONST float kHeadroom = 8;
 
   Feed& feed;
   Softmax& softmax;
@@ -49,22 +51,22 @@ struct AttentionSweep {
   const typename Feed::QueryTile& queries = feed.queries.take();
   typename Softmax::Scores scores = Softmax::new_scores(feed.member());
   typename Softmax::Weights weights;
+  // Whether the sums must shrink before the latest weights' are added, and by what.
+  bool is_decayed;
   float decays[kRows];
 
-  FUNC void run(int first, int length, bool takes_turns) {
+  FUNC void run(int first, int length) {
     start_scores(feed.keys.take());
     await_products<0>();
-    weigh(first, length == 1);
+    weigh<true>(first, length == 1);
     softmax.narrow(scores, weights);
     if (length > 1) feed.keys.take();
     UNROLL_BY(1)
     for (int tile = 1; tile < length; ++tile) {
-      if (takes_turns) feed.turns.await();
       start_scores(feed.keys.latest());
       start_sums();
-      if (takes_turns) feed.turns.pass();
       await_products<1>();
-      weigh(first + tile, tile == length - 1);
+      weigh<false>(first + tile, tile == length - 1);
       // Without a branch here, the compiler moves the wait for the sums ahead of the weighing.
       if (tile < length - 1) feed.keys.take();
       end_sums();
@@ -86,20 +88,62 @@ struct AttentionSweep {
     close_products();
   }
 
+  template <bool kIsFirst>
   FUNC void weigh(int tile, bool is_last) {
     pin(scores.mma.sums);
     feed.keys.release();
     if (is_last) feed.queries.release();
-    bool sees[kRows];
-    logits.make(scores, tile * BN, sees);
-    UNROLL
-    for (int i = 0; i < kRows; ++i) decays[i] = softmax.exponentiate(scores, i, sees[i]);
+
+    // Where scores need only their scale, that can wait for the exponent's multiply-add.
+    const Span& common = logits.strip.common;
+    const bool are_raw = !Config::has_softcap && !Config::has_alibi && logits.scale > 0 &&
+                         common.has(tile * BN) && common.has(tile * BN + BN - 1);
+    const float factor = are_raw ? logits.scale * kLog2E : 1;
+    bool sees[kRows] = {true, true};
+    if (!are_raw) logits.make(scores, tile * BN, sees);
+    is_decayed = !kIsFirst && !__all_sync(kAllLanes, stays_near_peaks(factor));
+    if (kIsFirst || is_decayed) {
+      raise_peaks(factor, sees);
+    } else {
+      keep_peaks(factor);
+    }
     pin(scores.mma.sums);
   }
 
-  FUNC void start_sums() {
+  // False too for a row that has no peak yet.
+  FUNC bool stays_near_peaks(float factor) {
+    bool stays = true;
     UNROLL
-    for (int i = 0; i < kRows; ++i) softmax.rescale(i, decays[i]);
+    for (int i = 0; i < kRows; ++i) {
+      float tops[] = {scores.at(i, 0), scores.at(i, 1)};
+      UNROLL
+      for (int j = 2; j < kColumns; ++j) tops[j % 2] = math::max(tops[j % 2], scores.at(i, j));
+      stays &= math::fma(math::max(tops[0], tops[1]), factor, -softmax.peak[i]) <= kHeadroom;
+    }
+    return stays;
+  }
+
+  FUNC void keep_peaks(float factor) {
+    UNROLL
+    for (int e = 0; e < kRows * kColumns; ++e) {
+      const int i = e % kRows;
+      float& x = scores.at(i, e / kRows);
+      softmax.total[i] += x = math::exp2(math::fma(x, factor, -softmax.peak[i]));
+    }
+  }
+
+  FUNC void raise_peaks(float factor, const bool (&sees)[kRows]) {
+    UNROLL
+    for (int e = 0; e < kRows * kColumns; ++e) scores.mma.sums[e] *= factor;
+    UNROLL
+    for (int i = 0; i < kRows; ++i) decays[i] = softmax.exponentiate(scores, i, sees[i]);
+  }
+
+  FUNC void start_sums() {
+    if (is_decayed) {
+      UNROLL
+      for (int i = 0; i < kRows; ++i) softmax.rescale(i, decays[i]);
+    }
     const typename Feed::KeyTile& values = feed.values.take();
     open_products(softmax.sums.mma.sums);
     UNROLL

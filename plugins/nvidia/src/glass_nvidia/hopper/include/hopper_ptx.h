@@ -66,11 +66,6 @@ FUNC void bar_sync(int name) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
 }
 
-template <int kThreads>
-FUNC void bar_arrive(int name) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
-}
-
 template <int kRegisters>
 FUNC void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -53,7 +53,7 @@ struct Reader {
   unsigned taken = 0;
 
   // Waits until the next slot is full.
-  FUNC const Slot& take() {
+  FUNC Slot& take() {
     const unsigned turn = taken++;
     ptx::mbarrier_wait(barriers.full + turn % kSlots, turn / kSlots & 1);
     return slots[turn % kSlots];

@@ -1,6 +1,7 @@
 // One tile of a product's result.
 #pragma once
 
+#include "panels.h"
 #include "search.h"
 
 namespace glass {
@@ -13,11 +14,15 @@ struct alignas(kVectorBytes) ProductJob {
   int problem, b_index;
   int row, rows;
   int columns[2];
-  // How many stretches of kStepDepth it multiplies.
+  // The part of k that it covers, and how many steps of kStepDepth it takes there.
+  Span depth;
   int steps;
 
   FUNC bool is_end() const { return rows <= 0; }
   FUNC bool is_wide() const { return columns[1] != kNoColumn; }
+
+  // Boxes that start inside a 32-byte sector load a quarter slower.
+  FUNC int k_of(int step) const { return depth.first / kWgmmaK * kWgmmaK + step * kStepDepth; }
 };
 
 // The tiles, BN wide, of some rows of a result.
@@ -27,7 +32,8 @@ struct TileGrid {
   CONST int kBand = 16;
 
   Span rows;
-  int n, k;
+  int n;
+  Span depth;
 
   FUNC int strips() const { return ceil_div(larger(rows.end - rows.first, 0), kBlockSide); }
   FUNC int count() const { return strips() * ceil_div(n, BN); }
@@ -37,12 +43,14 @@ struct TileGrid {
     const unsigned height = smaller<unsigned>(kBand, strips() - top), own = index - top * across;
     const int row = rows.first + (top + own % height) * kBlockSide, left = own / height * BN;
     const bool is_wide = BN > kBlockSide && left + kBlockSide < n;
-    return {problem,
-            b_index,
-            row,
-            smaller(rows.end - row, kBlockSide),
-            {left, is_wide ? left + kBlockSide : kNoColumn},
-            ceil_div(k, kStepDepth)};
+    ProductJob job{problem,
+                   b_index,
+                   row,
+                   smaller(rows.end - row, kBlockSide),
+                   {left, is_wide ? left + kBlockSide : kNoColumn},
+                   depth};
+    job.steps = depth.first < depth.end ? ceil_div(depth.end - job.k_of(0), kStepDepth) : 0;
+    return job;
   }
 };
 

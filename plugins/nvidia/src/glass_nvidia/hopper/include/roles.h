@@ -64,18 +64,4 @@ FUNC void for_each_job(Mailbox<Job>& mailbox, Work work) {
   }
 }
 
-// Consumer groups start their products in turn, so that one's run while the others do the rest.
-template <int kGroups>
-struct Turns {
-  int group;
-
-  FUNC explicit Turns(int own) : group(own) {
-    if (group == kGroups - 1) pass();
-  }
-
-  // Barrier 0 is the whole block's.
-  FUNC void await() const { ptx::bar_sync<2 * kGroupThreads>(1 + group); }
-  FUNC void pass() const { ptx::bar_arrive<2 * kGroupThreads>(1 + (group + 1) % kGroups); }
-};
-
 }  // namespace glass

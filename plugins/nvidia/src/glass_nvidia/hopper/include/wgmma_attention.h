@@ -3,6 +3,7 @@
 
 #include "attention_consumer.h"
 #include "attention_loaders.h"
+#include "roles.h"
 
 namespace glass {
 

@@ -6,7 +6,7 @@
 namespace glass {
 
 template <typename Config>
-struct DenseWork {
+struct DenseWork : PlainWork {
   using Arrays = Operands<Config>;
   using Params = Product<Config>;
 
@@ -15,17 +15,15 @@ struct DenseWork {
 
   template <typename Take>
   FUNC void deal(Dealer& dealer, Take take) const {
-    const TileGrid<Config::BN> grid{{0, int(product.m)}, int(product.n), int(product.k)};
+    const TileGrid<Config::BN> grid{{0, int(product.m)}, int(product.n), {0, int(product.k)}};
     dealer.deal(
         int(product.batch.count), [&](int) { return grid.count(); },
         [&](int problem, int index) { take(grid.at(index, problem, problem)); });
   }
 
-  FUNC bool has_step(const ProductJob&, int) const { return true; }
   FUNC Output<Config> output(const ProductJob& job) const {
     return {product, operands, job.problem};
   }
-  FUNC void clear(int, int) const {}
 };
 
 template <typename Config>

@@ -8,7 +8,7 @@
 namespace glass {
 
 template <typename Config>
-struct GroupedWork {
+struct GroupedWork : PlainWork {
   struct Arrays {
     const void* offsets;
     Operands<Config> operands;
@@ -29,7 +29,7 @@ struct GroupedWork {
 
   FUNC TileGrid<Config::BN> grid(int group) const {
     const Span rows{groups().start(group), groups().start(group + 1)};
-    return {rows, int(params.product.n), int(params.product.k)};
+    return {rows, int(params.product.n), {0, int(params.product.k)}};
   }
 
   template <typename Take>
@@ -38,8 +38,6 @@ struct GroupedWork {
         groups().count, [&](int group) { return grid(group).count(); },
         [&](int group, int index) { take(grid(group).at(index, 0, group)); });
   }
-
-  FUNC bool has_step(const ProductJob&, int) const { return true; }
 
   FUNC Output<Config> output(const ProductJob& job) const {
     Operands<Config> operands = arrays.operands;

@@ -10,7 +10,7 @@
 namespace glass {
 
 template <typename Config>
-struct MaskedWork {
+struct MaskedWork : PlainWork {
   using Arrays = MaskedArrays<Config>;
   using Params = MaskedParams<Config>;
   using Layout = Strides<Config::kRank>;

@@ -1,42 +1,24 @@
-// What the dense, grouped and masked products share: the roles, the loader and the main loop.
+// What the products on wgmma share: the roles, the loader and the main loop.
 //
-// `Work` has `Arrays` and `Params`, is made of them, and says what there is to do:
-//   deal(dealer, take)    calls take(job) for each of this block's jobs;
-//   has_step(job, step)   whether that stretch of k counts;
-//   output(job)           where its result goes;
-//   clear(warp, warps)    writes the zeros that no job covers, as one of many warps.
+// `Work` is made of its `Arrays` and `Params`. Beside what it may inherit from PlainWork, it has
+// deal(dealer, take), which calls take(job) for each of this block's jobs, and output(job).
 #pragma once
 
 #include "dealer.h"
-#include "panels.h"
+#include "operand_tile.h"
 #include "roles.h"
 #include "staged_output.h"
 
 namespace glass {
 
-// kSide rows of a, or columns of b, for one step. Spec has kAcross and kIsShared.
-template <typename Spec, int kSide>
-struct OperandTile {
-  // A box is 64 x 64, whichever way the operand's lines run.
-  CONST int kBoxSide = kPanelWidth, kBoxBytes = 2 * kBoxSide * kStepDepth;
+struct PlainWork {
+  // Whether a job's depth may start or end inside the operands.
+  CONST bool kCutsDepth = false;
 
-  Either<Spec::kAcross, Panels<kStepDepth, kSide>, Panels<kSide, kStepDepth>> panels;
-
-  // To `place` here, from (first, k) of that matrix.
-  FUNC void load_box(int place, const ptx::TensorMap& map, ptx::uint64* landed, int matrix,
-                     int first, int k) {
-    if (Spec::kIsShared) matrix = 0;
-    if (Spec::kAcross) return panels.load_box(0, place, map, landed, first, k, matrix);
-    panels.load_box(place, 0, map, landed, k, first, matrix);
-  }
-
-  FUNC auto at(int place, int k) const {
-    if constexpr (Spec::kAcross) {
-      return panels.across(place, k);
-    } else {
-      return panels.along(place, k);
-    }
-  }
+  // Whether that stretch of k counts.
+  FUNC bool has_step(const ProductJob&, int) const { return true; }
+  // Writes the zeros that no job covers, as one of many warps.
+  FUNC void clear(int warp, int warps) const {}
 };
 
 template <typename Config, typename Work>
@@ -61,7 +43,7 @@ struct WgmmaProduct {
 
   static FUNC void run(Shared& shared, const ptx::TensorMap& a, const ptx::TensorMap& b,
                        const Arrays& arrays, const Params& params) {
-    const Work work{arrays, params};
+    const Work work{{}, arrays, params};
     const auto set_up = [&] {
       ptx::prefetch_tensormap(&a);
       ptx::prefetch_tensormap(&b);
@@ -97,7 +79,7 @@ struct WgmmaProduct {
         Step& slot = ring.claim();
         expect_as_warp(ring.full(), (a_boxes + b_boxes) * A::kBoxBytes);
         if (lane() != 0) continue;
-        const int k = step * kStepDepth;
+        const int k = job.k_of(step);
         UNROLL
         for (int box = 0; box < kBlockSide / kSide; ++box) {
           if (box < a_boxes)
@@ -115,7 +97,7 @@ struct WgmmaProduct {
   static FUNC void consume(Shared& shared, const Work& work, int warp) {
     auto ring = reader(shared.steps, shared.of_steps);
     for_each_job(shared.mailbox, [&](const ProductJob& job) {
-      if (warp / kGroupWarps * kWgmmaM >= uniform(job.rows)) {
+      if (!Work::kCutsDepth && warp / kGroupWarps * kWgmmaM >= uniform(job.rows)) {
         for (int step = uniform(job.steps); step > 0; --step) ring.skip();
       } else if (Config::BN > kBlockSide && uniform(job.is_wide())) {
         multiply<Config::BN>(shared, work, job, ring, warp);
@@ -133,7 +115,8 @@ struct WgmmaProduct {
     float sums[kN / 2] = {};
     UNROLL_BY(1)
     for (int step = 0; step < steps; ++step) {
-      const Step& slot = ring.take();
+      Step& slot = ring.take();
+      if (Work::kCutsDepth) trim(slot, job, step, warp);
       open_products(sums);
       UNROLL
       for (int k = 0; k < kStepDepth; k += kWgmmaK)
@@ -147,6 +130,17 @@ struct WgmmaProduct {
     if (steps > 0) ring.release();
     const StagedOutput<Config> output{work.output(job), shared.outputs[warp]};
     output.store(sums, job, warp * (kWgmmaM / kGroupWarps));
+  }
+
+  // By all consumers. What lies beyond the job's depth may be NaN, so both operands must lose it.
+  static FUNC void trim(Step& slot, const ProductJob& job, int step, int warp) {
+    constexpr int kThreads = Team::kConsumerWarps * kWarp;
+    const Span kept{job.depth.first - job.k_of(step), job.depth.end - job.k_of(step)};
+    if (uniform(kept.has(0) && kept.has(kStepDepth - 1))) return;
+    slot.a.template clear_outside<kThreads>(kept, warp * kWarp + lane());
+    slot.b.template clear_outside<kThreads>(kept, warp * kWarp + lane());
+    ptx::fence_proxy_async();
+    ptx::bar_sync<kThreads>(1);
   }
 };
 

@@ -1,0 +1,254 @@
+// A few rows times MX weights, for one b or for groups of rows that each have their own.
+//
+// Decoding bounds this, so the warps that decode do nothing else: TMA loads for them, and no
+// barrier holds them in step. Each has 16 or 32 columns, and a share of every step's depth.
+#pragma once
+
+#include "epilogue.h"
+#include "groups.h"
+#include "panels.h"
+#include "pipeline.h"
+#include "team_mma.h"
+
+namespace glass {
+
+// Where a lane starts to read elements of `T` in any slot, in bytes. The atom asks as if it were
+// lane 0, and the swizzle turns its steps along a row into exclusive ors.
+template <typename T>
+struct LaneStart {
+  struct View {
+    CONST bool kColumnMajor = false;
+
+    const char* slot;
+    unsigned start;
+
+    FUNC const char* at(int, int along, int down, int) const {
+      return slot + (start ^ along * int(sizeof(T))) + down * 2 * kPanelWidth;
+    }
+  };
+
+  unsigned start;
+
+  template <typename Slot, typename Tile>
+  FUNC LaneStart(Slot& slot, Tile& tile, int row, unsigned column) {
+    const unsigned byte = column * sizeof(T);
+    start = ptx::shared_address(tile.at(row, byte / 2)) - ptx::shared_address(&slot) +
+            byte % kVectorBytes;
+    // Or the compiler would work it out again in every step.
+    asm volatile("" : "+r"(start));
+  }
+
+  template <typename Slot>
+  FUNC View in(const Slot& slot) const {
+    return {reinterpret_cast<const char*>(&slot), start};
+  }
+};
+
+template <typename Config>
+struct MxStream {
+  using Format = typename Config::Format;
+  CONST bool kBfloat = kIsBfloat<typename Config::In>;
+  using Atom = MmaMx<Format, kBfloat>;
+  CONST int BM = Config::BM, BN = Config::BN, kAtomsM = BM / Atom::kM, kAtomsN = Config::kAtomsN;
+  using Part = BlockMma<Atom, BM, BN, kAtomsM, kAtomsN>;
+  using Mma = TeamMma<Part, Config::kTeams>;
+  CONST int kDepth = Config::kTeams * Atom::kK, kBlocks = kDepth / kMxBlock;
+  // TMA takes the codes for 16-bit elements.
+  CONST int kCodeWidth = kDepth * Format::kBits / 16;
+  static_assert(Config::kThreads == Mma::kThreads + kWarp, "the last warp loads");
+
+  struct Arrays {
+    const void* offsets;
+    Operands<Config> operands;
+  };
+
+  struct Params {
+    Product<Config> product;
+    Indices offsets;
+    int64 experts, scales_stride, bias_stride;
+  };
+
+  struct Step {
+    Panels<BN, kCodeWidth> codes;
+    Panels<BM, kDepth> rows;
+  };
+
+  struct Shared {
+    Step steps[Config::kStages];
+    Barriers<Config::kStages> of_steps;
+  };
+
+  struct Job {
+    int expert, column, steps;
+    Span rows;
+  };
+
+  struct Places {
+    LaneStart<typename Config::In> rows;
+    LaneStart<Byte> codes;
+
+    FUNC Places(Step& slot, const Mma& mma)
+        : rows(slot, slot.rows, lane() / 4, own_k(mma)),
+          codes(slot, slot.codes, mma.part.first_column + lane() / 4,
+                own_k(mma) * Format::kBits / 8) {}
+
+    static FUNC int own_k(const Mma& mma) {
+      return mma.team * Atom::kK + lane() % 4 * kMxBlock + Atom::swap(lane()) * kMxBlock / 2;
+    }
+  };
+
+  static FUNC void run(Shared& shared, const ptx::TensorMap& a, const ptx::TensorMap& b,
+                       const Arrays& arrays, const Params& params) {
+    if (threadIdx.x == 0) {
+      ptx::prefetch_tensormap(&a);
+      ptx::prefetch_tensormap(&b);
+      shared.of_steps.initialise(Mma::kThreads / kWarp);
+      ptx::fence_proxy_async();
+    }
+    wait_for_previous_kernel();
+    const Job job = own_job(arrays, params);
+    if (job.rows.first >= job.rows.end) return;
+    Product<Config> product = params.product;
+    product.m = job.rows.end;
+    product.n = smaller<int64>(product.n, job.column + BN);
+    Operands<Config> operands = arrays.operands;
+    operands.b_scales += job.expert * params.scales_stride;
+    operands.bias += job.expert * params.bias_stride;
+    const Output<Config> output(product, operands, 0);
+    if (job.expert < 0 || job.expert >= params.experts) return clear(output, job);
+
+    barrier();
+    // Neighbouring warps are of different teams, so that each scheduler has as many columns.
+    const unsigned warp = uniform(threadIdx.x / kWarp), teams = Config::kTeams;
+    const bool loads = warp == Mma::kThreads / kWarp;
+    Mma mma((loads ? Mma::kThreads : warp % teams * Part::kThreads + warp / teams * kWarp) +
+            lane());
+    if (loads) {
+      load(shared, a, b, job);
+    } else {
+      multiply(shared, mma, operands.b_scales, product, job);
+    }
+    mma.add_up(reinterpret_cast<float*>(shared.steps));
+    if (mma.team > 0) return;
+    output.template store<1, true, true>(mma.part, job.rows.first, job.column,
+                                         EvenRows{product.out.row});
+  }
+
+  static FUNC Job own_job(const Arrays& arrays, const Params& params) {
+    const int m = params.product.m, steps = ceil_div(int(params.product.k), kDepth);
+    if (!Config::has_groups) return {0, int(blockIdx.x) * BN, steps, {0, m}};
+    const unsigned across = ceil_div(int(params.product.n), BN), strip = blockIdx.x / across;
+    const Groups groups{arrays.offsets, params.offsets, int(params.experts), m, 1, 0};
+    const int group = groups.of_strip(strip, BM), start = groups.start(group);
+    const Span rows = groups.rows(strip, group, BM);
+    return {group, int(blockIdx.x % across) * BN, steps, {start + rows.first, start + rows.end}};
+  }
+
+  static FUNC void load(Shared& shared, const ptx::TensorMap& a, const ptx::TensorMap& b,
+                        const Job& job) {
+    auto ring = writer(shared.steps, shared.of_steps);
+    for (int step = 0; step < job.steps; ++step) {
+      Step& slot = ring.claim();
+      expect_as_warp(ring.full(), sizeof(Step));
+      if (lane() != 0) continue;
+      UNROLL
+      for (int left = 0; left < kCodeWidth; left += kPanelWidth)
+        slot.codes.load_box(0, left, b, ring.full(), step * kCodeWidth + left, job.column,
+                            job.expert);
+      // The third axis of a's map counts panels, so one box has them all.
+      slot.rows.load_box(0, 0, a, ring.full(), 0, job.rows.first, step * (kDepth / kPanelWidth));
+    }
+    __syncwarp();
+  }
+
+  // A lane's scales come straight from device memory, a step before it needs them.
+  static FUNC void multiply(Shared& shared, Mma& mma, const Byte* all_scales,
+                            const Product<Config>& product, const Job& job) {
+    constexpr int kLines = 2 * kAtomsN;
+    const int blocks = int(product.k) / kMxBlock, own_block = mma.team * 4 + lane() % 4;
+    const Byte* scales = all_scales + job.column * product.b_scales.column;
+    unsigned starts[kLines], next[kLines];
+    const auto fetch = [&](int block) {
+      UNROLL
+      for (int i = 0; i < kLines; ++i) next[i] = block < blocks ? scales[starts[i] + block] : 0;
+    };
+    UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      const int column = mma.part.first_column + 8 * i + lane() / 4;
+      starts[i] = smaller(column, int(product.n) - job.column - 1) * int(product.b_scales.column);
+    }
+    fetch(own_block);
+    // A later miss would queue behind all the codes that TMA has asked for.
+    constexpr int kSector = 32;
+    for (int block = own_block * kSector; block < blocks + kSector; block += kBlocks * kSector) {
+      UNROLL
+      for (int i = 0; i < kLines; ++i) prefetch(scales + starts[i] + smaller(block, blocks - 1));
+    }
+
+    const Places places(shared.steps[0], mma);
+    auto ring = reader(shared.steps, shared.of_steps);
+    UNROLL_BY(1)
+    for (int step = 0; step < job.steps; ++step) {
+      unsigned own[kLines], largest = 0;
+      UNROLL
+      for (int i = 0; i < kLines; ++i) largest = larger(largest, own[i] = next[i]);
+      fetch(own_block + (step + 1) * kBlocks);
+      const Step& slot = ring.take();
+      if (kHasShortcut && __all_sync(kAllLanes, largest <= kLargestUsualScale)) {
+        multiply_step<true>(slot, places, mma.part, own);
+      } else {
+        multiply_step<false>(slot, places, mma.part, own);
+      }
+      ring.release();
+    }
+  }
+
+  // Up to this byte, which is beyond most weights', a scale times 2^126 is a bfloat16. FP4 then
+  // takes one product to decode, and not two.
+  CONST unsigned kLargestUsualScale = 128;
+  CONST bool kHasShortcut = kBfloat && Format::kBits == 4;
+
+  template <bool kAreUsual>
+  static FUNC void multiply_step(const Step& slot, const Places& places, Part& part,
+                                 const unsigned (&scales)[2 * kAtomsN]) {
+    typename Atom::A a[kAtomsM];
+    UNROLL
+    for (int i = 0; i < kAtomsM; ++i) a[i] = Atom::load_a(places.rows.in(slot), i * Atom::kM, 0, 0);
+    UNROLL
+    for (int j = 0; j < kAtomsN; ++j) {
+      if (BN % (kAtomsN * Atom::kN) && j > 0 && uniform(part.first_column) + j * Atom::kN >= BN)
+        break;
+      typename Atom::B b;
+      UNROLL
+      for (int lower = 0; lower < 2; ++lower) {
+        const auto block = Atom::load_block(places.codes.in(slot), j * Atom::kN + 8 * lower, 0, 0);
+        decode<kAreUsual>(block, scales[2 * j + lower], b.pairs[lower]);
+      }
+      UNROLL
+      for (int i = 0; i < kAtomsM; ++i)
+        Atom::mma(&part.sums[(i * kAtomsN + j) * Atom::kSums], a[i], b);
+    }
+  }
+
+  template <bool kIsUsual>
+  static FUNC void decode(const typename Atom::Block& block, unsigned scale,
+                          unsigned (&pairs)[16]) {
+    if constexpr (kIsUsual) {
+      const unsigned factors = (scale + 126) * (0x10001 << 7);
+      UNROLL
+      for (int i = 0; i < 16; ++i) pairs[i] = ptx::mul_bf16x2(tiny_pair(block.words, i), factors);
+    } else {
+      Atom::decode(block, scale, pairs);
+    }
+  }
+
+  // The rows of no group.
+  static FUNC void clear(const Output<Config>& output, const Job& job) {
+    for (unsigned e = threadIdx.x; e < BM * BN; e += Config::kThreads) {
+      const int row = job.rows.first + e / BN, column = job.column + e % BN;
+      if (row < job.rows.end && column < output.product.n) *output.at(row, column) = {};
+    }
+  }
+};
+
+}  // namespace glass

@@ -1,0 +1,188 @@
+"""`nvidia.mx_stream`: launches of mx_stream.h."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from glass_nvidia.hopper import dialect
+from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
+from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glasshost.kit import (
+    TYPES,
+    Config,
+    KitCandidate,
+    Prepared,
+    ceil_div,
+    expanded,
+    index_arguments,
+    product_launch,
+)
+from glasshost.plugin import (
+    GEMM_FEATURES,
+    MX_FEATURES,
+    SPECIALISED,
+    Constant,
+    Declined,
+    GemmProblem,
+    GroupedProblem,
+    Recipe,
+    Target,
+    Value,
+)
+
+# A warp's columns, its share of a step's depth, and the most rows that it has sums for.
+_COLUMNS, _DEPTH, _MOST_ROWS = 16, 128, 16
+_WARP, _MOST_STAGES, _RESERVED_BYTES = 32, 8, 1024
+_MAX_COUNT, _MAX_SCALES_STRIDE = 2**29, 2**24
+
+
+class _Tile(NamedTuple):
+    columns: int
+    teams: int
+    # The blocks on a core. With two, one's start and end hide behind the other's work.
+    resident: int = 1
+    # How many times 16 columns a warp has.
+    atoms: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.columns}x{_DEPTH * self.teams}"
+
+    @property
+    def threads(self) -> int:
+        return _WARP * (ceil_div(self.columns, self.atoms * _COLUMNS) * self.teams + 1)
+
+
+# One for each width, so that a single round of blocks can fill the device.
+_ONE_ROUND = tuple(_Tile(_COLUMNS * n, 8 if n <= 3 else 4) for n in range(1, 8))
+_MANY_ROUNDS = _Tile(128, 2, resident=2, atoms=2)
+
+
+class _Experts(NamedTuple):
+    count: int
+    # From one to the next, by operand.
+    strides: Mapping[str, int]
+
+
+class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
+    short_name = "mx_stream"
+    ops = frozenset({"gemm", "grouped_gemm"})
+    features = (GEMM_FEATURES | MX_FEATURES) - {"float32", "float64", "batch_invariant"}
+    variants = (f"tile={_ONE_ROUND[-1]}", f"tile={_MANY_ROUNDS}")
+
+    def __init__(self) -> None:
+        super().__init__(HOPPER)
+        self.needs = (dialect.UNITS, *self.needs)
+
+    def priority(self, problem: GemmProblem | GroupedProblem, target: Target) -> int | str:
+        if target.arch != dialect.ARCHITECTURE:
+            return f"runs on {dialect.ARCHITECTURE}, not on {target.arch}"
+        p, experts = _parts(problem)
+        if not p.b_encoded:
+            return "is for MX weights"
+        if p.has_no_products or not experts.count:
+            return "there is nothing to multiply"
+        if p.batch or p.m > _MOST_ROWS * experts.count:
+            return f"takes up to {_MOST_ROWS} rows for each matrix of weights, and no batch"
+        if p.k % PANEL_WIDTH or max(p.m, p.n, p.k, experts.count) > _MAX_COUNT:
+            return f"takes a k that is a multiple of {PANEL_WIDTH}, and sides of up to 2^29"
+        if any(x.row_stride != 1 for x in p.b_encoded.parts):
+            return "takes codes and scales that are contiguous along k"
+        if not 0 <= p.b_encoded.scales.column_stride < _MAX_SCALES_STRIDE:
+            return "takes scales whose lines follow each other within 2^24 bytes"
+        maps = _maps(_with_plain_a(p, target).plain, experts, _MANY_ROUNDS, _MOST_ROWS)
+        # Ahead of the kit's kernel for few rows.
+        return next(filter(None, (x.refusal for x in maps)), None) or SPECIALISED - 1
+
+    def recipe(
+        self, problem: GemmProblem | GroupedProblem, target: Target, settings: Mapping[str, str]
+    ) -> Recipe:
+        (given, experts), has_groups = _parts(problem), isinstance(problem, GroupedProblem)
+        first = _with_plain_a(given, target)
+        p, rows = first.plain, _MOST_ROWS // (2 if 2 * given.m <= _MOST_ROWS else 1)
+        assert p.b_encoded
+        tiles = (_MANY_ROUNDS, *_ONE_ROUND)
+        tile = _choose(tiles, p.n * min(experts.count, p.m), target, settings.get("tile"))
+        maps = _maps(p, experts, tile, rows)
+
+        code_bytes = maps[1].axes[0].size * 2 / p.k
+        step_bytes = int(_DEPTH * tile.teams * (2 * rows + tile.columns * code_bytes))
+        room = (target.shared_memory + _RESERVED_BYTES) // tile.resident - _RESERVED_BYTES
+        stages = min((room - dialect.CONTROL_BYTES) // step_bytes, _MOST_STAGES)
+        shared_memory = stages * step_bytes + dialect.CONTROL_BYTES
+        config: Config = {
+            "Format": TYPES[p.b_encoded.format],
+            "BM": rows,
+            "BN": tile.columns,
+            "kAtomsN": tile.atoms,
+            "kTeams": tile.teams,
+            "kResident": tile.resident,
+            "kStages": stages,
+            "kSharedBytes": shared_memory,
+            "has_groups": has_groups,
+        }
+        # As groups.h numbers them.
+        strips = p.m // rows + experts.count + 2 if has_groups else 1
+        layouts = problem.layouts if isinstance(problem, GroupedProblem) else {}
+        launch = product_launch(
+            PERSISTENT,
+            self.short_name,
+            p,
+            config,
+            blocks=strips * ceil_div(p.n, tile.columns),
+            threads=tile.threads,
+            shared_memory=shared_memory,
+            arrays=[Value("offsets") if has_groups else Constant(0, "address")],
+            extras=[
+                *index_arguments(layouts, "offsets"),
+                experts.count,
+                *(experts.strides.get(x, 0) for x in ("b_scales", "bias")),
+            ],
+        )
+        return Recipe(
+            self.name,
+            problem,
+            (*first.steps, dialect.with_maps(launch, maps, starts_early=True)),
+            first.scratch,
+            {"algorithm": "streamed"},
+            {"tile": str(tile), "threads": tile.threads, "stages": stages},
+            first.copies,
+            alternatives={"tile": tiles},
+        )
+
+
+def _parts(problem: GemmProblem | GroupedProblem) -> tuple[GemmProblem, _Experts]:
+    if isinstance(problem, GemmProblem):
+        return problem.stacked(), _Experts(1, {})
+    strides = {x.name: sum(x.batch_strides) for x in problem.experts.members}
+    return problem.product, _Experts(problem.experts.count, strides)
+
+
+def _with_plain_a(p: GemmProblem, target: Target) -> Prepared:
+    if p.a_encoded:
+        return expanded(HOPPER, p, target, "a", is_awaited=True)
+    return Prepared("fused", p, (), {}, ())
+
+
+def _maps(p: GemmProblem, experts: _Experts, tile: _Tile, rows: int) -> list[TensorMap]:
+    assert p.b_encoded
+    a, codes = p.a, p.b_encoded.codes
+    panels = Axis(p.k // PANEL_WIDTH, PANEL_WIDTH)
+    a_axes = Axis(PANEL_WIDTH, a.column_stride), Axis(a.rows, a.row_stride), panels
+    # In units of 16 bits. An odd stride stays odd, and is refused.
+    length, line, matrix = (
+        x * codes.itemsize // 2 | x * codes.itemsize % 2
+        for x in (codes.rows, codes.column_stride, experts.strides.get("b", 0))
+    )
+    b_axes = Axis(length, 1), Axis(p.n, line), Axis(experts.count, matrix)
+    return [
+        TensorMap(a.name, a.alignment, a_axes, rows, tile.teams * _DEPTH // PANEL_WIDTH),
+        TensorMap(codes.name, codes.alignment, b_axes, tile.columns),
+    ]
+
+
+def _choose(tiles: tuple[_Tile, ...], columns: int, target: Target, wanted: str | None) -> _Tile:
+    if wanted is None:
+        fitting = (x for x in _ONE_ROUND if ceil_div(columns, x.columns) <= target.cores)
+        return next(fitting, _MANY_ROUNDS)
+    if named := [x for x in tiles if str(x) == wanted]:
+        return named[0]
+    raise Declined(f"has no tile {wanted}; it has {', '.join(map(str, tiles))}")
