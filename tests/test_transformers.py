@@ -1,6 +1,7 @@
 """Against eager attention."""
 
 import runpy
+from inspect import signature
 from itertools import pairwise
 from pathlib import Path
 
@@ -61,8 +62,10 @@ def test_prefill_chunks_and_decode(kind, padding, is_static, ends, torch_device)
     def logits(model):
         config = model.config
         cache = StaticCache(config, max_cache_len=12) if is_static else DynamicCache(config=config)
+        # Earlier releases ignore the new name.
+        name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         parts = [
-            model(tokens[:, start:end], attention_mask=mask[:, :end], cache=cache).logits
+            model(tokens[:, start:end], attention_mask=mask[:, :end], **{name: cache}).logits
             for start, end in pairwise((0, *ends))
         ]
         assert cache.get_seq_length() == 9

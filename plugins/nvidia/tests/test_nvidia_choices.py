@@ -31,7 +31,7 @@ def test_the_tier_follows_the_size(side, tier):
         (gemm(128, 128, 65536), "sm_90", "nvidia.cublaslt"),
         (linear(activation="gelu_tanh"), "sm_90", "nvidia.cublaslt"),
         (linear(), "sm_80", "nvidia.tiled"),
-        (linear(k=256, activation="swish"), "sm_90", "nvidia.tiled"),
+        (linear(k=256, activation="swish"), "sm_100", "nvidia.tiled"),
         (gh.Gemm(gh.spec((12, 1, 65, 65)), gh.spec((12, 100000, 65, 1))), "sm_90", "nvidia.tiled"),
         (gemm(32768, 32768, 4096, "float16", activation="gelu"), "sm_100", "nvidia.tiled"),
         (gh.Gemv(gh.spec((4096, 4096)), gh.spec((4096,))), "sm_90", "nvidia.simt"),
@@ -47,7 +47,7 @@ def test_options_change_the_winner():
         assert gh.explain(gemm(4096, 4096, 4096), arch="sm_90").candidate == "nvidia.cublaslt"
     with gh.options(batch_invariant=True):
         explanation = gh.explain(linear(), arch="sm_90")
-    assert explanation.candidate == "nvidia.tiled"
+    assert explanation.candidate == "nvidia.wgmma"
     assert explanation.refused["nvidia.cublaslt"] == "does not handle batch_invariant"
 
 

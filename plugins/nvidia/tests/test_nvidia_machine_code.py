@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from cuda.pathfinder import find_nvidia_binary_utility
 
 import glasshost as gh
 from glass_nvidia import mathdx
@@ -28,16 +27,6 @@ from glasshost.testing.helpers import (
 )
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"]
-
-
-@pytest.fixture
-def inspect(tmp_path):
-    def run(tool, flag, kernel, arch):
-        cubin = tmp_path / f"{abs(hash(kernel))}.cubin"
-        cubin.write_bytes(compile_kernel(kernel, arch))
-        return subprocess.check_output([find_nvidia_binary_utility(tool), flag, cubin], text=True)
-
-    return run
 
 
 @pytest.fixture
@@ -110,12 +99,15 @@ for library in sorted(glob.glob(sys.prefix + "/cuda12/nvidia/cuda_nvrtc/lib/*.so
     if ".alt." not in library:
         ctypes.CDLL(library)  # The bindings take the NVRTC that is loaded already.
 from glass_nvidia import compiler
+from glass_nvidia.testing.hopper_ops import typical_hopper
 from glasshost.testing import helpers
 kinds = helpers.typical_ops, helpers.typical_attention, helpers.typical_family
 ops = [each for kind in kinds for each in kind("nvidia")]
 for arch, stride in (("sm_75", 12), ("sm_90", 4)):
     for launch in helpers.thinned(helpers.distinct_launches(ops, arch), stride):
         compiler.compile_kernel(launch.kernel, arch)
+for launch in helpers.thinned(helpers.distinct_launches(typical_hopper(), "sm_90"), 3, 1):
+    compiler.compile_kernel(launch.kernel, "sm_90")
 print(compiler.nvrtc.nvrtcVersion()[1])
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}

@@ -18,6 +18,7 @@ from glasshost.kit import (
 )
 from glasshost.plugin import (
     GEMM_FEATURES,
+    GENERIC,
     MX_FEATURES,
     SPECIALISED,
     Constant,
@@ -32,6 +33,7 @@ from glasshost.plugin import (
 # A warp's columns, its share of a step's depth, and the most rows that it has sums for.
 _COLUMNS, _DEPTH, _MOST_ROWS = 16, 128, 16
 _WARP, _MOST_STAGES, _RESERVED_BYTES = 32, 8, 1024
+_FP4 = "float4_e2m1fn"
 _MAX_COUNT, _MAX_SCALES_STRIDE = 2**29, 2**24
 
 
@@ -57,7 +59,7 @@ _MANY_ROUNDS = _Tile(128, 2, resident=2, atoms=2)
 
 
 class _Experts(NamedTuple):
-    count: int
+    number: int
     # From one to the next, by operand.
     strides: Mapping[str, int]
 
@@ -78,19 +80,21 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
         p, experts = _parts(problem)
         if not p.b_encoded:
             return "is for MX weights"
-        if p.has_no_products or not experts.count:
+        if p.has_no_products or not experts.number:
             return "there is nothing to multiply"
-        if p.batch or p.m > _MOST_ROWS * experts.count:
+        if p.batch or p.m > _MOST_ROWS * experts.number:
             return f"takes up to {_MOST_ROWS} rows for each matrix of weights, and no batch"
-        if p.k % PANEL_WIDTH or max(p.m, p.n, p.k, experts.count) > _MAX_COUNT:
+        if p.k % PANEL_WIDTH or max(p.m, p.n, p.k, experts.number) > _MAX_COUNT:
             return f"takes a k that is a multiple of {PANEL_WIDTH}, and sides of up to 2^29"
         if any(x.row_stride != 1 for x in p.b_encoded.parts):
             return "takes codes and scales that are contiguous along k"
         if not 0 <= p.b_encoded.scales.column_stride < _MAX_SCALES_STRIDE:
             return "takes scales whose lines follow each other within 2^24 bytes"
         maps = _maps(_with_plain_a(p, target).plain, experts, _MANY_ROUNDS, _MOST_ROWS)
-        # Ahead of the kit's kernel for few rows.
-        return next(filter(None, (x.refusal for x in maps)), None) or SPECIALISED - 1
+        if refusal := next(filter(None, (x.refusal for x in maps)), None):
+            return refusal
+        # FP8 is bound by memory and not by decoding, and the kit's kernels do as well.
+        return SPECIALISED - 1 if p.b_encoded.format == _FP4 else GENERIC + 1
 
     def recipe(
         self, problem: GemmProblem | GroupedProblem, target: Target, settings: Mapping[str, str]
@@ -100,11 +104,11 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
         p, rows = first.plain, _MOST_ROWS // (2 if 2 * given.m <= _MOST_ROWS else 1)
         assert p.b_encoded
         tiles = (_MANY_ROUNDS, *_ONE_ROUND)
-        tile = _choose(tiles, p.n * min(experts.count, p.m), target, settings.get("tile"))
+        tile = _choose(tiles, p.n * min(experts.number, p.m), target, settings.get("tile"))
         maps = _maps(p, experts, tile, rows)
 
-        code_bytes = maps[1].axes[0].size * 2 / p.k
-        step_bytes = int(_DEPTH * tile.teams * (2 * rows + tile.columns * code_bytes))
+        codes_per_byte = 2 if p.b_encoded.format == _FP4 else 1
+        step_bytes = _DEPTH * tile.teams * (2 * rows + tile.columns // codes_per_byte)
         room = (target.shared_memory + _RESERVED_BYTES) // tile.resident - _RESERVED_BYTES
         stages = min((room - dialect.CONTROL_BYTES) // step_bytes, _MOST_STAGES)
         shared_memory = stages * step_bytes + dialect.CONTROL_BYTES
@@ -120,7 +124,7 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
             "has_groups": has_groups,
         }
         # As groups.h numbers them.
-        strips = p.m // rows + experts.count + 2 if has_groups else 1
+        strips = p.m // rows + experts.number + 2 if has_groups else 1
         layouts = problem.layouts if isinstance(problem, GroupedProblem) else {}
         launch = product_launch(
             PERSISTENT,
@@ -133,7 +137,7 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
             arrays=[Value("offsets") if has_groups else Constant(0, "address")],
             extras=[
                 *index_arguments(layouts, "offsets"),
-                experts.count,
+                experts.number,
                 *(experts.strides.get(x, 0) for x in ("b_scales", "bias")),
             ],
         )
@@ -172,7 +176,7 @@ def _maps(p: GemmProblem, experts: _Experts, tile: _Tile, rows: int) -> list[Ten
         x * codes.itemsize // 2 | x * codes.itemsize % 2
         for x in (codes.rows, codes.column_stride, experts.strides.get("b", 0))
     )
-    b_axes = Axis(length, 1), Axis(p.n, line), Axis(experts.count, matrix)
+    b_axes = Axis(length, 1), Axis(p.n, line), Axis(experts.number, matrix)
     return [
         TensorMap(a.name, a.alignment, a_axes, rows, tile.teams * _DEPTH // PANEL_WIDTH),
         TensorMap(codes.name, codes.alignment, b_axes, tile.columns),

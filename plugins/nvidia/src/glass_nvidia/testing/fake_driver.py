@@ -120,6 +120,34 @@ class FakeDriver(FakeGpu):
             raise Refusal(INVALID_VALUE, f"attribute {attribute} cannot be {value}")
         loaded.shared_limit = value
 
+    def cuTensorMapEncodeTiled(
+        self,
+        encoded: Word,
+        dtype: Int,
+        rank: Unsigned,
+        address: Word,
+        sizes: Word,
+        strides: Word,
+        box: Word,
+        steps: Word,
+        interleave: Int,
+        swizzle: Int,
+        promotion: Int,
+        fill: Int,
+    ) -> None:
+        """The documented rules, for 16-bit elements. The map is only the array's address."""
+        self.active_card()
+        extents = (ctypes.c_uint64 * rank).from_address(sizes)
+        pitches = (ctypes.c_uint64 * (rank - 1)).from_address(strides)
+        sides = (ctypes.c_uint32 * rank).from_address(box)
+        if any(x % 16 for x in (address, *pitches)) or max(pitches) >= 2**40:
+            raise Refusal(INVALID_VALUE, "the address and strides must be multiples of 16")
+        if not all(0 < x <= 2**32 for x in extents) or not all(0 < x <= 256 for x in sides):
+            raise Refusal(INVALID_VALUE, "a size or a side of the box is out of range")
+        if swizzle and 2 * sides[0] > 16 << swizzle:
+            raise Refusal(INVALID_VALUE, "the box's lines are longer than the swizzle")
+        put_word(encoded, address)
+
     def cuLaunchKernelEx(self, config: Word, function: Word, parameters: Word, extra: Word) -> None:
         x, y, z, *block, shared_bytes, stream = struct.unpack("@7IP", ctypes.string_at(config, 40))
         if parameters or x >= 2**31:

@@ -178,12 +178,6 @@ struct MxStream {
       starts[i] = smaller(column, int(product.n) - job.column - 1) * int(product.b_scales.column);
     }
     fetch(own_block);
-    // A later miss would queue behind all the codes that TMA has asked for.
-    constexpr int kSector = 32;
-    for (int block = own_block * kSector; block < blocks + kSector; block += kBlocks * kSector) {
-      UNROLL
-      for (int i = 0; i < kLines; ++i) prefetch(scales + starts[i] + smaller(block, blocks - 1));
-    }
 
     const Places places(shared.steps[0], mma);
     auto ring = reader(shared.steps, shared.of_steps);

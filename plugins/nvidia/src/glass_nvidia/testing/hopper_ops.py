@@ -1,0 +1,45 @@
+"""Ops on specs that between them reach Hopper's own kernels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import glasshost as gh
+from glasshost.ops import Op
+from glasshost.testing.helpers import paged_spec
+
+
+def halves(*shape: int) -> Any:
+    return gh.spec(shape, "bfloat16")
+
+
+def mx_weights(n: int, k: int, format: str = "e2m1", *batch: int) -> gh.Dequantize:
+    codes, scales = (gh.spec((*batch, n, k // x), "uint8") for x in (1 + (format == "e2m1"), 32))
+    return gh.Dequantize(codes.mT, scales.mT, format)
+
+
+def unpaged(head_size: int, **rest: Any) -> gh.Attention:
+    q, k = (halves(4, 4096, heads, head_size) for heads in (32, 8))
+    return gh.Attention(q, k, k, layout="blhd", causal=True, **rest)
+
+
+def typical_hopper() -> Iterator[tuple[Op, str]]:
+    """Each with its candidate."""
+    every: dict[str, Any] = dict.fromkeys(("sinks", "alibi_slopes"), gh.spec((32,)))
+    for op in (
+        paged_spec(4, 4096, 4096),
+        paged_spec(1, 512, 512, dtype="float16", softcap=30.0, window=99, **every),
+        *map(unpaged, (64, 192, 256)),
+    ):
+        yield op, "nvidia.attention_wgmma"
+    a, mask, offsets = halves(4096, 4096), gh.spec((32, 32), "bool"), gh.spec((9,), "int32")
+    yield gh.Gemm(a.mT, a, c=a, bias=halves(4096), activation="gelu"), "nvidia.wgmma"
+    yield gh.Gemm(a, halves(4097, 4096).mT), "nvidia.wgmma"
+    yield gh.GroupedGemm(a, halves(8, 4096, 4096).mT, offsets), "nvidia.grouped_wgmma"
+    for masks in ("mask_out", "mask_a"), ("mask_b",):
+        steering: dict[str, Any] = dict.fromkeys(masks, mask)
+        yield gh.MaskedGemm(a, a.mT, block_size=128, **steering), "nvidia.masked_wgmma"
+    yield gh.SegmentedGemm(a, a, gh.spec((8, 2), "int32")), "nvidia.segmented_wgmma"
+    for rows, columns in (16, 14336), (1, 4096):
+        yield gh.Gemm(halves(rows, 4096), mx_weights(columns, 4096)), "nvidia.mx_stream"
+    experts = mx_weights(5760, 2880, "e2m1", 8)
+    yield gh.GroupedGemm(halves(64, 2880), experts, offsets), "nvidia.mx_stream"

@@ -1,0 +1,133 @@
+"""Hopper's own kernels, which the emulator cannot run: their choice, their code and their maps."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+
+import glasshost as gh
+from glass_nvidia.architectures import typical_target
+from glass_nvidia.hopper.encoding import EncodedMaps
+from glass_nvidia.hopper.tensor_maps import Axis, MappedLaunch, TensorMap
+from glass_nvidia.testing.hopper_ops import halves, mx_weights, typical_hopper, unpaged
+from glasshost.dispatch.operands import Operands
+from glasshost.plugin import Frame
+from glasshost.testing.helpers import distinct_launches, launches_for, paged_spec
+
+A, MASK = halves(4096, 4096), gh.spec((32, 32), "bool")
+OFFSETS = gh.spec((9,), "int32")
+
+
+def under_a_name(cases):
+    return pytest.mark.parametrize(("op", "expected"), cases.values(), ids=cases)
+
+
+@under_a_name(
+    {
+        "prefill": (paged_spec(4, 4096, 4096), "attention_wgmma"),
+        "a chunk among decodes": (paged_spec(64, 2, 4096, max_q_len=64), "attention_wgmma"),
+        "decodes": (paged_spec(64, 1, 4096), "attention_unified_3d"),
+        "a tiny prefill": (paged_spec(1, 64, 64), "attention_unified_2d"),
+        "unpaged": (unpaged(256), "attention_wgmma"),
+        "plain": (gh.Gemm(A, A.mT), "cublaslt"),
+        "an epilogue that the library lacks": (gh.Gemm(A, A.mT, activation="swish"), "wgmma"),
+        "odd rows": (gh.Gemm(halves(4096, 768), halves(50257, 768).mT), "wgmma"),
+        "experts": (gh.GroupedGemm(A, halves(8, 4096, 4096).mT, OFFSETS), "grouped_wgmma"),
+        "tiny experts": (gh.GroupedGemm(halves(9, 64), halves(8, 64, 64), OFFSETS), "grouped"),
+        "blocks": (gh.MaskedGemm(A, A, block_size=128, mask_out=MASK), "masked_wgmma"),
+        "segments": (gh.SegmentedGemm(A, A, gh.spec((8, 2), "int32")), "segmented_wgmma"),
+        "FP4": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096)), "mx_stream"),
+        "FP8": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096, "e4m3")), "tiled"),
+    }
+)
+def test_the_winner(op, expected):
+    assert gh.explain(op, arch="sm_90").candidate == f"nvidia.{expected}"
+    assert not re.search("wgmma|stream", gh.explain(op, arch="sm_100").candidate)
+
+
+@under_a_name(
+    {
+        "odd pages": (paged_spec(4, 999, 999, page_size=7), "pages of a multiple of 8"),
+        "FP8": (paged_spec(4, 999, 999, cache_dtype="float8_e5m2"), "not handle float8_e5m2"),
+        "odd heads": (paged_spec(4, 999, 999, head_size=36), "vectors of 16 bytes"),
+        "a mask": (unpaged(64, mask=gh.spec((4096, 4096), "bool")), "does not handle mask"),
+    }
+)
+def test_attention_that_it_refuses_goes_to_the_generic_kernel(op, expected):
+    explanation = gh.explain(op, arch="sm_90")
+    assert explanation.candidate.startswith("nvidia.attention_unified")
+    assert expected in explanation.refused["nvidia.attention_wgmma"]
+
+
+@pytest.mark.parametrize(
+    ("a", "reason"),
+    [
+        (gh.spec((512, 4096), "bfloat16", (4099, 1)), "not aligned to 16 bytes"),
+        (gh.spec((512, 4096), "bfloat16", (8192, 2)), "not neighbours"),
+        (gh.spec((512, 4096), "bfloat16", (0, 1)), "negative, zero or too long"),
+        (gh.spec((512, 4096), "bfloat16", (-4096, 1)), "negative, zero or too long"),
+    ],
+)
+def test_what_tma_cannot_read_is_refused(a, reason):
+    assert reason in gh.explain(gh.Gemm(a, A), arch="sm_90").refused["nvidia.wgmma"]
+
+
+def test_a_mock_refuses_them(hopper):
+    a = gh.to_device(np.ones((128, 128), "float16"), hopper)
+    with pytest.raises(gh.UnsupportedError, match="the emulator cannot run wgmma"):
+        gh.run(gh.Gemm(a, a), candidate="nvidia.wgmma")
+
+
+def test_lengths_and_tokens_compile_nothing_new():
+    def kernels(*ops):
+        return {x.kernel for op in ops for x in launches_for(op, "sm_90", "nvidia")}
+
+    prefills = [paged_spec(*x) for x in ((4, 4096, 4096), (9, 777, 9000), (1, 20000, 20001))]
+    assert kernels(*prefills) == kernels(prefills[0])
+    layers = [
+        gh.GroupedGemm(halves(n, 4096), halves(8, 4096, 4096), OFFSETS) for n in (9999, 33333)
+    ]
+    assert len(kernels(*layers)) == 1
+
+
+def test_attentions_scratch_does_not_grow_with_the_keys():
+    def scratch(keys):
+        problem = Operands(paged_spec(4, 4096, keys), allow_specs=True).problem
+        (candidate,) = (x for x in gh.candidates() if x.name == "nvidia.attention_wgmma")
+        return sum(candidate.recipe(problem, typical_target("sm_90"), {}).scratch.values())
+
+    assert scratch(4096) == scratch(1 << 20) < 64 << 20
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_they_use_the_units_without_spills_or_stalls(inspect, part):
+    for launch in distinct_launches(typical_hopper(), "sm_90")[part::2]:
+        kernel = launch.kernel
+        assert "STACK:0 " in inspect("cuobjdump", "-res-usage", kernel, "sm_90"), kernel.source
+        listing = inspect("nvdisasm", "-c", kernel, "sm_90")
+        assert ("UTMALDG" in listing) == isinstance(launch, MappedLaunch)
+        products = listing.count("HGMMA")
+        assert bool(products) == kernel.entry.startswith("wgmma")
+        # Where the compiler cannot keep products in flight, it waits after each.
+        assert 2 * listing.count("WARPGROUP.DEPBAR") <= products, kernel.source
+
+
+@pytest.mark.parametrize(("op", "candidate"), list(typical_hopper()))
+def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, candidate):
+    (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
+    frame = Frame(Operands(op, allow_specs=True).problem, capturing=False)
+    maps, places = EncodedMaps(launch.maps, frame, 0, hopper.call), [*range(20)]
+    for base in (1 << 20, 1 << 20, 1 << 30):
+        maps.fill(tuple(base + 256 * place for place in places))
+        # The fake's map starts with its array's address.
+        encoded = (ctypes.c_void_p * 2).from_address(maps.parameters)
+        found = [ctypes.c_uint64.from_address(x).value for x in encoded]
+        assert found == [base + 256 * frame.index(x.operand) for x in launch.maps]
+
+
+def test_the_fake_driver_refuses_a_map_that_the_real_one_would(hopper):
+    frame = Frame(Operands(gh.Gemm(A, A), allow_specs=True).problem, capturing=False)
+    odd = TensorMap("a", 16, (Axis(64, 1), Axis(64, 65)), 64)
+    with pytest.raises(gh.DeviceError, match="multiples of 16"):
+        EncodedMaps([odd], frame, 0, hopper.call).fill((1024,))
