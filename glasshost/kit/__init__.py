@@ -34,6 +34,7 @@ from glasshost.kit.product import (
 from glasshost.kit.product import launch as product_launch
 from glasshost.kit.scaling import Scaling, dequantize
 from glasshost.kit.simt import Simt, is_small, size_refusal
+from glasshost.kit.small_gemm import MAX_SIDE
 from glasshost.kit.source import MAX_BLOCKS, TYPES, Atom, Config, Dialect, RawTiles, TileShape, Type
 from glasshost.kit.sparse import mask_arguments, sparse_candidates
 from glasshost.kit.splitk import SplitK
@@ -45,6 +46,7 @@ from glasshost.kit.write_cache import CacheWriter
 __all__ = [
     "FEW_ROWS",
     "MAX_BLOCKS",
+    "MAX_SIDE",
     "TYPES",
     "VECTOR_BYTES",
     "Atom",

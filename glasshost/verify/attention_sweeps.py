@@ -13,7 +13,7 @@ from glasshost.ops import Attention, PagedAttention, WriteCache
 from glasshost.ops.attention_problem import ATTENTION_TYPES
 from glasshost.verify.layouts import LAYOUTS, padded
 from glasshost.verify.oracle import Mismatch, Values
-from glasshost.verify.paging import paged, zeros
+from glasshost.verify.paging import paged, positions, zeros
 from glasshost.verify.trial import Case, Trial
 
 _DECODE = [(1, 700), (1, 1), (1, 33), (1, 1100)]
@@ -83,6 +83,13 @@ def _large_scores(trial: Trial, lengths: list[tuple[int, int]], dtype: str) -> N
 
     queries, values = partial(with_first, first=1), partial(trial.normal, dtype="float32")
     trial.check(paged(lengths, queries, keys, values, heads=_HEADS, dtype=dtype, scale=1))
+
+
+def _equal_huge_scores(trial: Trial) -> None:
+    """Their weights are equal, however the one score that they share is rounded."""
+    op = paged([(40, 512)], lambda _: 1001, lambda _: 1003, positions, causal=False, scale=1)
+    if not np.allclose(trial.check(op), 255.5, rtol=2e-3):
+        raise Mismatch("equal scores got unequal weights")
 
 
 def _rounds_once(trial: Trial, dtype: str) -> None:
@@ -230,6 +237,7 @@ def attention_sweeps() -> Iterator[Case]:
         yield case(
             f"write every {dtype} as {fp8}", _write_every_value, "write_cache", fp8=fp8, dtype=dtype
         )
+    yield case("paged: equal, huge scores", _equal_huge_scores)
     yield case("paged: nothing to do", _nothing_to_do)
     yield case("paged: NaN that counts", _nan_that_counts)
     fp8_beside: dict[str, Any] = {

@@ -26,13 +26,23 @@ def under_a_name(cases):
 @under_a_name(
     {
         "prefill": (paged_spec(4, 4096, 4096), "attention_wgmma"),
-        "a chunk among decodes": (paged_spec(64, 2, 4096, max_q_len=64), "attention_wgmma"),
+        "a chunk among decodes": (paged_spec(64, 2, 4096, max_q_len=65), "attention_wgmma"),
         "decodes": (paged_spec(64, 1, 4096), "attention_unified_3d"),
+        "decodes and padding": (paged_spec(64, 1, 4096, max_q_len=5), "attention_unified_3d"),
+        "many short requests": (paged_spec(9999, 8, 32), "attention_unified_2d"),
         "a tiny prefill": (paged_spec(1, 64, 64), "attention_unified_2d"),
         "unpaged": (unpaged(256), "attention_wgmma"),
         "plain": (gh.Gemm(A, A.mT), "cublaslt"),
         "an epilogue that the library lacks": (gh.Gemm(A, A.mT, activation="swish"), "wgmma"),
         "odd rows": (gh.Gemm(halves(4096, 768), halves(50257, 768).mT), "wgmma"),
+        "few deep tiles": (
+            gh.Gemm(halves(768, 65536), halves(65536, 768), activation="gelu"),
+            "cublaslt",
+        ),
+        "narrow experts": (
+            gh.GroupedGemm(halves(10**6, 16), halves(8, 16, 16), OFFSETS),
+            "grouped",
+        ),
         "experts": (gh.GroupedGemm(A, halves(8, 4096, 4096).mT, OFFSETS), "grouped_wgmma"),
         "tiny experts": (gh.GroupedGemm(halves(9, 64), halves(8, 64, 64), OFFSETS), "grouped"),
         "blocks": (gh.MaskedGemm(A, A, block_size=128, mask_out=MASK), "masked_wgmma"),
@@ -89,6 +99,11 @@ def test_lengths_and_tokens_compile_nothing_new():
         gh.GroupedGemm(halves(n, 4096), halves(8, 4096, 4096), OFFSETS) for n in (9999, 33333)
     ]
     assert len(kernels(*layers)) == 1
+    experts = mx_weights(768, 2048, "e2m1", 8)
+    assert (
+        len(kernels(*(gh.GroupedGemm(halves(n, 2048), experts, OFFSETS) for n in range(1, 20))))
+        == 1
+    )
 
 
 def test_attentions_scratch_does_not_grow_with_the_keys():
@@ -97,14 +112,19 @@ def test_attentions_scratch_does_not_grow_with_the_keys():
         (candidate,) = (x for x in gh.candidates() if x.name == "nvidia.attention_wgmma")
         return sum(candidate.recipe(problem, typical_target("sm_90"), {}).scratch.values())
 
-    assert scratch(4096) == scratch(1 << 20) < 64 << 20
+    assert scratch(4096) == scratch(1 << 20) < 32 << 20
 
 
 @pytest.mark.parametrize("part", range(2))
 def test_they_use_the_units_without_spills_or_stalls(inspect, part):
     for launch in distinct_launches(typical_hopper(), "sm_90")[part::2]:
         kernel = launch.kernel
-        assert "STACK:0 " in inspect("cuobjdump", "-res-usage", kernel, "sm_90"), kernel.source
+        usage = inspect("cuobjdump", "-res-usage", kernel, "sm_90")
+        assert "STACK:0 " in usage, kernel.source
+        if kernel.entry.startswith(
+            "wgmma"
+        ):  # With fewer, the consumers would wait for theirs forever.
+            assert f"REG:{65536 // launch.threads // 8 * 8} " in usage
         listing = inspect("nvdisasm", "-c", kernel, "sm_90")
         assert ("UTMALDG" in listing) == isinstance(launch, MappedLaunch)
         products = listing.count("HGMMA")
@@ -128,6 +148,6 @@ def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, cand
 
 def test_the_fake_driver_refuses_a_map_that_the_real_one_would(hopper):
     frame = Frame(Operands(gh.Gemm(A, A), allow_specs=True).problem, capturing=False)
-    odd = TensorMap("a", 16, (Axis(64, 1), Axis(64, 65)), 64)
+    odd = TensorMap("a", 16, (Axis(64, 2), Axis(64, 130)), 64)
     with pytest.raises(gh.DeviceError, match="multiples of 16"):
         EncodedMaps([odd], frame, 0, hopper.call).fill((1024,))

@@ -210,5 +210,6 @@ class _MappedRequest(_Request):
         self.pointers, self.extra = self._maps.parameters, 0
 
     def fill(self, values: Values) -> None:
+        self.values = ()  # Should one map fail, the others may be of these values already.
         self._maps.fill(values)
         super().fill(values)

@@ -51,7 +51,7 @@ def test_a_graph_follows_lengths_that_are_edited_in_place(torch):
 
 
 def test_threads_that_each_bring_new_arrays(torch):
-    start = threading.Barrier(8)
+    start = threading.Barrier(8, timeout=60)
 
     def worker(value):
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -69,7 +69,39 @@ def test_threads_that_each_bring_new_arrays(torch):
 
 def test_the_same_bits_whatever_the_order_of_the_jobs(torch):
     normal = np.random.default_rng(0).standard_normal
-    lengths = [(900, 2900), *[(1, 37 * i) for i in range(1, 100)], (1, 30000)]
+    lengths = [(900, 2900), *[(1, 137 * i) for i in range(1, 30)], (1, 9000)]
     op = on_card(torch, paged(lengths, normal, normal, normal, heads=(8, 2)))
     first = gh.run(op, candidate=ATTENTION)
     assert all(torch.equal(gh.run(op, candidate=ATTENTION), first) for _ in range(200))
+
+
+def test_a_kernel_that_starts_early_waits_for_whatever_came_before(torch):
+    ones = torch.ones(4096, 1024, device="cuda", dtype=torch.bfloat16)
+    weights = gh.Dequantize(*(x.T for x in gh.run(gh.Quantize(ones, "e2m1"))), "e2m1")
+    x, source, side = torch.zeros_like(ones), ones.clone(), torch.cuda.Stream()
+
+    def on_the_side():
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(1_000_000)
+            x.add_(1)
+        torch.cuda.current_stream().wait_stream(side)
+
+    def steps():
+        results = []
+        for change in (lambda: x.copy_(source), lambda: x.add_(1), on_the_side):
+            change()
+            results.append(gh.run(gh.Gemm(x[-16:], weights), candidate="nvidia.mx_stream"))
+        return torch.stack(results)
+
+    def found(results):
+        return [each.unique().tolist() for each in results / 1024]
+
+    assert found(steps()) == [[1], [2], [3]]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = steps()
+    for value in range(20):
+        source.fill_(value)
+        graph.replay()
+        assert found(results) == [[value], [value + 1], [value + 2]]

@@ -74,12 +74,12 @@ def resident_bytes():
 def test_memory_stays_flat_over_100000_calls_of_changing_shapes(torch, monkeypatch):
     monkeypatch.setattr(plugins, "MAX_REMEMBERED", 256)  # So that it is reached many times over.
     tiny = torch.ones(1300, 3, 3, device="cuda")
-    x, w = (torch.ones(n, 1024, device="cuda", dtype=torch.bfloat16) for n in (1300, 256))
+    x, w = (torch.ones(n, 1024, device="cuda", dtype=torch.bfloat16) for n in (1300, 2048))
     q = torch.ones(1, 1300, 2, 64, device="cuda", dtype=torch.float16)
 
-    def memory_after(counts):
+    def memory_after(counts, repeats):
         for n in counts:
-            for _ in range(34):
+            for _ in range(repeats):
                 gh.run(gh.Gemm(tiny[:n], tiny[:n]))
                 gh.run(gh.Gemm(x[:n], w.T, activation="swish"))
                 result = gh.run(gh.Attention(q[:, :n], q, q, layout="blhd", causal=True))
@@ -89,8 +89,8 @@ def test_memory_stays_flat_over_100000_calls_of_changing_shapes(torch, monkeypat
         torch.cuda.empty_cache()
         return resident_bytes(), torch.cuda.mem_get_info()[0]
 
-    # These meet every kernel that the others need, and the largest scratch.
-    host, free = memory_after(range(1300, 300, -3))
-    later_host, later_free = memory_after(range(300, 1300))
+    # The first round loads every kernel, and meets the largest scratch.
+    host, free = memory_after(range(300, 1300), 1)
+    later_host, later_free = memory_after(range(300, 1300), 34)
     assert later_host - host < 16 << 20
     assert free - later_free <= 4 << 20

@@ -5,8 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
-from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT, choose_tile
+from glass_nvidia.hopper.tensor_maps import (
+    ELEMENT_BYTES,
+    PANEL_WIDTH,
+    Axis,
+    TensorMap,
+    first_refusal,
+)
 from glasshost.kit import (
     AttentionCandidate,
     AttentionTile,
@@ -25,7 +31,6 @@ from glasshost.plugin import (
     GENERIC,
     SPECIALISED,
     AttentionProblem,
-    Declined,
     Launch,
     Recipe,
     Target,
@@ -44,6 +49,8 @@ _PAGE_MULTIPLE = 8
 # A long strip is cut into parts of at least this many tiles, and the whole call's tiles into at
 # most this many parts for each core. Each part costs a record of scratch.
 _LEAST_PART, _PARTS_PER_CORE = 8, 3.5
+# More scratch than this would not be kept from call to call.
+_MOST_PARTIAL_BYTES = 30 << 20
 _MANY_JOBS_PER_CORE = 4
 _FEW_ROWS, _FEW_KEYS = 16, 128
 _JOB_BYTES, _TALLY_BYTES, _HELPER_THREADS = 64, 512, 512
@@ -71,10 +78,16 @@ class _Geometry(Geometry):
     @property
     def segments(self) -> int:
         """The records for parts of strips. None are needed if no strip can be that long."""
-        p = self.problem
-        if ceil_div(most_keys(p), self.tile.keys) < 2 * _LEAST_PART:
+        p, longest = self.problem, ceil_div(most_keys(self.problem), self.tile.keys)
+        if longest < 2 * _LEAST_PART:
             return 0
-        return int(_PARTS_PER_CORE * self.target.cores / p.kv_heads)
+        records = min(_PARTS_PER_CORE * self.target.cores, _MOST_PARTIAL_BYTES / self.record_bytes)
+        return min(int(records / p.kv_heads), self.strips * longest // _LEAST_PART)
+
+    @property
+    def record_bytes(self) -> int:
+        """Of one part of a strip, for one KV head."""
+        return 4 * self.tile.rows * (self.problem.head_size + 4)
 
     @property
     def box_rows(self) -> int:
@@ -89,7 +102,7 @@ def _cache_maps(p: AttentionProblem, box_rows: int = 0) -> list[TensorMap]:
     maps = []
     for name in ("k", "v"):
         x = p.layouts[name]
-        page, token, head, element = map(Axis, x.shape, x.strides)
+        page, token, head, element = map(Axis, x.shape, (n * ELEMENT_BYTES for n in x.strides))
         maps.append(TensorMap(name, x.alignment, (element, token, head, page), box_rows))
     return maps
 
@@ -103,7 +116,7 @@ def _unsupported(p: AttentionProblem) -> str | None:
         return "takes queries whose heads are whole, aligned vectors of 16 bytes"
     if (p.tokens * p.group + p.requests) * p.kv_heads > _MAX_TICKETS:
         return "has too many strips to count in 32 bits"
-    return next(filter(None, (x.refusal for x in _cache_maps(p))), None)
+    return first_refusal(_cache_maps(p))
 
 
 _COHORT = Cohort(
@@ -134,21 +147,22 @@ class WgmmaAttention(AttentionCandidate):
         atom = self.dialect.atom(target, problem.dtype)
         assert atom
         tiles = _TILES[round_up(problem.head_size, PANEL_WIDTH)]
+        if "alibi" in problem.uses:  # Three groups have too few registers for it.
+            tiles = tiles[-1:]
         # Few jobs are shared out the more evenly if they are small.
-        jobs = problem.tokens * problem.heads / tiles[0].rows
-        for each in tiles if jobs >= _MANY_JOBS_PER_CORE * target.cores else reversed(tiles):
-            if tile in (None, str(each)):
-                return _Geometry(problem, target, each, (atom, atom), problem.dtype, rivals=tiles)
-        raise Declined(f"has no tile {tile} for it; it has {', '.join(map(str, tiles))}")
+        are_many = (
+            problem.tokens * problem.heads >= _MANY_JOBS_PER_CORE * target.cores * tiles[0].rows
+        )
+        chosen = choose_tile(tiles, tiles[0 if are_many else -1], tile)
+        return _Geometry(problem, target, chosen, (atom, atom), problem.dtype, rivals=tiles)
 
     def recipe(
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p, g = problem, self.geometry(problem, target, settings.get("tile"))
-        records = g.segments * p.kv_heads * g.tile.rows
         scratch = {
             "plan": _JOB_BYTES * (1 + 2 * g.strips + 2 * g.segments),
-            "partials": 4 * records * (p.head_size + 4),
+            "partials": g.segments * p.kv_heads * g.record_bytes,
         }
         steps = (_schedule(g), _attend(g), *([_merge(g)] if g.segments else []))
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
@@ -157,16 +171,21 @@ class WgmmaAttention(AttentionCandidate):
 
 
 def _pays(p: AttentionProblem, target: Target) -> bool:
-    """The kit's kernels are the faster for decodes alone, and for less work than a launch."""
-    is_tiny = p.max_kv_len <= _FEW_KEYS and p.tokens * p.heads < dialect.GROUP_ROWS * target.cores
-    return p.max_q_len * p.group > _FEW_ROWS and not is_tiny
+    """The kit's kernels are the faster for decodes, and for jobs that are mostly their overhead."""
+    rows = p.tokens * p.group
+    if p.max_kv_len <= _FEW_KEYS:
+        is_filled = rows >= dialect.GROUP_ROWS * p.requests and p.head_size >= PANEL_WIDTH
+        return is_filled and rows * p.kv_heads >= dialect.GROUP_ROWS * target.cores
+    # A few padding tokens among decodes look like a short chunk.
+    return rows > _FEW_ROWS * p.requests or p.max_q_len * p.group > 2 * dialect.GROUP_ROWS
 
 
 def _schedule(g: _Geometry) -> Launch:
     reads = g.problem.layouts.keys() & {"cu_seqlens_q", "kv_lens"} | {"plan"}
     return HOPPER.launch(
         "attention_schedule",
-        {"BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": _LEAST_PART},
+        {"BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": _LEAST_PART}
+        | {"kJobBytes": _JOB_BYTES, "kSharedBytes": _TALLY_BYTES},
         attention_arguments(g, reads, "plan", g.segments),
         blocks=1,
         threads=_HELPER_THREADS,

@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
-from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT, HopperCandidate, choose_tile
+from glass_nvidia.hopper.tensor_maps import (
+    ELEMENT_BYTES,
+    PANEL_WIDTH,
+    Axis,
+    TensorMap,
+    first_refusal,
+)
 from glasshost.kit import (
     TYPES,
     Config,
-    KitCandidate,
     Prepared,
     ceil_div,
     expanded,
@@ -22,7 +27,6 @@ from glasshost.plugin import (
     MX_FEATURES,
     SPECIALISED,
     Constant,
-    Declined,
     GemmProblem,
     GroupedProblem,
     Recipe,
@@ -50,7 +54,7 @@ class _Tile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return _WARP * (ceil_div(self.columns, self.atoms * _COLUMNS) * self.teams + 1)
+        return _WARP * (self.columns // (self.atoms * _COLUMNS) * self.teams + 1)
 
 
 # One for each width, so that a single round of blocks can fill the device.
@@ -64,19 +68,13 @@ class _Experts(NamedTuple):
     strides: Mapping[str, int]
 
 
-class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
+class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
     short_name = "mx_stream"
     ops = frozenset({"gemm", "grouped_gemm"})
     features = (GEMM_FEATURES | MX_FEATURES) - {"float32", "float64", "batch_invariant"}
     variants = (f"tile={_ONE_ROUND[-1]}", f"tile={_MANY_ROUNDS}")
 
-    def __init__(self) -> None:
-        super().__init__(HOPPER)
-        self.needs = (dialect.UNITS, *self.needs)
-
     def priority(self, problem: GemmProblem | GroupedProblem, target: Target) -> int | str:
-        if target.arch != dialect.ARCHITECTURE:
-            return f"runs on {dialect.ARCHITECTURE}, not on {target.arch}"
         p, experts = _parts(problem)
         if not p.b_encoded:
             return "is for MX weights"
@@ -91,7 +89,7 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
         if not 0 <= p.b_encoded.scales.column_stride < _MAX_SCALES_STRIDE:
             return "takes scales whose lines follow each other within 2^24 bytes"
         maps = _maps(_with_plain_a(p, target).plain, experts, _MANY_ROUNDS, _MOST_ROWS)
-        if refusal := next(filter(None, (x.refusal for x in maps)), None):
+        if refusal := first_refusal(maps):
             return refusal
         # FP8 is bound by memory and not by decoding, and the kit's kernels do as well.
         return SPECIALISED - 1 if p.b_encoded.format == _FP4 else GENERIC + 1
@@ -101,10 +99,12 @@ class MxStream(KitCandidate[GemmProblem | GroupedProblem]):
     ) -> Recipe:
         (given, experts), has_groups = _parts(problem), isinstance(problem, GroupedProblem)
         first = _with_plain_a(given, target)
-        p, rows = first.plain, _MOST_ROWS // (2 if 2 * given.m <= _MOST_ROWS else 1)
+        p, tiles = first.plain, (_MANY_ROUNDS, *_ONE_ROUND)
         assert p.b_encoded
-        tiles = (_MANY_ROUNDS, *_ONE_ROUND)
-        tile = _choose(tiles, p.n * min(experts.number, p.m), target, settings.get("tile"))
+        # For groups, neither follows the tokens, which would compile again and again.
+        rows = _MOST_ROWS // 2 if 2 * p.m <= _MOST_ROWS and not has_groups else _MOST_ROWS
+        usual = _narrowest_in_one_round(p.n * experts.number, target)
+        tile = choose_tile(tiles, usual, settings.get("tile"))
         maps = _maps(p, experts, tile, rows)
 
         codes_per_byte = 2 if p.b_encoded.format == _FP4 else 1
@@ -169,24 +169,22 @@ def _with_plain_a(p: GemmProblem, target: Target) -> Prepared:
 def _maps(p: GemmProblem, experts: _Experts, tile: _Tile, rows: int) -> list[TensorMap]:
     assert p.b_encoded
     a, codes = p.a, p.b_encoded.codes
-    panels = Axis(p.k // PANEL_WIDTH, PANEL_WIDTH)
-    a_axes = Axis(PANEL_WIDTH, a.column_stride), Axis(a.rows, a.row_stride), panels
-    # In units of 16 bits. An odd stride stays odd, and is refused.
-    length, line, matrix = (
-        x * codes.itemsize // 2 | x * codes.itemsize % 2
-        for x in (codes.rows, codes.column_stride, experts.strides.get("b", 0))
+    a_axes = (
+        Axis(PANEL_WIDTH, a.column_stride * ELEMENT_BYTES),
+        Axis(a.rows, a.row_stride * ELEMENT_BYTES),
+        Axis(p.k // PANEL_WIDTH, PANEL_WIDTH * ELEMENT_BYTES),
     )
-    b_axes = Axis(length, 1), Axis(p.n, line), Axis(experts.number, matrix)
+    b_axes = (
+        Axis(codes.rows * codes.itemsize // ELEMENT_BYTES, ELEMENT_BYTES),
+        Axis(p.n, codes.column_stride * codes.itemsize),
+        Axis(experts.number, experts.strides.get("b", 0) * codes.itemsize),
+    )
     return [
         TensorMap(a.name, a.alignment, a_axes, rows, tile.teams * _DEPTH // PANEL_WIDTH),
         TensorMap(codes.name, codes.alignment, b_axes, tile.columns),
     ]
 
 
-def _choose(tiles: tuple[_Tile, ...], columns: int, target: Target, wanted: str | None) -> _Tile:
-    if wanted is None:
-        fitting = (x for x in _ONE_ROUND if ceil_div(columns, x.columns) <= target.cores)
-        return next(fitting, _MANY_ROUNDS)
-    if named := [x for x in tiles if str(x) == wanted]:
-        return named[0]
-    raise Declined(f"has no tile {wanted}; it has {', '.join(map(str, tiles))}")
+def _narrowest_in_one_round(columns: int, target: Target) -> _Tile:
+    fitting = (x for x in _ONE_ROUND if ceil_div(columns, x.columns) <= target.cores)
+    return next(fitting, _MANY_ROUNDS)

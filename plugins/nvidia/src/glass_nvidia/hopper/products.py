@@ -3,14 +3,22 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from glass_nvidia.cublaslt import CublasLt
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT
-from glass_nvidia.hopper.tensor_maps import PANEL_WIDTH, Axis, TensorMap
+from glass_nvidia.hopper.dialect import PERSISTENT, HopperCandidate, choose_tile
+from glass_nvidia.hopper.tensor_maps import (
+    ELEMENT_BYTES,
+    PANEL_WIDTH,
+    Axis,
+    TensorMap,
+    first_refusal,
+)
 from glasshost.kit import (
     FEW_ROWS,
+    MAX_SIDE,
     Config,
     KitCandidate,
     ceil_div,
@@ -25,7 +33,6 @@ from glasshost.plugin import (
     GENERIC,
     SPECIALISED,
     Argument,
-    Declined,
     GemmProblem,
     GroupedProblem,
     MaskedProblem,
@@ -40,7 +47,8 @@ from glasshost.plugin import (
 P = TypeVar("P", bound=Problem)
 
 _BLOCK, _DEPTH = 128, 64
-_SMALL_SIDE = 64
+# Past this depth cuBLASLt splits k to fill the device, and we do not.
+_DEEP = 1024
 _MAX_JOBS = 2**30
 # staged_output.h's: eight padded rows of float32 for each of eight warps.
 _STAGING_BYTES = 8 * 8 * (_BLOCK + 8) * 4
@@ -64,7 +72,8 @@ class _Tile(NamedTuple):
 _WIDE, _NARROW = _Tile(256, 4, 1.0), _Tile(128, 6, 0.55)
 
 
-class _Work(NamedTuple):
+@dataclass(frozen=True)
+class _Work:
     """A problem, as the kernel sees it."""
 
     product: GemmProblem
@@ -72,7 +81,7 @@ class _Work(NamedTuple):
     strips: int
     # `b`'s matrices, if they are not the batch's.
     experts: Axis | None = None
-    config: Config = {}
+    config: Config = field(default_factory=dict)
     arrays: Sequence[Argument] = ()
     extras: Iterable[int | Argument] = ()
     tiles: tuple[_Tile, ...] = (_WIDE, _NARROW)
@@ -82,31 +91,33 @@ class _Work(NamedTuple):
     def jobs(self, tile: _Tile) -> int:
         return self.strips * ceil_div(self.product.n, tile.columns)
 
+    def fastest_tile(self, target: Target) -> _Tile:
+        def time(tile: _Tile) -> float:
+            return math.ceil(self.likely * self.jobs(tile) / target.cores) * tile.time
+
+        return min(self.tiles, key=time)
+
     def maps(self) -> list[TensorMap]:
         p = self.product
         return [_map(p.a, _through(p.a, p)), _map(p.b, self.experts or _through(p.b, p))]
 
 
-class _Wgmma(KitCandidate[P]):
+class _Wgmma(HopperCandidate[P]):
     kernel: str
     features = GEMM_FEATURES - {"float32", "float64", "batch_invariant"}
     variants = tuple(f"tile={x}" for x in (_WIDE, _NARROW))
-
-    def __init__(self) -> None:
-        super().__init__(HOPPER)
-        self.needs = (dialect.UNITS, *self.needs)
 
     @abstractmethod
     def work(self, problem: P) -> _Work | str:
         """Or the reason to refuse."""
 
     def pays(self, problem: P, work: _Work, target: Target) -> bool:
-        """With fewer jobs, the kit's smaller tiles fill the device better."""
-        return 4 * work.jobs(_NARROW) >= target.cores
+        """The kit's smaller tiles suit smaller matrices, and fill the device with fewer."""
+        p = work.product
+        sides = (p.n, p.k) if work.experts else (p.m, p.n, p.k)
+        return min(sides) >= _BLOCK // 2 and 4 * work.jobs(_NARROW) >= target.cores
 
     def priority(self, problem: P, target: Target) -> int | str:
-        if target.arch != dialect.ARCHITECTURE:
-            return f"runs on {dialect.ARCHITECTURE}, not on {target.arch}"
         if isinstance(work := self.work(problem), str):
             return work
         if refusal := _refusal(work):
@@ -117,14 +128,14 @@ class _Wgmma(KitCandidate[P]):
         work = self.work(problem)
         assert isinstance(work, _Work)
         p, maps = work.product, work.maps()
-        tile = _choose_tile(work, target, settings.get("tile"))
+        tile = choose_tile(work.tiles, work.fastest_tile(target), settings.get("tile"))
         config: Config = {
             "BN": tile.columns,
             "kStages": tile.stages,
             "kSharedBytes": tile.shared_memory,
             "kOutRun": run_of(p.out),
-            "A": {"kAcross": p.a.column_major, "kIsShared": maps[0].axes[-1].size == 1},
-            "B": {"kAcross": not p.b.column_major, "kIsShared": maps[1].axes[-1].size == 1},
+            "kAcrossA": p.a.column_major,
+            "kAcrossB": not p.b.column_major,
         }
         launch = product_launch(
             PERSISTENT,
@@ -154,9 +165,9 @@ class WgmmaGemm(_Wgmma[GemmProblem]):
     features = _Wgmma.features | {"batch_invariant"}
 
     def work(self, problem: GemmProblem) -> _Work | str:
-        if problem.numerics.batch_invariant and max(problem.n, problem.k) <= _SMALL_SIDE:
+        if problem.numerics.batch_invariant and max(problem.n, problem.k) <= MAX_SIDE:
             return "would not give the bits of the small kernel, which takes fewer such rows"
-        p = problem if problem.bias and problem.out.column_major else library_form(problem)
+        p = library_form(problem)
         return _Work(p, p.count * ceil_div(p.m, _BLOCK))
 
     def pays(self, problem: GemmProblem, work: _Work, target: Target) -> bool:
@@ -164,9 +175,10 @@ class WgmmaGemm(_Wgmma[GemmProblem]):
         p = work.product
         if min(p.m, p.n) < _BLOCK or not super().pays(problem, work, target):
             return False
-        return problem.numerics.batch_invariant or bool(
-            CublasLt().recipe(problem, target, {}).copies
-        )
+        if problem.numerics.batch_invariant:
+            return True
+        fills_device = p.k <= _DEEP or 4 * work.jobs(_NARROW) >= 3 * target.cores
+        return fills_device and bool(CublasLt().recipe(problem, target, {}).copies)
 
 
 class WgmmaGrouped(_Wgmma[GroupedProblem]):
@@ -181,7 +193,7 @@ class WgmmaGrouped(_Wgmma[GroupedProblem]):
         return _Work(
             p,
             p.m // _BLOCK + min(count, p.m),
-            Axis(count if strides["b"] else min(count, 1), strides["b"]),
+            experts=Axis(count, strides["b"] * ELEMENT_BYTES),
             arrays=[Value("offsets")],
             extras=[*index_arguments(problem.layouts, "offsets"), count, strides.get("bias", 0)],
             # With few rows, reading the weights is all the work, and small jobs share it out best.
@@ -197,15 +209,16 @@ class WgmmaMasked(_Wgmma[MaskedProblem]):
         if problem.block_size != _BLOCK:
             return f"takes blocks of {_BLOCK}, not {problem.block_size}"
         p, given = problem.product, problem.layouts
+        arrays, extras = mask_arguments(problem)
         return _Work(
             p,
             p.count * ceil_div(p.m, _BLOCK),
-            None,
-            {f"has_{name}": name in given for name in ("mask_out", "mask_a", "mask_b")},
-            *mask_arguments(problem),
+            config={f"has_{name}": name in given for name in ("mask_out", "mask_a", "mask_b")},
+            arrays=arrays,
+            extras=extras,
             # Two blocks of columns would need different stretches of k.
-            (_NARROW,) if "mask_b" in given else (_WIDE, _NARROW),
-            0.5 if "mask_out" in given else 1.0,
+            tiles=(_NARROW,) if "mask_b" in given else (_WIDE, _NARROW),
+            likely=0.5 if "mask_out" in given else 1.0,
         )
 
 
@@ -235,24 +248,17 @@ def _refusal(work: _Work) -> str | None:
         return "takes a bias that is the same for every row"
     if any(x.flat_stride(p.batch) is None for x in (p.a, p.b)):
         return "takes a batch that one stride walks through"
-    if max(work.jobs(_NARROW), p.m) > _MAX_JOBS:
-        return "has too many rows or tiles to count in 32 bits"
-    return next(filter(None, (x.refusal for x in work.maps())), None)
-
-
-def _choose_tile(work: _Work, target: Target, wanted: str | None) -> _Tile:
-    if named := [x for x in work.tiles if wanted in (None, str(x))]:
-        return min(
-            named, key=lambda x: math.ceil(work.likely * work.jobs(x) / target.cores) * x.time
-        )
-    raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, work.tiles))}")
+    if max(work.jobs(_NARROW), p.m, work.experts.size if work.experts else 0) > _MAX_JOBS:
+        return "has too many rows, tiles or groups to count in 32 bits"
+    return first_refusal(work.maps())
 
 
 def _through(x: Matrices, p: GemmProblem) -> Axis:
     """The axis of the batch."""
-    return Axis(1 if x.is_shared else p.count, x.flat_stride(p.batch) or 0)
+    return Axis(1 if x.is_shared else p.count, (x.flat_stride(p.batch) or 0) * ELEMENT_BYTES)
 
 
 def _map(x: Matrices, matrices: Axis) -> TensorMap:
-    axes = Axis(x.length, x.element_stride), Axis(x.lines, x.line_stride), matrices
-    return TensorMap(x.name, x.alignment, axes, PANEL_WIDTH)
+    elements = Axis(x.length, x.element_stride * ELEMENT_BYTES)
+    lines = Axis(x.lines, x.line_stride * ELEMENT_BYTES)
+    return TensorMap(x.name, x.alignment, (elements, lines, matrices), PANEL_WIDTH)

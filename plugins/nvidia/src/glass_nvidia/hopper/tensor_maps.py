@@ -8,16 +8,16 @@ from glasshost.kit import VECTOR_BYTES
 from glasshost.plugin import Kernel, Launch
 
 # A box's rows are as long as the widest swizzle.
-PANEL_WIDTH = 64
+PANEL_WIDTH, ELEMENT_BYTES = 64, 2
 
-_ELEMENT_BYTES, _RANK = 2, 4
+_RANK = 4
 # Coordinates are signed, and a box may reach past the end.
 _MAX_SIZE, _MAX_STRIDE_BYTES = 2**31 - 2**12, 2**40
 
 
 class Axis(NamedTuple):
     size: int
-    # In elements.
+    # In bytes.
     stride: int
 
 
@@ -36,10 +36,10 @@ class TensorMap:
     @property
     def refusal(self) -> str | None:
         elements, *outer = self.axes
-        strides = [x.stride * _ELEMENT_BYTES for x in outer if x.size > 1]
+        strides = [x.stride for x in outer if x.size > 1]
         if not all(0 < x.size <= _MAX_SIZE for x in self.axes):
             return f"TMA cannot read {self.operand}: it is empty, or too long"
-        if elements.size > 1 and elements.stride != 1:
+        if elements.size > 1 and elements.stride != ELEMENT_BYTES:
             return f"TMA cannot read {self.operand}: its elements are not neighbours"
         if any(x % VECTOR_BYTES for x in (self.alignment, *strides)):
             return f"TMA cannot read {self.operand}: its lines are not aligned to 16 bytes"
@@ -53,8 +53,8 @@ class TensorMap:
 
     @property
     def byte_strides(self) -> list[int]:
-        """Of all axes but the first. One of size 1 still needs a stride that is valid."""
-        own = (x.stride * _ELEMENT_BYTES if x.size > 1 else VECTOR_BYTES for x in self.axes)
+        """Of all axes but the first, which need not nest. One of size 1 needs a valid one too."""
+        own = (x.stride if x.size > 1 else VECTOR_BYTES for x in self.axes)
         return _padded(own, VECTOR_BYTES)[1:]
 
     @property
@@ -72,6 +72,10 @@ class MappedLaunch(Launch):
     """Its kernel takes the maps, and then the arguments as one struct."""
 
     maps: tuple[TensorMap, ...]
+
+
+def first_refusal(maps: Iterable[TensorMap]) -> str | None:
+    return next(filter(None, (x.refusal for x in maps)), None)
 
 
 def _padded(values: Iterable[int], filler: int) -> list[int]:

@@ -140,6 +140,8 @@ class FakeDriver(FakeGpu):
         extents = (ctypes.c_uint64 * rank).from_address(sizes)
         pitches = (ctypes.c_uint64 * (rank - 1)).from_address(strides)
         sides = (ctypes.c_uint32 * rank).from_address(box)
+        if encoded % 64:
+            raise Refusal(INVALID_VALUE, "the map must be aligned to 64 bytes")
         if any(x % 16 for x in (address, *pitches)) or max(pitches) >= 2**40:
             raise Refusal(INVALID_VALUE, "the address and strides must be multiples of 16")
         if not all(0 < x <= 2**32 for x in extents) or not all(0 < x <= 256 for x in sides):

@@ -28,6 +28,7 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
     for op in (
         paged_spec(4, 4096, 4096),
         paged_spec(1, 512, 512, dtype="float16", softcap=30.0, window=99, **every),
+        paged_spec(4, 4096, 4096, softcap=30.0),
         *map(unpaged, (64, 192, 256)),
     ):
         yield op, "nvidia.attention_wgmma"

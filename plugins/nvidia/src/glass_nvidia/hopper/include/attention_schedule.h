@@ -22,6 +22,9 @@ struct AttentionSchedule {
     int places[2][kClasses];
     int records, splits;
   };
+  static_assert(sizeof(Tallies) <= Config::kSharedBytes &&
+                    sizeof(AttentionJob) == Config::kJobBytes,
+                "the host reserves room for these");
 
   static FUNC void run(Worker worker, Arrays arrays, const Params& params) {
     let_next_kernel_start();

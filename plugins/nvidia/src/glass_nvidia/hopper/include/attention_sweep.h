@@ -44,6 +44,8 @@ struct AttentionSweep {
   // A row's peak need not be its highest logit, only near it: weights of up to 2^8 fit either
   // type. So after the first tile, peaks seldom move, and sums are seldom rescaled.
   CONST float kHeadroom = 8;
+  // A peak is a rounded logit. Beside a larger one, logits that are not rounded would show it.
+  CONST float kLargestPeak = 1024;
 
   Feed& feed;
   Softmax& softmax;
@@ -118,7 +120,8 @@ struct AttentionSweep {
       float tops[] = {scores.at(i, 0), scores.at(i, 1)};
       UNROLL
       for (int j = 2; j < kColumns; ++j) tops[j % 2] = math::max(tops[j % 2], scores.at(i, j));
-      stays &= math::fma(math::max(tops[0], tops[1]), factor, -softmax.peak[i]) <= kHeadroom;
+      stays &= math::fma(math::max(tops[0], tops[1]), factor, -softmax.peak[i]) <= kHeadroom &&
+               math::abs(softmax.peak[i]) < kLargestPeak;
     }
     return stays;
   }
@@ -145,6 +148,8 @@ struct AttentionSweep {
       for (int i = 0; i < kRows; ++i) softmax.rescale(i, decays[i]);
     }
     const typename Feed::KeyTile& values = feed.values.take();
+    UNROLL
+    for (int step = 0; step < Softmax::kSteps; ++step) pin(weights.at[step][0].quarters);
     open_products(softmax.sums.mma.sums);
     UNROLL
     for (int k = 0; k < BN; k += kWgmmaK) {

@@ -56,6 +56,7 @@ struct MxStream {
   // TMA takes the codes for 16-bit elements.
   CONST int kCodeWidth = kDepth * Format::kBits / 16;
   static_assert(Config::kThreads == Mma::kThreads + kWarp, "the last warp loads");
+  static_assert(BN % (kAtomsN * Atom::kN) == 0, "every warp has as many columns");
 
   struct Arrays {
     const void* offsets;
@@ -110,7 +111,6 @@ struct MxStream {
     if (job.rows.first >= job.rows.end) return;
     Product<Config> product = params.product;
     product.m = job.rows.end;
-    product.n = smaller<int64>(product.n, job.column + BN);
     Operands<Config> operands = arrays.operands;
     operands.b_scales += job.expert * params.scales_stride;
     operands.bias += job.expert * params.bias_stride;
@@ -149,6 +149,7 @@ struct MxStream {
     auto ring = writer(shared.steps, shared.of_steps);
     for (int step = 0; step < job.steps; ++step) {
       Step& slot = ring.claim();
+      ptx::fence_proxy_async();  // It was read by ordinary loads.
       expect_as_warp(ring.full(), sizeof(Step));
       if (lane() != 0) continue;
       UNROLL
@@ -210,8 +211,6 @@ struct MxStream {
     for (int i = 0; i < kAtomsM; ++i) a[i] = Atom::load_a(places.rows.in(slot), i * Atom::kM, 0, 0);
     UNROLL
     for (int j = 0; j < kAtomsN; ++j) {
-      if (BN % (kAtomsN * Atom::kN) && j > 0 && uniform(part.first_column) + j * Atom::kN >= BN)
-        break;
       typename Atom::B b;
       UNROLL
       for (int lower = 0; lower < 2; ++lower) {

@@ -6,33 +6,32 @@
 
 namespace glass {
 
-// kSide rows of a, or columns of b, for one step. Spec has kAcross and kIsShared.
-template <typename Spec, int kSide>
+// kSide rows of a, or columns of b, for one step. With kAcross, its lines run across k.
+template <bool kAcross, int kSide>
 struct OperandTile {
   // A box is 64 x 64, whichever way the operand's lines run.
   CONST int kBoxSide = kPanelWidth, kBoxBytes = 2 * kBoxSide * kStepDepth;
 
-  Either<Spec::kAcross, Panels<kStepDepth, kSide>, Panels<kSide, kStepDepth>> panels;
+  Either<kAcross, Panels<kStepDepth, kSide>, Panels<kSide, kStepDepth>> panels;
 
   // To `place` here, from (first, k) of that matrix.
   FUNC void load_box(int place, const ptx::TensorMap& map, ptx::uint64* landed, int matrix,
                      int first, int k) {
-    if (Spec::kIsShared) matrix = 0;
-    if (Spec::kAcross) return panels.load_box(0, place, map, landed, first, k, matrix);
+    if (kAcross) return panels.load_box(0, place, map, landed, first, k, matrix);
     panels.load_box(place, 0, map, landed, k, first, matrix);
   }
 
   // By kThreads threads: zeros wherever k, counted within the step, is not `kept`.
   template <int kThreads>
   FUNC void clear_outside(Span kept, unsigned member) {
-    constexpr int kLineVectors = (Spec::kAcross ? kSide : kStepDepth) / kVectorElements;
+    constexpr int kLineVectors = (kAcross ? kSide : kStepDepth) / kVectorElements;
     const int along = member % kLineVectors * kVectorElements;
-    if (!Spec::kAcross && kept.has(along) && kept.has(along + kVectorElements - 1)) return;
+    if (!kAcross && kept.has(along) && kept.has(along + kVectorElements - 1)) return;
     UNROLL_BY(4)
-    for (int line = member / kLineVectors; line < (Spec::kAcross ? kStepDepth : kSide);
+    for (int line = member / kLineVectors; line < (kAcross ? kStepDepth : kSide);
          line += kThreads / kLineVectors) {
       uint4& vector = *panels.at(line, along);
-      if (Spec::kAcross) {
+      if (kAcross) {
         if (!kept.has(line)) vector = {};
       } else {
         const auto pair = [&](int k) {
@@ -45,7 +44,7 @@ struct OperandTile {
   }
 
   FUNC auto at(int place, int k) const {
-    if constexpr (Spec::kAcross) {
+    if constexpr (kAcross) {
       return panels.across(place, k);
     } else {
       return panels.along(place, k);

@@ -10,8 +10,8 @@ namespace glass {
 CONST int kBlockSide = 128, kStepDepth = 64, kNoColumn = -1;
 
 struct alignas(kVectorBytes) ProductJob {
-  // In the batch, and which of b's matrices it takes.
-  int problem, b_index;
+  // Its place in the batch, or else its group.
+  int problem, expert;
   int row, rows;
   int columns[2];
   // The part of k that it covers, and how many steps of kStepDepth it takes there.
@@ -38,13 +38,13 @@ struct TileGrid {
   FUNC int strips() const { return ceil_div(larger(rows.end - rows.first, 0), kBlockSide); }
   FUNC int count() const { return strips() * ceil_div(n, BN); }
 
-  FUNC ProductJob at(unsigned index, int problem, int b_index) const {
+  FUNC ProductJob at(unsigned index, int problem, int expert = 0) const {
     const unsigned across = ceil_div(n, BN), top = index / across / kBand * kBand;
     const unsigned height = smaller<unsigned>(kBand, strips() - top), own = index - top * across;
     const int row = rows.first + (top + own % height) * kBlockSide, left = own / height * BN;
     const bool is_wide = BN > kBlockSide && left + kBlockSide < n;
     ProductJob job{problem,
-                   b_index,
+                   expert,
                    row,
                    smaller(rows.end - row, kBlockSide),
                    {left, is_wide ? left + kBlockSide : kNoColumn},

@@ -93,6 +93,12 @@ FUNC void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+// The same for an `a` in registers.
+FUNC void pin(ptx::uint32 (&a)[4]) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
 // A batch of products on `sums` is started between these two.
 template <int kCount>
 FUNC void open_products(float (&sums)[kCount]) {

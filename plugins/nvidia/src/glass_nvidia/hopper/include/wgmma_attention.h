@@ -60,13 +60,13 @@ struct WgmmaAttention {
     // The golden ratio's multiples spread any share evenly over the chip.
     const bool prefers_thin = blockIdx.x * 0x9e3779b9u * 0x1p-32f < queues.header->thin_share;
     auto sender = shared.mailbox.sender();
-    for (int emptied = 0; emptied < 2;) {
+    bool is_thin = prefers_thin;
+    for (bool is_over = false; !is_over;) {
       post(sender, [&] {
-        for (; emptied < 2; ++emptied) {
-          const AttentionJob job = queues.take(prefers_thin != emptied);
-          if (!job.is_end()) return job;
-        }
-        return AttentionJob{};
+        AttentionJob job = queues.take(is_thin);
+        if (job.is_end() && is_thin == prefers_thin) job = queues.take(is_thin = !is_thin);
+        is_over = job.is_end();
+        return job;
       });
     }
   }
@@ -89,7 +89,7 @@ struct WgmmaAttention {
       if (job.is_end()) return;
       if (job.length() == 0) receiver.release();
       for (int tile = job.tiles.first; tile < job.tiles.end; ++tile) {
-        if (tile == larger(job.tiles.end - 1, job.tiles.first)) receiver.release();
+        if (tile == job.tiles.end - 1) receiver.release();
         const auto box = loader.look_up(job, tile);
         auto& slot = ring.claim();
         loader.start(slot, box, job.kv_head, ring.full());

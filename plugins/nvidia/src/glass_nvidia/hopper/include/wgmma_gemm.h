@@ -18,7 +18,7 @@ struct DenseWork : PlainWork {
     const TileGrid<Config::BN> grid{{0, int(product.m)}, int(product.n), {0, int(product.k)}};
     dealer.deal(
         int(product.batch.count), [&](int) { return grid.count(); },
-        [&](int problem, int index) { take(grid.at(index, problem, problem)); });
+        [&](int problem, int index) { take(grid.at(index, problem)); });
   }
 
   FUNC Output<Config> output(const ProductJob& job) const {

@@ -41,18 +41,20 @@ struct GroupedWork : PlainWork {
 
   FUNC Output<Config> output(const ProductJob& job) const {
     Operands<Config> operands = arrays.operands;
-    operands.bias += job.b_index * params.bias_stride;
+    operands.bias += job.expert * params.bias_stride;
     return {params.product, operands, 0};
   }
 
   // The rows before the first group, and those after the last.
   FUNC void clear(int warp, int warps) const {
+    clear_rows(grid(-1).rows, warp, warps);
+    clear_rows(grid(groups().count).rows, warp, warps);
+  }
+
+  FUNC void clear_rows(Span rows, int warp, int warps) const {
     constexpr int kRows = 2;
-    for (int group = -1; group <= groups().count; group += groups().count + 1) {
-      const Span rows = grid(group).rows;
-      for (int row = rows.first + warp * kRows; row < rows.end; row += warps * kRows)
-        glass::clear(output({}), row, smaller(rows.end - row, kRows), 0, int(params.product.n));
-    }
+    for (int row = rows.first + warp * kRows; row < rows.end; row += warps * kRows)
+      glass::clear(output({}), row, smaller(rows.end - row, kRows), 0, int(params.product.n));
   }
 };
 

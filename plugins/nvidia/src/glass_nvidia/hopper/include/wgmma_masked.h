@@ -62,7 +62,7 @@ struct MaskedWork : PlainWork {
       };
       // The odd block is the row's last.
       dealer.deal(strips(), count, [&](int number, int index) {
-        take(job(strip(number), are_odd ? kLast : index * size, size));
+        take(job(strip(number), are_odd ? blocks(params.product.n) : index * size, size));
       });
     }
   }
@@ -73,8 +73,6 @@ struct MaskedWork : PlainWork {
     for (int column = 0; column < blocks(params.product.n); ++column) kept += keeps(of, column);
     return kept;
   }
-
-  CONST int kLast = 1 << 30;
 
   // By the whole warp: where the row's kept block number `wanted` starts, or else its last.
   FUNC int column_of(Strip of, int wanted) const {
@@ -92,7 +90,7 @@ struct MaskedWork : PlainWork {
   FUNC ProductJob job(Strip of, int first, int size) const {
     const int row = of.row * kBlockSide, steps = ceil_div(int(params.product.k), kStepDepth);
     ProductJob it{of.problem,
-                  of.problem,
+                  0,
                   row,
                   smaller(int(params.product.m) - row, kBlockSide),
                   {column_of(of, first), size > 1 ? column_of(of, first + 1) : kNoColumn}};

@@ -26,12 +26,12 @@ struct WgmmaProduct {
   using Arrays = typename Work::Arrays;
   using Params = typename Work::Params;
   using Team = Roles<kBlockSide>;
-  using A = OperandTile<typename Config::A, kBlockSide>;
+  using A = OperandTile<Config::kAcrossA, kBlockSide>;
   enum Producer { kScheduler, kLoader, kFirstCleaner };
 
   struct Step {
     A a;
-    OperandTile<typename Config::B, Config::BN> b;
+    OperandTile<Config::kAcrossB, Config::BN> b;
   };
 
   struct Shared {
@@ -72,6 +72,10 @@ struct WgmmaProduct {
     constexpr int kSide = A::kBoxSide;
     auto ring = writer(shared.steps, shared.of_steps);
     for_each_job(shared.mailbox, [&](const ProductJob& job) {
+      // An operand that the batch shares has one matrix in its map.
+      const Product<Config>& product = work.output(job).product;
+      const int a_matrix = product.a.batch[Config::kRank - 1] ? job.problem : 0;
+      const int b_matrix = product.b.batch[Config::kRank - 1] ? job.problem : job.expert;
       const int a_boxes = ceil_div(job.rows, kSide), b_boxes = job.is_wide() ? 4 : 2;
       for (int step = 0, missing = job.steps; missing > 0; ++step) {
         if (!work.has_step(job, step)) continue;
@@ -83,12 +87,12 @@ struct WgmmaProduct {
         UNROLL
         for (int box = 0; box < kBlockSide / kSide; ++box) {
           if (box < a_boxes)
-            slot.a.load_box(box * kSide, a, ring.full(), job.problem, job.row + box * kSide, k);
+            slot.a.load_box(box * kSide, a, ring.full(), a_matrix, job.row + box * kSide, k);
         }
         UNROLL
         for (int box = 0; box < Config::BN / kSide; ++box) {
           const int column = job.columns[box / 2] + box % 2 * kSide;
-          if (box < b_boxes) slot.b.load_box(box * kSide, b, ring.full(), job.b_index, column, k);
+          if (box < b_boxes) slot.b.load_box(box * kSide, b, ring.full(), b_matrix, column, k);
         }
       }
     });

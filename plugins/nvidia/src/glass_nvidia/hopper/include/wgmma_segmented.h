@@ -26,7 +26,7 @@ struct SegmentedWork : PlainWork {
   template <typename Take>
   FUNC void deal(Dealer& dealer, Take take) const {
     const auto take_tile = [&](int segment, int index) {
-      take(grid({bound(segment, 0), bound(segment, 1)}).at(index, segment, 0));
+      take(grid({bound(segment, 0), bound(segment, 1)}).at(index, segment));
     };
     dealer.deal(int(params.product.batch.count), [&](int) { return grid().count(); }, take_tile);
   }
