@@ -196,7 +196,8 @@ def test_growing_lengths_meet_one_set_of_kernels_on_each_path(arch):
     ],
 )
 def test_nvidia_splits_the_keys_where_that_fills_the_card(lengths, path):
-    explanation = gh.explain(paged_spec(*lengths), arch="sm_90")
+    # An FP8 cache, or Hopper's own kernel would take the prefills.
+    explanation = gh.explain(paged_spec(*lengths, cache_dtype="float8_e4m3fn"), arch="sm_90")
     assert explanation.candidate == f"nvidia.attention_unified_{path}"
     assert explanation.details["identity"] == (path, 128, 16)
 

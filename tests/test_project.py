@@ -1,6 +1,7 @@
 """The project as a whole: imports, wheels, examples and docs."""
 
 import ast
+import importlib
 import os
 import re
 import subprocess
@@ -36,16 +37,7 @@ LAYERS = {
 }
 
 
-_PAGES_WITH_EXAMPLES = (
-    "api",
-    "attention",
-    "device-functions",
-    "dispatch",
-    "models",
-    "mx",
-    "sparse",
-    "tuning",
-)
+_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python(program, **options):
@@ -156,14 +148,18 @@ def test_every_public_name_and_hook_is_documented():
     assert len(hooks) >= 6
     assert set(gh.__all__) - words("docs/api.md") == set()
     assert (hooks | set(plugin.__all__)) - words("docs/plugins.md") == set()
+    for module, page in (
+        ("glass_nvidia", "device-functions"),
+        ("glasshost.integrations.torch", "models"),
+    ):
+        assert set(importlib.import_module(module).__all__) - words(f"docs/{page}.md") == set()
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{x}.md" for x in _PAGES_WITH_EXAMPLES)],
+    "page", [x for x in _PAGES if "```python" in x.read_text()], ids=lambda x: x.name
 )
 def test_the_docs_examples_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
     python("\n".join(examples), cwd=tmp_path)
 

@@ -81,6 +81,7 @@ def test_a_row_has_its_settings_and_shows_its_times(table, write_rows):
     explanation = gh.explain(OP, arch="sm_80")
     assert (explanation.details["tier"], explanation.measured) == ("block", TIMES)
     assert f"{table}, row 1 measured m=6 n=6 k=6 batch=1000: nvidia.tiled 2 us" in str(explanation)
+    assert "a near tie goes to the simpler" in str(explanation)
     assert explanation.outranked.count("nvidia.simt") == 0
 
 

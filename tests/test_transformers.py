@@ -1,5 +1,6 @@
 """Against eager attention."""
 
+import logging
 import runpy
 from inspect import signature
 from itertools import pairwise
@@ -75,6 +76,13 @@ def test_prefill_chunks_and_decode(kind, padding, is_static, ends, torch_device)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
+def test_under_autocast():
+    tokens = torch.randint(1, 50, (2, 9), generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.float16):
+        ours, theirs = (build("llama", x)(tokens).logits for x in ("glasshost", "eager"))
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.1)
+
+
 def test_what_it_cannot_do_is_refused():
     model, tokens = build("llama", "glasshost"), torch.ones((1, 3), dtype=torch.long)
     with torch.enable_grad(), pytest.raises(gh.OpError, match="needs a gradient"):
@@ -135,7 +143,12 @@ def test_a_real_model_gives_the_same_greedy_tokens():
 
 def run_example(name, capsys, monkeypatch, *arguments):
     monkeypatch.setattr("sys.argv", [name, *arguments])
-    runpy.run_path(EXAMPLES / name, run_name="__main__")
+    logger = logging.getLogger("glasshost.dispatch")
+    monkeypatch.setattr(logger, "handlers", [])
+    try:
+        runpy.run_path(EXAMPLES / name, run_name="__main__")
+    finally:
+        logger.setLevel(logging.NOTSET)
     return capsys.readouterr().out
 
 
@@ -152,7 +165,8 @@ def test_the_paged_example_answers_as_the_model_does_alone(capsys, monkeypatch):
         tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
         answer = tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         assert f"> {text}\n{answer}\n" in output
-    assert "attention ran on cpu.numpy" in output
+    for op in ("gemm", "write_cache", "paged_attention"):
+        assert f"{op} ran on cpu.numpy" in output
 
 
 def test_fp4_costs_more_perplexity_than_fp8(capsys, monkeypatch):

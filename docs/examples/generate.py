@@ -5,6 +5,8 @@ decodes. It needs torch and transformers, and downloads HuggingFaceTB/SmolLM2-13
 """
 
 import argparse
+import logging
+import re
 import time
 from dataclasses import dataclass, field
 from itertools import accumulate, count
@@ -34,6 +36,18 @@ class Request:
         return self.tokens[self.prompt_length :]
 
 
+class Decisions(logging.Handler):
+    """The kernels that glasshost reports for each op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: dict[str, set[str]] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.match(r"(\w+) .*?: ([\w.]+) \(", record.getMessage()):
+            self.kernels.setdefault(found[1], set()).add(found[2])
+
+
 class Engine:
     def __init__(self, model: Any, pages: int) -> None:
         config = model.config
@@ -41,7 +55,6 @@ class Engine:
         shape = config.num_hidden_layers, 2, pages, PAGE_SIZE, *token
         self.model, self.free_pages = model, count()
         self.caches = torch.empty(shape, dtype=model.dtype, device=model.device)
-        self.kernels: set[str | None] = set()
         AttentionInterface.register("paged_example", self._attend)
         model.set_attn_implementation("paged_example")
 
@@ -77,8 +90,6 @@ class Engine:
         caches = self.caches[layer.layer_idx]
         gh.run(gh.WriteCache(k, v, caches[0], caches[1], self.slots))
         op = gh.PagedAttention(q, caches[0], caches[1], scale=scaling, **self.batch)
-        if layer.layer_idx == 0:
-            self.kernels.add(gh.explain(op).candidate)
         return gh.run(op)[None], None
 
     def _tensor(self, values: list[Any]) -> Any:
@@ -119,6 +130,9 @@ def main() -> None:
     pages = sum((len(x) + arguments.tokens) // PAGE_SIZE + 1 for x in prompts)
     engine = Engine(patch_linear(model, arguments.weights), pages)
 
+    logger, decisions = logging.getLogger("glasshost.dispatch"), Decisions()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(decisions)
     start = time.perf_counter()
     with torch.no_grad():
         answers = answer(engine, prompts, arguments.tokens, tokenizer.eos_token_id)
@@ -126,8 +140,8 @@ def main() -> None:
     for text, tokens in zip(arguments.prompts, answers, strict=True):
         print(f"> {text}\n{tokenizer.decode(tokens, skip_special_tokens=True)}\n")
     print(f"{sum(map(len, answers)) / seconds:.1f} tokens a second on {device}, with any compiling")
-    print(f"attention ran on {', '.join(sorted(map(str, engine.kernels)))}")
-    print("GLASSHOST_LOG=dispatch lists every kernel")
+    for op, kernels in decisions.kernels.items():
+        print(f"{op} ran on {', '.join(sorted(kernels))}")
 
 
 if __name__ == "__main__":

@@ -146,6 +146,9 @@ def _remarks(decision: Decision, problem: Problem, target: Target) -> list[str]:
         return [f"{decision.row.place} {decision.row.row}"]
     if decision.source == "forced" or not decision.recipe:
         return []
-    willing = (registry().candidates[x] for x in (decision.recipe.candidate, *decision.outranked))
+    # One plugin's reasons for ranking its own say nothing of why another's won.
+    winner = decision.recipe.candidate
+    own = (x for x in decision.outranked if x.partition(".")[0] == winner.partition(".")[0])
+    willing = (registry().candidates[x] for x in (winner, *own))
     remarks = [remark for x in willing if (remark := x.remark(problem, target))]
     return remarks + ["batch_invariant uses no tuning table"] * problem.numerics.batch_invariant

@@ -45,6 +45,8 @@ def _forward(
     if value.shape[-1] != key.shape[-1]:
         raise UnsupportedError("value: glasshost needs keys and values of one head size")
     mask = attention_mask if position_bias is None else _with_bias(attention_mask, position_bias)
+    if torch.is_autocast_enabled(value.device.type):  # The rotation has widened these again.
+        query, key = query.to(value.dtype), key.to(value.dtype)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     return attention(q, k, v, "blhd", mask=mask, scale=scaling, softcap=softcap, sinks=s_aux), None
 

@@ -57,7 +57,9 @@ class Row:
         for selector, time in sorted(self.microseconds.items(), key=lambda item: item[1]):
             best.setdefault(selector.partition(":")[0], time)
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
-        return f"measured {sizes}: {', '.join(f'{name} {x:g} us' for name, x in best.items())}"
+        times = ", ".join(f"{name} {x:g} us" for name, x in best.items())
+        is_fastest = self.winner.partition(":")[0] == next(iter(best))
+        return f"measured {sizes}: {times}" + "; a near tie goes to the simpler" * (not is_fastest)
 
     @property
     def identity(self) -> tuple[object, ...]:

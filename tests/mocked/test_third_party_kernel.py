@@ -13,7 +13,8 @@ from glasshost.cli import main
 
 with mock_device("sm_90") as device:
     a = numpy.arange(18, dtype="float32").reshape(2, 3, 3)
-    assert gh.explain(gh.Gemm(a, a), device=device).candidate == "tiny.three"
+    explanation = gh.explain(gh.Gemm(a, a), device=device)
+    assert (explanation.candidate, explanation.remarks) == ("tiny.three", [])
     assert (gh.run(gh.Gemm(a, a), device=device) == a @ a).all()
     sys.argv[1:] = "check --candidate tiny --match batch --quick --json".split()
     main()
