@@ -47,7 +47,7 @@ def contestants(problem: Problem, device: Device, names: Collection[str]) -> lis
         defaults = {x: enter(name, x) for x in ("", *registry().candidates[name].variants)}
         for variant, recipe in defaults.items():
             for knob, values in recipe.alternatives.items() if recipe else ():
-                for value in values:
+                for value in () if variant.startswith(f"{knob}=") else values:
                     enter(name, variant, f"{knob}={value}")
     return sorted(found.values(), key=lambda x: (x.is_vendor_code, ":" in x.selector))
 

@@ -73,6 +73,7 @@ def _grouped_heads(trial: Trial, heads: int, kv_heads: int) -> None:
 def _heads_that_do_not_divide(trial: Trial) -> None:
     with trial.rejects("k_cache"):
         trial.check(ramp((1, 4), heads=(7, 2)))
+    _expect(trial.check(ramp((1, 4), heads=(6, 2))), 1.5)  # The error alone tests no candidate.
 
 
 def _last_element(trial: Trial, size: int) -> None:

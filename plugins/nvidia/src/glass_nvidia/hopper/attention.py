@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT, choose_tile
+from glass_nvidia.hopper.dialect import HOPPER, MAPPED, choose_tile
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -196,7 +196,7 @@ def _schedule(g: _Geometry) -> Launch:
 def _attend(g: _Geometry) -> Launch:
     p = g.problem
     own = {"kBox": g.box_rows, "kQueryStages": g.query_stages, "kSharedBytes": g.shared_memory}
-    launch = PERSISTENT.launch(
+    launch = MAPPED.launch(
         "wgmma_attention",
         {**tile_config(g), **result_config(g), **own},
         attention_arguments(g, {*p.layouts, "plan", "partials"}, "out", g.segments),

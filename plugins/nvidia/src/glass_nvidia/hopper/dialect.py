@@ -34,11 +34,13 @@ class Hopper(Cuda):
         return HopperKernel(**vars(super().kernel(name, config)))
 
 
-class _Persistent(Hopper):
-    entry_header = "persistent_entry.h"
+class _Mapped(Hopper):
+    """For the kernels that take tensor maps."""
+
+    entry_header = "mapped_entry.h"
 
 
-HOPPER, PERSISTENT = Hopper(), _Persistent()
+HOPPER, MAPPED = Hopper(), _Mapped()
 
 
 class HopperCandidate(KitCandidate[P]):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, PERSISTENT, HopperCandidate, choose_tile
+from glass_nvidia.hopper.dialect import HOPPER, MAPPED, HopperCandidate, choose_tile
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -127,7 +127,7 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         strips = p.m // rows + experts.number + 2 if has_groups else 1
         layouts = problem.layouts if isinstance(problem, GroupedProblem) else {}
         launch = product_launch(
-            PERSISTENT,
+            MAPPED,
             self.short_name,
             p,
             config,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from glass_nvidia.cublaslt import CublasLt
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import PERSISTENT, HopperCandidate, choose_tile
+from glass_nvidia.hopper.dialect import MAPPED, HopperCandidate, choose_tile
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -138,7 +138,7 @@ class _Wgmma(HopperCandidate[P]):
             "kAcrossB": not p.b.column_major,
         }
         launch = product_launch(
-            PERSISTENT,
+            MAPPED,
             self.kernel,
             p,
             {**config, **work.config},

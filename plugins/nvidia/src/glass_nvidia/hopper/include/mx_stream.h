@@ -118,12 +118,8 @@ struct MxStream {
     if (job.expert < 0 || job.expert >= params.experts) return clear(output, job);
 
     barrier();
-    // Neighbouring warps are of different teams, so that each scheduler has as many columns.
-    const unsigned warp = uniform(threadIdx.x / kWarp), teams = Config::kTeams;
-    const bool loads = warp == Mma::kThreads / kWarp;
-    Mma mma((loads ? Mma::kThreads : warp % teams * Part::kThreads + warp / teams * kWarp) +
-            lane());
-    if (loads) {
+    Mma mma(uniform(threadIdx.x / kWarp) * kWarp + lane());
+    if (mma.team == Config::kTeams) {
       load(shared, a, b, job);
     } else {
       multiply(shared, mma, operands.b_scales, product, job);

@@ -1,5 +1,4 @@
-// The entry point of a kernel with roles.h's roles. It takes two tensor maps, and its shared memory
-// is its `Shared`.
+// The entry point of a kernel that takes two tensor maps. Its shared memory is its `Shared`.
 #pragma once
 
 #include "basics.h"
