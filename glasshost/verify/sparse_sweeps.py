@@ -98,6 +98,10 @@ def _masked_sweeps() -> Iterator[_Sweep]:
         title = f"many blocks of 128, {names.replace(' ', ' and ')} masked"
         build = of((1104, 4400, 328), 128, names)
         yield _Sweep(title, "bfloat16", build, dict.fromkeys(layouts, transposed), huge=True)
+    # An odd number of kept blocks in most rows, and more of those than the last round has room for.
+    yield _Sweep(
+        "tall, in blocks of 128", "bfloat16", of((19000, 640, 264), 128, "a out"), huge=True
+    )
     batched = partial(
         masked,
         sides=(300, 648, 200),

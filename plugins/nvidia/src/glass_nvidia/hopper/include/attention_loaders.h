@@ -64,7 +64,8 @@ struct PageLoader {
   }
 
   FUNC void start(Tile& tile, Box box, int kv_head, ptx::uint64* landed) const {
-    expect_as_warp(landed, sizeof(Tile));
+    if (ptx::elect()) ptx::mbarrier_arrive_expect_tx(landed, sizeof(Tile));
+    __syncwarp();
     if (lane() >= kBoxes) return;
     UNROLL
     for (int left = 0; left < Config::kWidth; left += kPanelWidth)

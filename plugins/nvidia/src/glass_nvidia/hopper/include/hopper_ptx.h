@@ -18,7 +18,12 @@ FUNC void mbarrier_init(uint64* barrier, int arrivals) {
                : "memory");
 }
 
-// One lane arrives for the warp.
+FUNC void mbarrier_arrive(uint64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+// One lane arrives for the warp. With a branch, the compiler would take what follows for divergent.
 FUNC void elected_mbarrier_arrive(uint64* barrier) {
   asm volatile(
       "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;\n"
@@ -26,13 +31,20 @@ FUNC void elected_mbarrier_arrive(uint64* barrier) {
       : "memory");
 }
 
-FUNC void elected_mbarrier_arrive_expect_tx(uint64* barrier, int bytes) {
+FUNC void mbarrier_arrive_expect_tx(uint64* barrier, int bytes) {
   asm volatile(
-      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;\n"
-      "@elected mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(
-          shared_address(barrier)),
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
       "r"(bytes)
       : "memory");
+}
+
+// True in one lane of the warp. Behind a test of the lane's number, the compiler would put each TMA
+// instruction in a loop over the lanes, and the loader could not keep up.
+FUNC bool elect() {
+  uint32 is_elected;
+  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.u32 %0, 1, 0, own; }"
+               : "=r"(is_elected));
+  return is_elected;
 }
 
 // Until the phase of that parity is over. On a new barrier, that of parity 1 is.

@@ -143,19 +143,21 @@ struct MxStream {
   static FUNC void load(Shared& shared, const ptx::TensorMap& a, const ptx::TensorMap& b,
                         const Job& job) {
     auto ring = writer(shared.steps, shared.of_steps);
+    UNROLL_BY(1)
     for (int step = 0; step < job.steps; ++step) {
       Step& slot = ring.claim();
       ptx::fence_proxy_async();  // It was read by ordinary loads.
-      expect_as_warp(ring.full(), sizeof(Step));
-      if (lane() != 0) continue;
-      UNROLL
-      for (int left = 0; left < kCodeWidth; left += kPanelWidth)
-        slot.codes.load_box(0, left, b, ring.full(), step * kCodeWidth + left, job.column,
-                            job.expert);
-      // The third axis of a's map counts panels, so one box has them all.
-      slot.rows.load_box(0, 0, a, ring.full(), 0, job.rows.first, step * (kDepth / kPanelWidth));
+      if (ptx::elect()) {
+        ptx::mbarrier_arrive_expect_tx(ring.full(), sizeof(Step));
+        UNROLL
+        for (int left = 0; left < kCodeWidth; left += kPanelWidth)
+          slot.codes.load_box(0, left, b, ring.full(), step * kCodeWidth + left, job.column,
+                              job.expert);
+        // The third axis of a's map counts panels, so one box has them all.
+        slot.rows.load_box(0, 0, a, ring.full(), 0, job.rows.first, step * (kDepth / kPanelWidth));
+      }
+      __syncwarp();
     }
-    __syncwarp();
   }
 
   // A lane's scales come straight from device memory, a step before it needs them.

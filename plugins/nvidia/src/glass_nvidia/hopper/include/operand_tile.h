@@ -6,11 +6,11 @@
 
 namespace glass {
 
-// kSide rows of a, or columns of b, for one step. With kAcross, its lines run across k.
+// kSide rows of a, or columns of b. With kAcross, its lines run across k.
 template <bool kAcross, int kSide>
 struct OperandTile {
-  // A box is 64 x 64, whichever way the operand's lines run.
-  CONST int kBoxSide = kPanelWidth, kBoxBytes = 2 * kBoxSide * kStepDepth;
+  // A box is 64 x 64, whichever way the lines run.
+  CONST int kBox = kPanelWidth;
 
   Either<kAcross, Panels<kStepDepth, kSide>, Panels<kSide, kStepDepth>> panels;
 

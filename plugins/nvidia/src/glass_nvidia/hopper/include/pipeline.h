@@ -23,12 +23,6 @@ FUNC void arrive_as_warp(ptx::uint64* barrier) {
   ptx::elected_mbarrier_arrive(barrier);
 }
 
-// The barrier's phase then ends when TMA has brought that many bytes.
-FUNC void expect_as_warp(ptx::uint64* barrier, int bytes) {
-  ptx::elected_mbarrier_arrive_expect_tx(barrier, bytes);
-  __syncwarp();
-}
-
 template <typename Slot, int kSlots>
 struct Writer {
   Slot (&slots)[kSlots];

@@ -33,30 +33,40 @@ struct Roles {
   }
 };
 
-// The scheduling warp posts a job here once every reader has released the one before.
+// The scheduling warp posts a job here once every reader has released the one before. Every lane
+// reads it, so every lane arrives. A job that `is_end` lets the readers go.
 template <typename Job>
 struct Mailbox {
-  Job job[1];
-  Barriers<1> barriers;
+  Job job;
+  ptx::uint64 full, empty;
 
-  FUNC Writer<Job, 1> sender() { return {job, barriers}; }
-  FUNC Reader<Job, 1> receiver() { return {job, barriers}; }
+  FUNC void initialise(int reading_warps) {
+    ptx::mbarrier_init(&full, kWarp);
+    ptx::mbarrier_init(&empty, reading_warps * kWarp);
+  }
+
+  // `turn` counts the jobs before this one. `make` is called only when the mailbox is free.
+  template <typename Make>
+  FUNC void post(unsigned turn, Make make) {
+    ptx::mbarrier_wait(&empty, ~turn & 1);
+    const Job next = make();
+    if (lane() == 0) job = next;
+    ptx::mbarrier_arrive(&full);
+  }
+
+  FUNC Job take(unsigned turn) {
+    ptx::mbarrier_wait(&full, turn & 1);
+    return job;
+  }
+
+  FUNC void release() { ptx::mbarrier_arrive(&empty); }
 };
-
-// `make` is called only when the mailbox is free. A job that `is_end` lets the readers go.
-template <typename Job, typename Make>
-FUNC void post(Writer<Job, 1>& sender, Make make) {
-  Job& slot = sender.claim();
-  const Job job = make();
-  if (lane() == 0) slot = job;
-  arrive_as_warp(sender.full());
-}
 
 template <typename Job, typename Work>
 FUNC void for_each_job(Mailbox<Job>& mailbox, Work work) {
-  for (Reader<Job, 1> receiver = mailbox.receiver();;) {
-    const Job job = receiver.take();
-    receiver.release();
+  for (unsigned turn = 0;; ++turn) {
+    const Job job = mailbox.take(turn);
+    mailbox.release();
     if (uniform(job.is_end())) return;
     work(job);
     // Or the compiler takes the whole loop for divergent, and gives wgmma no uniform registers.

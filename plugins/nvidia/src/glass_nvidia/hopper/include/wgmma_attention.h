@@ -31,7 +31,7 @@ struct WgmmaAttention {
     const auto set_up = [&] {
       ptx::prefetch_tensormap(&k);
       ptx::prefetch_tensormap(&v);
-      shared.mailbox.barriers.initialise(Team::kConsumerWarps + kGroupWarps - 1);
+      shared.mailbox.initialise(Team::kConsumerWarps + kGroupWarps - 1);
       shared.of_queries.initialise(Team::kConsumerWarps);
       shared.of_keys.initialise(Team::kConsumerWarps);
       shared.of_values.initialise(Team::kConsumerWarps);
@@ -59,10 +59,9 @@ struct WgmmaAttention {
     const Schedule queues(call);
     // The golden ratio's multiples spread any share evenly over the chip.
     const bool prefers_thin = blockIdx.x * 0x9e3779b9u * 0x1p-32f < queues.header->thin_share;
-    auto sender = shared.mailbox.sender();
-    bool is_thin = prefers_thin;
-    for (bool is_over = false; !is_over;) {
-      post(sender, [&] {
+    bool is_thin = prefers_thin, is_over = false;
+    for (unsigned turn = 0; !is_over; ++turn) {
+      shared.mailbox.post(turn, [&] {
         AttentionJob job = queues.take(is_thin);
         if (job.is_end() && is_thin == prefers_thin) job = queues.take(is_thin = !is_thin);
         is_over = job.is_end();
@@ -84,12 +83,12 @@ struct WgmmaAttention {
   // sooner would take it from one that is idle.
   static FUNC void bring_keys(Shared& shared, Loader loader) {
     auto ring = writer(shared.keys, shared.of_keys);
-    for (auto receiver = shared.mailbox.receiver();;) {
-      const AttentionJob job = receiver.take();
+    for (unsigned turn = 0;; ++turn) {
+      const AttentionJob job = shared.mailbox.take(turn);
       if (job.is_end()) return;
-      if (job.length() == 0) receiver.release();
+      if (job.length() == 0) shared.mailbox.release();
       for (int tile = job.tiles.first; tile < job.tiles.end; ++tile) {
-        if (tile == job.tiles.end - 1) receiver.release();
+        if (tile == job.tiles.end - 1) shared.mailbox.release();
         const auto box = loader.look_up(job, tile);
         auto& slot = ring.claim();
         loader.start(slot, box, job.kv_head, ring.full());

@@ -14,6 +14,7 @@ struct MaskedWork : PlainWork {
   using Arrays = MaskedArrays<Config>;
   using Params = MaskedParams<Config>;
   using Layout = Strides<Config::kRank>;
+  CONST bool kFolds = true;
   CONST int kBlocksPerJob = Config::BN / kBlockSide;
   static_assert(kBlocksPerJob == 1 || !Config::has_mask_b, "a pair shares its steps");
 
@@ -50,21 +51,33 @@ struct MaskedWork : PlainWork {
            (!Config::has_mask_b || has(arrays.mask_b, params.mask_b, job.problem, k, column));
   }
 
-  // The pairs, and then each row's odd block.
+  // The pairs, and then each row's odd block, which is its last. Those that would start another
+  // round go in halves, or a few cores would end long after the rest.
   template <typename Take>
   FUNC void deal(Dealer& dealer, Take take) const {
-    UNROLL_BY(1)
-    for (int size = kBlocksPerJob; size > 0; --size) {
-      const bool are_odd = size < kBlocksPerJob;
-      const auto count = [&](int number) {
-        const int kept = count_kept(strip(number));
-        return are_odd ? kept % kBlocksPerJob : kept / kBlocksPerJob;
-      };
-      // The odd block is the row's last.
-      dealer.deal(strips(), count, [&](int number, int index) {
-        take(job(strip(number), are_odd ? blocks(params.product.n) : index * size, size));
-      });
-    }
+    dealer.deal(
+        strips(), [&](int number) { return count_kept(strip(number)) / kBlocksPerJob; },
+        [&](int number, int index) {
+          take(job(strip(number), index * kBlocksPerJob, kBlocksPerJob));
+        });
+    if (kBlocksPerJob == 1) return;
+    const int whole = dealer.left_in_round();
+    deal_odd<1>(dealer, take, 0, whole);
+    deal_odd<2>(dealer, take, whole, strips());
+  }
+
+  template <int kParts, typename Take>
+  FUNC void deal_odd(Dealer& dealer, Take take, int skipped, int64 most) const {
+    constexpr int kRows = kBlockSide / kParts;
+    const auto take_part = [&](int number, int part) {
+      ProductJob it = job(strip(number), blocks(params.product.n), 1);
+      it.row += part * kRows;
+      it.rows = smaller(it.rows - part * kRows, kRows);
+      if (it.rows > 0) take(it);
+    };
+    dealer.deal(
+        strips(), [&](int number) { return count_kept(strip(number)) % 2 * kParts; }, take_part,
+        skipped * kParts, most * kParts);
   }
 
   FUNC int count_kept(Strip of) const {

@@ -14,6 +14,8 @@ namespace glass {
 struct PlainWork {
   // Whether a job's depth may start or end inside the operands.
   CONST bool kCutsDepth = false;
+  // Whether small jobs take their steps two at a time. Both of a pair must count, or neither.
+  CONST bool kFolds = false;
 
   // Whether that stretch of k counts.
   FUNC bool has_step(const ProductJob&, int) const { return true; }
@@ -27,11 +29,12 @@ struct WgmmaProduct {
   using Params = typename Work::Params;
   using Team = Roles<kBlockSide>;
   using A = OperandTile<Config::kAcrossA, kBlockSide>;
+  using B = OperandTile<Config::kAcrossB, Config::BN>;
   enum Producer { kScheduler, kLoader, kFirstCleaner };
 
   struct Step {
     A a;
-    OperandTile<Config::kAcrossB, Config::BN> b;
+    B b;
   };
 
   struct Shared {
@@ -47,7 +50,7 @@ struct WgmmaProduct {
     const auto set_up = [&] {
       ptx::prefetch_tensormap(&a);
       ptx::prefetch_tensormap(&b);
-      shared.mailbox.barriers.initialise(Team::kConsumerWarps + 1);
+      shared.mailbox.initialise(Team::kConsumerWarps + 1);
       shared.of_steps.initialise(Team::kConsumerWarps);
     };
     const auto produce = [&](int warp) {
@@ -59,9 +62,21 @@ struct WgmmaProduct {
     Team::run(set_up, produce, [&](int warp) { consume(shared, work, warp); });
   }
 
+  // A job that would fill half of a slot puts two steps in each, to have as many bytes in flight as
+  // the others. Its second step lies where another job's other rows and columns would.
+  static FUNC bool is_folded(const ProductJob& job) {
+    return Work::kFolds && Config::BN > kBlockSide && job.rows <= kWgmmaM && !job.is_wide();
+  }
+
+  static FUNC int slots_of(const ProductJob& job) {
+    return is_folded(job) ? ceil_div(job.steps, 2) : job.steps;
+  }
+
   static FUNC void schedule(Shared& shared, const Work& work) {
-    auto sender = shared.mailbox.sender();
-    const auto send = [&](const ProductJob& job) { post(sender, [&] { return job; }); };
+    unsigned turn = 0;
+    const auto send = [&](const ProductJob& job) {
+      shared.mailbox.post(turn++, [&] { return job; });
+    };
     Dealer dealer;
     work.deal(dealer, send);
     send({});
@@ -69,42 +84,52 @@ struct WgmmaProduct {
 
   static FUNC void load(Shared& shared, const Work& work, const ptx::TensorMap& a,
                         const ptx::TensorMap& b) {
-    constexpr int kSide = A::kBoxSide;
     auto ring = writer(shared.steps, shared.of_steps);
     for_each_job(shared.mailbox, [&](const ProductJob& job) {
-      // An operand that the batch shares has one matrix in its map.
-      const Product<Config>& product = work.output(job).product;
-      const int a_matrix = product.a.batch[Config::kRank - 1] ? job.problem : 0;
-      const int b_matrix = product.b.batch[Config::kRank - 1] ? job.problem : job.expert;
-      const int a_boxes = ceil_div(job.rows, kSide), b_boxes = job.is_wide() ? 4 : 2;
-      for (int step = 0, missing = job.steps; missing > 0; ++step) {
+      UNROLL_BY(1)
+      for (int step = 0, missing = slots_of(job); missing > 0; step += 1 + is_folded(job)) {
         if (!work.has_step(job, step)) continue;
         --missing;
         Step& slot = ring.claim();
-        expect_as_warp(ring.full(), (a_boxes + b_boxes) * A::kBoxBytes);
-        if (lane() != 0) continue;
-        const int k = job.k_of(step);
-        UNROLL
-        for (int box = 0; box < kBlockSide / kSide; ++box) {
-          if (box < a_boxes)
-            slot.a.load_box(box * kSide, a, ring.full(), a_matrix, job.row + box * kSide, k);
-        }
-        UNROLL
-        for (int box = 0; box < Config::BN / kSide; ++box) {
-          const int column = job.columns[box / 2] + box % 2 * kSide;
-          if (box < b_boxes) slot.b.load_box(box * kSide, b, ring.full(), b_matrix, column, k);
-        }
+        if (ptx::elect()) start_step(slot, ring.full(), a, b, work.output(job).product, job, step);
+        __syncwarp();
       }
     });
+  }
+
+  // By one lane.
+  static FUNC void start_step(Step& slot, ptx::uint64* landed, const ptx::TensorMap& a,
+                              const ptx::TensorMap& b, const Product<Config>& product,
+                              const ProductJob& job, int step) {
+    // An operand that the batch shares has one matrix in its map.
+    const int a_matrix = product.a.batch[Config::kRank - 1] ? job.problem : 0;
+    const int b_matrix = product.b.batch[Config::kRank - 1] ? job.problem : job.expert;
+    const bool folds = is_folded(job);
+    const int rows = folds ? kBlockSide : round_up(job.rows, A::kBox);
+    const int columns = (1 + (folds || job.is_wide())) * kBlockSide;
+    ptx::mbarrier_arrive_expect_tx(landed, 2 * (rows + columns) * kStepDepth);
+    UNROLL
+    for (int place = 0; place < kBlockSide; place += A::kBox) {
+      const int row = job.row + (folds ? 0 : place), k = job.k_of(step + (folds && place > 0));
+      if (place < rows) slot.a.load_box(place, a, landed, a_matrix, row, k);
+    }
+    UNROLL
+    for (int place = 0; place < Config::BN; place += B::kBox) {
+      const int second = place / kBlockSide, k = job.k_of(step + (folds && second > 0));
+      const int column = (folds ? job.columns[0] : job.columns[second]) + place % kBlockSide;
+      if (place < columns) slot.b.load_box(place, b, landed, b_matrix, column, k);
+    }
   }
 
   static FUNC void consume(Shared& shared, const Work& work, int warp) {
     auto ring = reader(shared.steps, shared.of_steps);
     for_each_job(shared.mailbox, [&](const ProductJob& job) {
       if (!Work::kCutsDepth && warp / kGroupWarps * kWgmmaM >= uniform(job.rows)) {
-        for (int step = uniform(job.steps); step > 0; --step) ring.skip();
+        for (int step = uniform(slots_of(job)); step > 0; --step) ring.skip();
       } else if (Config::BN > kBlockSide && uniform(job.is_wide())) {
         multiply<Config::BN>(shared, work, job, ring, warp);
+      } else if (is_folded(job)) {
+        multiply<kBlockSide, 2>(shared, work, job, ring, warp);
       } else {
         multiply<kBlockSide>(shared, work, job, ring, warp);
       }
@@ -112,10 +137,10 @@ struct WgmmaProduct {
   }
 
   // One step's products run while the next is awaited and started.
-  template <int kN>
+  template <int kN, int kFolded = 1>
   static FUNC void multiply(Shared& shared, const Work& work, const ProductJob& job,
                             Reader<Step, Config::kStages>& ring, int warp) {
-    const int steps = uniform(job.steps), first_row = warp / kGroupWarps * kWgmmaM;
+    const int steps = uniform(slots_of(job)), first_row = warp / kGroupWarps * kWgmmaM;
     float sums[kN / 2] = {};
     UNROLL_BY(1)
     for (int step = 0; step < steps; ++step) {
@@ -123,8 +148,11 @@ struct WgmmaProduct {
       if (Work::kCutsDepth) trim(slot, job, step, warp);
       open_products(sums);
       UNROLL
-      for (int k = 0; k < kStepDepth; k += kWgmmaK)
-        Wgmma<typename Config::In, kN>::run(sums, slot.a.at(first_row, k), slot.b.at(0, k));
+      for (int deep = 0; deep < kFolded * kStepDepth; deep += kWgmmaK) {
+        const int second = deep / kStepDepth, k = deep % kStepDepth;
+        Wgmma<typename Config::In, kN>::run(sums, slot.a.at(first_row + second * kWgmmaM, k),
+                                            slot.b.at(second * kBlockSide, k));
+      }
       close_products();
       await_products<1>();
       if (step > 0) ring.release(1);
