@@ -9,7 +9,7 @@ from glasshost.bench.rows import Row
 
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
-    """One panel for each peer: a bar for each row's ratio, and a tick where it must reach."""
+    """One panel for each peer: each row's ratio, a tick where it must reach, and a line at 1."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(row.peer, []).append(row)
@@ -22,6 +22,8 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
         panel.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
         musts = [(row.must, place) for place, row in enumerate(group) if row.must]
         panel.scatter([x for x, _ in musts], [y for _, y in musts], marker="|", color="black")
+        panel.axvline(1, color="grey", linestyle=":")
+        panel.margins(x=0.1)
         panel.set(xlabel=f"speed, relative to {peer}", ylim=(len(group) - 0.5, -0.5))
     figure.suptitle(title)
     figure.savefig(path)
