@@ -200,14 +200,15 @@ def _write(trial: Trial, dtype: str, cache_dtype: str) -> None:
             trial.check_caches(op)
 
 
-def attention_sweeps() -> Iterator[Case]:
-    def case(title: str, check: Any, op: str = "paged_attention", **rest: Any) -> Case:
-        return Case(title, partial(check, **rest), op=op)
+def _case(title: str, check: Any, op: str = "paged_attention", **rest: Any) -> Case:
+    return Case(title, partial(check, **rest), op=op)
 
+
+def attention_sweeps() -> Iterator[Case]:
     def on_pages(title: str, **rest: Any) -> Iterator[Case]:
         for kind, lengths in (("decode", _DECODE), ("mixed", _MIXED)):
             dtype = next(dtypes)
-            yield case(
+            yield _case(
                 f"paged {kind}: {title}, {dtype}", _paged, lengths=lengths, dtype=dtype, **rest
             )
 
@@ -221,34 +222,34 @@ def attention_sweeps() -> Iterator[Case]:
     scales = {"k_scale": np.array([1.7], np.float32), "v_scale": 0.3}
     yield from on_pages("FP8 and every feature", cache_dtype=FP8[0], **scales, **_EVERY_FEATURE)
     for dtype, lengths in (("float16", _DECODE), ("bfloat16", _MIXED)):
-        yield case(f"paged: large scores, {dtype}", _large_scores, lengths=lengths, dtype=dtype)
-        yield case(f"paged: one rounding, {dtype}", _rounds_once, dtype=dtype)
+        yield _case(f"paged: large scores, {dtype}", _large_scores, lengths=lengths, dtype=dtype)
+        yield _case(f"paged: one rounding, {dtype}", _rounds_once, dtype=dtype)
     for layout, dtype in zip(LAYOUTS, dtypes, strict=False):
-        yield case(f"paged: {layout}, {dtype}", _laid_out, layout=layout, dtype=dtype)
+        yield _case(f"paged: {layout}, {dtype}", _laid_out, layout=layout, dtype=dtype)
     for dtype, size, lengths in _PLAIN:
         title = f"paged {lengths[0][0]} queries: D = {size}, {dtype}"
-        yield case(
+        yield _case(
             title, _paged, lengths=lengths, dtype=dtype, head_size=size, heads=(2, 1), padding=0
         )
     for index_dtype in ("int32", "int64"):
-        yield case(f"paged: wild {index_dtype} indices", _wild_indices, index_dtype=index_dtype)
+        yield _case(f"paged: wild {index_dtype} indices", _wild_indices, index_dtype=index_dtype)
     for fp8, dtype in zip(FP8, cycle(("bfloat16", "float16"))):
-        yield case(f"paged: every {fp8}", _every_fp8_code, fp8=fp8, dtype=dtype)
-        yield case(
+        yield _case(f"paged: every {fp8}", _every_fp8_code, fp8=fp8, dtype=dtype)
+        yield _case(
             f"write every {dtype} as {fp8}", _write_every_value, "write_cache", fp8=fp8, dtype=dtype
         )
-    yield case("paged: equal, huge scores", _equal_huge_scores)
-    yield case("paged: nothing to do", _nothing_to_do)
-    yield case("paged: NaN that counts", _nan_that_counts)
+    yield _case("paged: equal, huge scores", _equal_huge_scores)
+    yield _case("paged: nothing to do", _nothing_to_do)
+    yield _case("paged: NaN that counts", _nan_that_counts)
     fp8_beside: dict[str, Any] = {
         "others": [(40, 40)],
         "cache_dtype": FP8[0],
         "length": 300,
         "head_size": 128,
     }
-    yield case("paged: batch invariant, FP8", _batch_invariant, **fp8_beside)
+    yield _case("paged: batch invariant, FP8", _batch_invariant, **fp8_beside)
     for name, others in (("63 others", [(1, 9 + i) for i in range(63)]), ("a prefill", [(99, 99)])):
-        yield case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)
+        yield _case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)
 
     forms: dict[str, dict[str, Any]] = {
         "plain": {},
@@ -258,30 +259,23 @@ def attention_sweeps() -> Iterator[Case]:
     }
     for (name, rest), layout in product(forms.items(), ("blhd", "bhld")):
         title = f"attention {layout}: {name}, {(dtype := next(dtypes))}"
-        yield case(title, _unpaged, "attention", layout=layout, dtype=dtype, **rest)
-    yield case("attention: a mask of the lowest float", _lowest_mask, "attention")
-    yield case("attention: a mask over many tiles", _long_mask, "attention")
+        yield _case(title, _unpaged, "attention", layout=layout, dtype=dtype, **rest)
+    yield _case("attention: a mask of the lowest float", _lowest_mask, "attention")
+    yield _case("attention: a mask over many tiles", _long_mask, "attention")
     for cache_dtype in (*ATTENTION_TYPES, *FP8):
         dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype
         title = f"write {dtype} to a cache of {cache_dtype}"
-        yield case(title, _write, "write_cache", dtype=dtype, cache_dtype=cache_dtype)
-    yield from _large_sweeps()
+        yield _case(title, _write, "write_cache", dtype=dtype, cache_dtype=cache_dtype)
+    yield from (case._replace(huge=True) for case in _large_sweeps())
 
 
 def _large_sweeps() -> Iterator[Case]:
     dtypes = cycle(("bfloat16", "float16", "bfloat16"))
-    for size, page, heads, features in _LARGE:
-        rest: dict[str, Any] = features | {
-            "head_size": size,
-            "page_size": page,
-            "dtype": (dtype := next(dtypes)),
-        }
+    for (size, page, heads, features), dtype in zip(_LARGE, dtypes, strict=False):
         title = f"paged, long: D = {size}, pages of {page}, {dtype}"
-        yield Case(
-            title, partial(_paged, lengths=_LONG, heads=heads, **rest), True, "paged_attention"
-        )
-    crowded = partial(_paged, lengths=_CROWD, dtype="bfloat16")
-    yield Case("paged: 600 requests, bfloat16", crowded, True, "paged_attention")
+        rest: dict[str, Any] = features | {"heads": heads, "head_size": size, "page_size": page}
+        yield _case(title, _paged, lengths=_LONG, dtype=dtype, **rest)
+    yield _case("paged: 600 requests, bfloat16", _paged, lengths=_CROWD, dtype="bfloat16")
     for size, result in ((64, "float32"), (128, "bfloat16"), (256, "float16")):
-        check = partial(_unpaged_window, size=size, dtype=(dtype := next(dtypes)), result=result)
-        yield Case(f"attention, long: D = {size}, {dtype} to {result}", check, True, "attention")
+        title = f"attention, long: D = {size}, {(dtype := next(dtypes))} to {result}"
+        yield _case(title, _unpaged_window, "attention", size=size, dtype=dtype, result=result)

@@ -28,12 +28,13 @@ def test_any_shape_strides_and_types(device, op):
 def test_split_k_wins_with_a_long_k_and_few_results(plugin):
     def ranking(*sides):
         explanation = gh.explain(deep(*sides), arch=TARGETS[plugin])
-        return [x for x in (explanation.candidate, *explanation.outranked) if "wgmma" not in x]
+        return [explanation.candidate, *explanation.outranked]
 
     splitk, tiled = f"{plugin}.splitk", f"{plugin}.tiled"
+    last = ["nvidia.wgmma"] if plugin == "nvidia" else []
     assert ranking(64, 64, 262144)[0] == ranking(16, 384, 8192)[0] == splitk
-    assert ranking(128, 128, 65536)[1:] == [splitk, tiled]  # Behind the vendor's library.
-    assert ranking(64, 64, 4096)[1:] == ranking(4096, 4096, 8192)[1:] == [tiled, splitk]
+    assert ranking(128, 128, 65536)[1:] == [splitk, tiled, *last]  # Behind the vendor's library.
+    assert ranking(64, 64, 4096)[1:] == ranking(4096, 4096, 8192)[1:] == [tiled, splitk, *last]
     assert splitk not in ranking(8, 8, 200)
 
 
