@@ -8,9 +8,9 @@ from glasshost.kit.attention_launch import (
     tile_config,
     whole_launch,
 )
-from glasshost.kit.attention_tiles import AttentionTile, Geometry, has_vector_rows
-from glasshost.kit.candidate import KitCandidate
-from glasshost.kit.encoded import codes_spec, encoded_operands
+from glasshost.kit.attention_tiles import RESERVED_BYTES, AttentionTile, Geometry, has_vector_rows
+from glasshost.kit.candidate import KitCandidate, choose_tile
+from glasshost.kit.encoded import code_bits, codes_spec, encoded_operands
 from glasshost.kit.library_call import LibraryCall, Matmul, library_operands
 from glasshost.kit.library_gemm import (
     LibraryRules,
@@ -47,6 +47,7 @@ __all__ = [
     "FEW_ROWS",
     "MAX_BLOCKS",
     "MAX_SIDE",
+    "RESERVED_BYTES",
     "TYPES",
     "VECTOR_BYTES",
     "Atom",
@@ -74,6 +75,8 @@ __all__ = [
     "Type",
     "attention_arguments",
     "ceil_div",
+    "choose_tile",
+    "code_bits",
     "codes_spec",
     "dequantize",
     "encoded_operands",

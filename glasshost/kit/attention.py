@@ -37,8 +37,8 @@ class Cohort:
     architectures: tuple[str, ...]
     dtypes: tuple[str, ...]
     # A pure predicate, and the same in words.
-    has: Callable[[AttentionProblem], bool]
-    description: str
+    has: Callable[[AttentionProblem], bool] = lambda problem: True
+    description: str = "any problem"
     # What its kernels handle, beside its types; and why else they cannot take a problem at all.
     features: frozenset[str] = frozenset({"causal", "strided"})
     unsupported: Callable[[AttentionProblem], str | None] = lambda problem: None

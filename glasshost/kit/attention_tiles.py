@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
+from glasshost.kit.candidate import choose_tile
 from glasshost.kit.operand_arguments import strides_of
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import Atom, Dialect, Type
-from glasshost.plugin import AttentionProblem, Declined, Layout, Target
+from glasshost.plugin import AttentionProblem, Layout, Target
 
 # Rows are padded to this, which every atom's sides divide.
 _WIDTH_MULTIPLE = 32
 # A core holds this many warps, however many registers they use.
 _RESIDENT_WARPS = 8
 # The shared memory that a driver may take for each block.
-_RESERVED_BYTES = 1024
+RESERVED_BYTES = 1024
 _PLAIN_ATOM = Type("PlainAtom")
 
 
@@ -114,7 +115,7 @@ class Geometry:
     @property
     def resident(self) -> int:
         """The blocks that a core holds."""
-        by_memory = self.target.shared_memory // (self.shared_memory + _RESERVED_BYTES)
+        by_memory = self.target.shared_memory // (self.shared_memory + RESERVED_BYTES)
         return max(min(self.tile.resident_warps // self.warps, by_memory), 1)
 
     @property
@@ -188,12 +189,8 @@ def choose_geometry(
         is_split,
         *([g for g in x if x[g] <= bearable] for x in (tall, short, lone)),
     )
-    if named := [x for x in ranked if wanted in (None, str(x.tile))]:
-        return replace(named[0], rivals=tuple(x.tile for x in ranked))
-    names = ", ".join(str(x.tile) for x in ranked)
-    raise Declined(
-        f"has no tile {wanted} for it; it has {names}" if names else "has no tile that fits"
-    )
+    tiles = tuple(x.tile for x in ranked)
+    return replace(ranked[tiles.index(choose_tile(tiles, wanted))], rivals=tiles)
 
 
 def _ranked(

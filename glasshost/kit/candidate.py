@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import TypeVar
@@ -11,6 +11,7 @@ from glasshost.kit.source import Dialect, Headers
 from glasshost.plugin import GEMM_FEATURES, Candidate, Declined, Problem, Target
 
 P = TypeVar("P", bound=Problem)
+T = TypeVar("T")
 
 
 class KitCandidate(Candidate[P]):
@@ -33,6 +34,15 @@ class KitCandidate(Candidate[P]):
 
     def source_hash(self) -> str:
         return _hash(self.dialect.sources, self.dialect.headers())
+
+
+def choose_tile(ranked: Sequence[T], wanted: str | None) -> T:
+    """The tile that a selector names, or else the first."""
+    if not ranked:
+        raise Declined("has no tile that fits")
+    if named := [tile for tile in ranked if wanted in (None, str(tile))]:
+        return named[0]
+    raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, ranked))}")
 
 
 def count_setting(settings: Mapping[str, str], key: str) -> int | None:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from glasshost.kit.candidate import choose_tile
 from glasshost.kit.encoded import decoding_spec, encoded_operands, raw_spec
 from glasshost.kit.product import VECTOR_BYTES, ceil_div, launch, run_of
 from glasshost.kit.source import TYPES, Atom, Config, Dialect, Enumerator, Type
 from glasshost.kit.tiles import Tile, usable_tiles
-from glasshost.plugin import Argument, Declined, GemmProblem, Launch, Matrices, Target
+from glasshost.plugin import Argument, GemmProblem, Launch, Matrices, Target
 
 # The kernels count along k in 32 bits, and run a few tiles past the end.
 _MAX_DEPTH = 2**31 - 2**12
@@ -45,12 +46,10 @@ class Tiling:
             return rounds * tile.work(p.k) * (idling**0.5 if tile.raw else 1)
 
         atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
-        time, wanted = time or dense_time, settings.get("tile")
+        time = time or dense_time
         tiles = usable_tiles(p, target, dialect, atom, time)
-        if not (named := [tile for tile in tiles if wanted in (None, str(tile))]):
-            names = ", ".join(map(str, tiles)) or "none"
-            raise Declined(f"has no tile {wanted} for it; it has {names}")
-        return cls(dialect, target, p, min(named, key=time), {"tile": tiles})
+        tile = choose_tile(sorted(tiles, key=time), settings.get("tile"))
+        return cls(dialect, target, p, tile, {"tile": tiles})
 
     @property
     def knobs(self) -> dict[str, object]:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "block_loader.h"
+#include "team_mma.h"
 
 namespace glass {
 
@@ -48,12 +49,37 @@ struct MainLoop {
       copy_wait<kStages - 2>();
       barrier();
       writing = reading;
-      reading = reading + 1 == kStages ? 0 : reading + 1;
+      reading = after(reading);
       mma.load(fragments[0], a_tile(reading), b_tile(reading), 0);
       mma.multiply(fragments[1]);
     }
     copy_wait<0>();
   }
+
+  // So many warps hide each other's reads, and have no registers to read ahead into.
+  template <typename Part, int kTeams>
+  FUNC void run(THREAD LoaderA& a, THREAD LoaderB& b, THREAD TeamMma<Part, kTeams>& mma,
+                int tiles) const THREAD {
+    static_assert(kDepth == kTeams * Part::kStep, "a team takes one step of a tile");
+    fill(a, b);
+    int reading = 0, writing = kStages - 1;
+    UNROLL_BY(1)
+    for (int tile = 0; tile < tiles; ++tile) {
+      copy_wait<kStages - 2>();
+      barrier();
+      begin(a, b, writing);
+      typename Part::Fragments fragments;
+      mma.part.load(fragments, a_tile(reading), b_tile(reading), mma.team * Part::kStep);
+      mma.part.multiply(fragments);
+      end(a, b, writing);
+      writing = reading;
+      reading = after(reading);
+    }
+    copy_wait<0>();
+    mma.add_up(worker.shared_at<float>(0));
+  }
+
+  static FUNC int after(int stage) { return stage + 1 == kStages ? 0 : stage + 1; }
 
   FUNC void fill(THREAD LoaderA& a, THREAD LoaderB& b) const THREAD {
     if (kWaitsForA) {

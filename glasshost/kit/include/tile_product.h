@@ -74,13 +74,6 @@ struct TileProduct {
     loop.run(a, b, mma, int(ceil_div<int64>(depth, Config::BK)));
   }
 
-  template <typename Part, int kTeams, typename A, typename B>
-  FUNC void multiply_with(THREAD TeamMma<Part, kTeams>& mma, A a, B b, int64 depth) const THREAD {
-    const MainLoop<Config::kStages, Config::BK, A, B, Config::waits_for_a> loop{worker};
-    mma.template run<Config::kStages, Config::BK>(loop, a, b,
-                                                  int(ceil_div<int64>(depth, Config::BK)));
-  }
-
   FUNC void multiply(THREAD Mma& mma, Operands<Config> x, int64 first, int64 depth) const THREAD {
     multiply_with(mma, a_loader(x, first, int(depth)), b_loader(x, first, int(depth)), depth);
   }

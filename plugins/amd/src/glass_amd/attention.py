@@ -7,11 +7,12 @@ from glasshost.kit import (
     Cohort,
     Geometry,
     Path,
+    choose_tile,
     next_power_of_two,
     unified_attention,
     whole_launch,
 )
-from glasshost.plugin import ATTENTION_FEATURES, AttentionProblem, Declined, Launch, Target
+from glasshost.plugin import ATTENTION_FEATURES, AttentionProblem, Launch, Target
 
 _HEAD_SIZES, _PAGE_SIZES = (64, 128, 256), (16, 32, 64)
 _FEATURES = ATTENTION_FEATURES - {"alibi", "mask", "batch_invariant"}
@@ -49,9 +50,8 @@ def _geometry(
     p: AttentionProblem, target: Target, tile: AttentionTile, wanted: str | None
 ) -> Geometry:
     atom = HIP.attention_atom(target, p.dtype)
-    if atom is None or wanted not in (None, str(tile)):
-        raise Declined(f"has no tile {wanted} for it; it has {tile}")
-    return Geometry(p, target, tile, (atom, atom), p.dtype)
+    assert atom, "a cohort's architectures and types all have one"
+    return Geometry(p, target, choose_tile([tile], wanted), (atom, atom), p.dtype)
 
 
 class DensePipe(AttentionCandidate):

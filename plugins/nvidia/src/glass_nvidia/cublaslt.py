@@ -21,7 +21,7 @@ _GELU_DEPTH = 512
 # Up to this depth, our epilogue's pass over float32 sums costs more than the library saves.
 _SHALLOW = 512
 # Past this depth the library splits k to fill the device, and we do not.
-_DEEP = 1024
+SPLITS_K_PAST = 1024
 # A float32 product needs sides of this, and twice the depth, for matrix units to pay.
 _TILE = 64
 # Scratch below this never counts against the library.
@@ -70,7 +70,7 @@ def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
     if not CUDA.atom(target, p.dtype) or not all(map(has_vector_lines, (p.a, p.b, p.out))):
         return False
     tiles = p.count * ceil_div(p.m, _TILE) * ceil_div(p.n, _TILE)
-    if p.k > _DEEP and 2 * tiles < target.cores:
+    if p.k > SPLITS_K_PAST and 2 * tiles < target.cores:
         return False
     if p.dtype == "float32":
         return p.numerics.precision == "exact" and min(p.m, p.n, p.k // 2) >= _TILE

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, MAPPED, choose_tile
+from glass_nvidia.hopper.dialect import HOPPER, MAPPED
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -21,6 +21,7 @@ from glasshost.kit import (
     Geometry,
     attention_arguments,
     ceil_div,
+    choose_tile,
     has_vector_rows,
     most_keys,
     result_config,
@@ -122,11 +123,9 @@ def _unsupported(p: AttentionProblem) -> str | None:
 _COHORT = Cohort(
     (dialect.ARCHITECTURE,),
     dialect.TYPES,
-    lambda problem: True,
-    "any",
-    frozenset({"strided", "mixed_types", "cache_scales"})
+    features=frozenset({"strided", "mixed_types", "cache_scales"})
     | {"causal", "window", "softcap", "sinks", "alibi"},
-    _unsupported,
+    unsupported=_unsupported,
 )
 
 
@@ -153,7 +152,7 @@ class WgmmaAttention(AttentionCandidate):
         are_many = (
             problem.tokens * problem.heads >= _MANY_JOBS_PER_CORE * target.cores * tiles[0].rows
         )
-        chosen = choose_tile(tiles, tiles[0 if are_many else -1], tile)
+        chosen = choose_tile(tiles if are_many else tiles[::-1], tile)
         return _Geometry(problem, target, chosen, (atom, atom), problem.dtype, rivals=tiles)
 
     def recipe(

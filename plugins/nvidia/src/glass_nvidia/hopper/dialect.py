@@ -7,10 +7,9 @@ from typing import TypeVar
 from glass_nvidia.architectures import Cuda
 from glass_nvidia.hopper.tensor_maps import HopperKernel, MappedLaunch, TensorMap
 from glasshost.kit import Config, KitCandidate
-from glasshost.plugin import Declined, Kernel, Launch, Problem, Target
+from glasshost.plugin import Kernel, Launch, Problem, Target
 
 P = TypeVar("P", bound=Problem)
-T = TypeVar("T")
 
 ARCHITECTURE = "sm_90"
 # What `Device.lacks` calls the units. Only a mock lacks them.
@@ -51,15 +50,6 @@ class HopperCandidate(KitCandidate[P]):
     def excludes(self, problem: Problem, target: Target) -> str | None:
         elsewhere = target.arch != ARCHITECTURE and f"runs on {ARCHITECTURE}, not on {target.arch}"
         return super().excludes(problem, target) or elsewhere or None
-
-
-def choose_tile(tiles: Sequence[T], default: T, wanted: str | None) -> T:
-    """The one that a selector names, if it does."""
-    if wanted is None:
-        return default
-    if named := [x for x in tiles if str(x) == wanted]:
-        return named[0]
-    raise Declined(f"has no tile {wanted} for it; it has {', '.join(map(str, tiles))}")
 
 
 def threads_for(rows: int) -> int:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, MAPPED, HopperCandidate, choose_tile
+from glass_nvidia.hopper.dialect import HOPPER, MAPPED, HopperCandidate
+from glass_nvidia.hopper.experts import Experts
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -13,12 +14,14 @@ from glass_nvidia.hopper.tensor_maps import (
     first_refusal,
 )
 from glasshost.kit import (
+    RESERVED_BYTES,
     TYPES,
     Config,
     Prepared,
     ceil_div,
+    choose_tile,
+    code_bits,
     expanded,
-    index_arguments,
     product_launch,
 )
 from glasshost.plugin import (
@@ -26,18 +29,15 @@ from glasshost.plugin import (
     GENERIC,
     MX_FEATURES,
     SPECIALISED,
-    Constant,
     GemmProblem,
     GroupedProblem,
     Recipe,
     Target,
-    Value,
 )
 
 # A warp's columns, its share of a step's depth, and the most rows that it has sums for.
 _COLUMNS, _DEPTH, _MOST_ROWS = 16, 128, 16
-_WARP, _MOST_STAGES, _RESERVED_BYTES = 32, 8, 1024
-_FP4 = "float4_e2m1fn"
+_WARP, _MOST_STAGES = 32, 8
 _MAX_COUNT, _MAX_SCALES_STRIDE = 2**29, 2**24
 
 
@@ -60,12 +60,6 @@ class _Tile(NamedTuple):
 # One for each width, so that a single round of blocks can fill the device.
 _ONE_ROUND = tuple(_Tile(_COLUMNS * n, 8 if n <= 3 else 4) for n in range(1, 8))
 _MANY_ROUNDS = _Tile(128, 2, resident=2, atoms=2)
-
-
-class _Experts(NamedTuple):
-    number: int
-    # From one to the next, by operand.
-    strides: Mapping[str, int]
 
 
 class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
@@ -92,24 +86,23 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         if refusal := first_refusal(maps):
             return refusal
         # FP8 is bound by memory and not by decoding, and the kit's kernels do as well.
-        return SPECIALISED - 1 if p.b_encoded.format == _FP4 else GENERIC + 1
+        return SPECIALISED - 1 if code_bits(p.b_encoded) == 4 else GENERIC + 1
 
     def recipe(
         self, problem: GemmProblem | GroupedProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         (given, experts), has_groups = _parts(problem), isinstance(problem, GroupedProblem)
         first = _with_plain_a(given, target)
-        p, tiles = first.plain, (_MANY_ROUNDS, *_ONE_ROUND)
+        p = first.plain
         assert p.b_encoded
         # For groups, neither follows the tokens, which would compile again and again.
         rows = _MOST_ROWS // 2 if 2 * p.m <= _MOST_ROWS and not has_groups else _MOST_ROWS
-        usual = _narrowest_in_one_round(p.n * experts.number, target)
-        tile = choose_tile(tiles, usual, settings.get("tile"))
+        tiles = _ranked_tiles(p.n * experts.number, target)
+        tile = choose_tile(tiles, settings.get("tile"))
         maps = _maps(p, experts, tile, rows)
 
-        codes_per_byte = 2 if p.b_encoded.format == _FP4 else 1
-        step_bytes = _DEPTH * tile.teams * (2 * rows + tile.columns // codes_per_byte)
-        room = (target.shared_memory + _RESERVED_BYTES) // tile.resident - _RESERVED_BYTES
+        step_bytes = _DEPTH * tile.teams * (2 * rows + tile.columns * code_bits(p.b_encoded) // 8)
+        room = (target.shared_memory + RESERVED_BYTES) // tile.resident - RESERVED_BYTES
         stages = min((room - dialect.CONTROL_BYTES) // step_bytes, _MOST_STAGES)
         shared_memory = stages * step_bytes + dialect.CONTROL_BYTES
         config: Config = {
@@ -125,7 +118,6 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         }
         # As groups.h numbers them.
         strips = p.m // rows + experts.number + 2 if has_groups else 1
-        layouts = problem.layouts if isinstance(problem, GroupedProblem) else {}
         launch = product_launch(
             MAPPED,
             self.short_name,
@@ -134,12 +126,8 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
             blocks=strips * ceil_div(p.n, tile.columns),
             threads=tile.threads,
             shared_memory=shared_memory,
-            arrays=[Value("offsets") if has_groups else Constant(0, "address")],
-            extras=[
-                *index_arguments(layouts, "offsets"),
-                experts.number,
-                *(experts.strides.get(x, 0) for x in ("b_scales", "bias")),
-            ],
+            arrays=experts.arrays,
+            extras=experts.extras,
         )
         return Recipe(
             self.name,
@@ -153,11 +141,9 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         )
 
 
-def _parts(problem: GemmProblem | GroupedProblem) -> tuple[GemmProblem, _Experts]:
-    if isinstance(problem, GemmProblem):
-        return problem.stacked(), _Experts(1, {})
-    strides = {x.name: sum(x.batch_strides) for x in problem.experts.members}
-    return problem.product, _Experts(problem.experts.count, strides)
+def _parts(problem: GemmProblem | GroupedProblem) -> tuple[GemmProblem, Experts]:
+    product = problem.stacked() if isinstance(problem, GemmProblem) else problem.product
+    return product, Experts.of(problem)
 
 
 def _with_plain_a(p: GemmProblem, target: Target) -> Prepared:
@@ -166,7 +152,7 @@ def _with_plain_a(p: GemmProblem, target: Target) -> Prepared:
     return Prepared("fused", p, (), {}, ())
 
 
-def _maps(p: GemmProblem, experts: _Experts, tile: _Tile, rows: int) -> list[TensorMap]:
+def _maps(p: GemmProblem, experts: Experts, tile: _Tile, rows: int) -> list[TensorMap]:
     assert p.b_encoded
     a, codes = p.a, p.b_encoded.codes
     a_axes = (
@@ -185,6 +171,7 @@ def _maps(p: GemmProblem, experts: _Experts, tile: _Tile, rows: int) -> list[Ten
     ]
 
 
-def _narrowest_in_one_round(columns: int, target: Target) -> _Tile:
-    fitting = (x for x in _ONE_ROUND if ceil_div(columns, x.columns) <= target.cores)
-    return next(fitting, _MANY_ROUNDS)
+def _ranked_tiles(columns: int, target: Target) -> list[_Tile]:
+    """The best is the narrowest that needs only one round."""
+    fitting = [x for x in _ONE_ROUND if ceil_div(columns, x.columns) <= target.cores]
+    return [*fitting, _MANY_ROUNDS, *(x for x in _ONE_ROUND if x not in fitting)]

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from glass_nvidia.cublaslt import CublasLt
+from glass_nvidia.cublaslt import SPLITS_K_PAST, CublasLt
 from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import MAPPED, HopperCandidate, choose_tile
+from glass_nvidia.hopper.dialect import MAPPED, HopperCandidate
+from glass_nvidia.hopper.experts import Experts
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     PANEL_WIDTH,
@@ -22,6 +23,7 @@ from glasshost.kit import (
     Config,
     KitCandidate,
     ceil_div,
+    choose_tile,
     index_arguments,
     library_form,
     mask_arguments,
@@ -47,8 +49,6 @@ from glasshost.plugin import (
 P = TypeVar("P", bound=Problem)
 
 _BLOCK, _DEPTH = 128, 64
-# Past this depth cuBLASLt splits k to fill the device, and we do not.
-_DEEP = 1024
 _MAX_JOBS = 2**30
 # staged_output.h's: eight padded rows of float32 for each of eight warps.
 _STAGING_BYTES = 8 * 8 * (_BLOCK + 8) * 4
@@ -91,11 +91,11 @@ class _Work:
     def jobs(self, tile: _Tile) -> int:
         return self.strips * ceil_div(self.product.n, tile.columns)
 
-    def fastest_tile(self, target: Target) -> _Tile:
+    def fastest_first(self, target: Target) -> list[_Tile]:
         def time(tile: _Tile) -> float:
             return math.ceil(self.likely * self.jobs(tile) / target.cores) * tile.time
 
-        return min(self.tiles, key=time)
+        return sorted(self.tiles, key=time)
 
     def maps(self) -> list[TensorMap]:
         p = self.product
@@ -108,8 +108,10 @@ class _Wgmma(HopperCandidate[P]):
     variants = tuple(f"tile={x}" for x in (_WIDE, _NARROW))
 
     @abstractmethod
-    def work(self, problem: P) -> _Work | str:
-        """Or the reason to refuse."""
+    def work(self, problem: P) -> _Work: ...
+
+    def own_refusal(self, problem: P) -> str | None:
+        return None
 
     def pays(self, problem: P, work: _Work, target: Target) -> bool:
         """The kit's smaller tiles suit smaller matrices, and fill the device with fewer."""
@@ -118,17 +120,15 @@ class _Wgmma(HopperCandidate[P]):
         return min(sides) >= _BLOCK // 2 and 4 * work.jobs(_NARROW) >= target.cores
 
     def priority(self, problem: P, target: Target) -> int | str:
-        if isinstance(work := self.work(problem), str):
-            return work
-        if refusal := _refusal(work):
+        work = self.work(problem)
+        if refusal := self.own_refusal(problem) or _refusal(work):
             return refusal
         return SPECIALISED if self.pays(problem, work, target) else GENERIC + 3
 
     def recipe(self, problem: P, target: Target, settings: Mapping[str, str]) -> Recipe:
         work = self.work(problem)
-        assert isinstance(work, _Work)
         p, maps = work.product, work.maps()
-        tile = choose_tile(work.tiles, work.fastest_tile(target), settings.get("tile"))
+        tile = choose_tile(work.fastest_first(target), settings.get("tile"))
         config: Config = {
             "BN": tile.columns,
             "kStages": tile.stages,
@@ -164,9 +164,12 @@ class WgmmaGemm(_Wgmma[GemmProblem]):
     # It sums in `nvidia.tiled`'s order, and wgmma rounds as mma.sync does.
     features = _Wgmma.features | {"batch_invariant"}
 
-    def work(self, problem: GemmProblem) -> _Work | str:
+    def own_refusal(self, problem: GemmProblem) -> str | None:
         if problem.numerics.batch_invariant and max(problem.n, problem.k) <= MAX_SIDE:
             return "would not give the bits of the small kernel, which takes fewer such rows"
+        return None
+
+    def work(self, problem: GemmProblem) -> _Work:
         p = library_form(problem)
         return _Work(p, p.count * ceil_div(p.m, _BLOCK))
 
@@ -177,7 +180,7 @@ class WgmmaGemm(_Wgmma[GemmProblem]):
             return False
         if problem.numerics.batch_invariant:
             return True
-        fills_device = p.k <= _DEEP or 4 * work.jobs(_NARROW) >= 3 * target.cores
+        fills_device = p.k <= SPLITS_K_PAST or 4 * work.jobs(_NARROW) >= 3 * target.cores
         return fills_device and bool(CublasLt().recipe(problem, target, {}).copies)
 
 
@@ -185,19 +188,21 @@ class WgmmaGrouped(_Wgmma[GroupedProblem]):
     short_name, kernel = "grouped_wgmma", "wgmma_grouped"
     ops = frozenset({"grouped_gemm"})
 
-    def work(self, problem: GroupedProblem) -> _Work | str:
-        p, count = problem.product, problem.experts.count
-        if p.a.column_major:
+    def own_refusal(self, problem: GroupedProblem) -> str | None:
+        if problem.product.a.column_major:
             return "takes x by rows, since TMA cannot start a group inside a vector"
-        strides = {x.name: sum(x.batch_strides) for x in problem.experts.members}
+        return None
+
+    def work(self, problem: GroupedProblem) -> _Work:
+        p, experts = problem.product, Experts.of(problem)
         return _Work(
             p,
-            p.m // _BLOCK + min(count, p.m),
-            experts=Axis(count, strides["b"] * ELEMENT_BYTES),
-            arrays=[Value("offsets")],
-            extras=[*index_arguments(problem.layouts, "offsets"), count, strides.get("bias", 0)],
+            p.m // _BLOCK + min(experts.number, p.m),
+            experts=Axis(experts.number, experts.strides["b"] * ELEMENT_BYTES),
+            arrays=experts.arrays,
+            extras=experts.extras,
             # With few rows, reading the weights is all the work, and small jobs share it out best.
-            tiles=(_NARROW,) if p.m <= FEW_ROWS * count else (_WIDE, _NARROW),
+            tiles=(_NARROW,) if p.m <= FEW_ROWS * experts.number else (_WIDE, _NARROW),
         )
 
 
@@ -205,9 +210,12 @@ class WgmmaMasked(_Wgmma[MaskedProblem]):
     short_name, kernel = "masked_wgmma", "wgmma_masked"
     ops = frozenset({"masked_gemm"})
 
-    def work(self, problem: MaskedProblem) -> _Work | str:
+    def own_refusal(self, problem: MaskedProblem) -> str | None:
         if problem.block_size != _BLOCK:
             return f"takes blocks of {_BLOCK}, not {problem.block_size}"
+        return None
+
+    def work(self, problem: MaskedProblem) -> _Work:
         p, given = problem.product, problem.layouts
         arrays, extras = mask_arguments(problem)
         return _Work(
@@ -226,7 +234,7 @@ class WgmmaSegmented(_Wgmma[SegmentedProblem]):
     short_name, kernel = "segmented_wgmma", "wgmma_segmented"
     ops = frozenset({"segmented_gemm"})
 
-    def work(self, problem: SegmentedProblem) -> _Work | str:
+    def work(self, problem: SegmentedProblem) -> _Work:
         p = problem.product
         extras = index_arguments(problem.layouts, "segments")
         return _Work(p, p.count * ceil_div(p.m, _BLOCK), arrays=[Value("segments")], extras=extras)

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "epilogue.h"
-#include "groups.h"
+#include "experts.h"
 #include "panels.h"
 #include "pipeline.h"
 #include "team_mma.h"
@@ -46,6 +46,8 @@ struct LaneStart {
 
 template <typename Config>
 struct MxStream {
+  using Arrays = ExpertArrays<Config>;
+  using Params = ExpertParams<Config>;
   using Format = typename Config::Format;
   CONST bool kBfloat = kIsBfloat<typename Config::In>;
   using Atom = MmaMx<Format, kBfloat>;
@@ -57,17 +59,6 @@ struct MxStream {
   CONST int kCodeWidth = kDepth * Format::kBits / 16;
   static_assert(Config::kThreads == Mma::kThreads + kWarp, "the last warp loads");
   static_assert(BN % (kAtomsN * Atom::kN) == 0, "every warp has as many columns");
-
-  struct Arrays {
-    const void* offsets;
-    Operands<Config> operands;
-  };
-
-  struct Params {
-    Product<Config> product;
-    Indices offsets;
-    int64 experts, scales_stride, bias_stride;
-  };
 
   struct Step {
     Panels<BN, kCodeWidth> codes;
@@ -111,9 +102,7 @@ struct MxStream {
     if (job.rows.first >= job.rows.end) return;
     Product<Config> product = params.product;
     product.m = job.rows.end;
-    Operands<Config> operands = arrays.operands;
-    operands.b_scales += job.expert * params.scales_stride;
-    operands.bias += job.expert * params.bias_stride;
+    const Operands<Config> operands = params.operands(arrays, job.expert);
     const Output<Config> output(product, operands, 0);
     if (job.expert < 0 || job.expert >= params.experts) return clear(output, job);
 
@@ -134,7 +123,7 @@ struct MxStream {
     const int m = params.product.m, steps = ceil_div(int(params.product.k), kDepth);
     if (!Config::has_groups) return {0, int(blockIdx.x) * BN, steps, {0, m}};
     const unsigned across = ceil_div(int(params.product.n), BN), strip = blockIdx.x / across;
-    const Groups groups{arrays.offsets, params.offsets, int(params.experts), m, 1, 0};
+    const Groups groups = params.groups(arrays);
     const int group = groups.of_strip(strip, BM), start = groups.start(group);
     const Span rows = groups.rows(strip, group, BM);
     return {group, int(blockIdx.x % across) * BN, steps, {start + rows.first, start + rows.end}};

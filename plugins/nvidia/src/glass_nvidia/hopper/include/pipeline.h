@@ -1,4 +1,4 @@
-// How warps hand each other tiles and jobs: a ring of slots, with two mbarriers for each.
+// How warps hand each other tiles: a ring of slots, with two mbarriers for each.
 #pragma once
 
 #include "warp.h"

@@ -3,6 +3,8 @@
 
 #include "attention_consumer.h"
 #include "attention_loaders.h"
+#include "mailbox.h"
+#include "pipeline.h"
 #include "roles.h"
 
 namespace glass {

@@ -2,30 +2,20 @@
 // but stores only its own.
 #pragma once
 
-#include "groups.h"
+#include "experts.h"
 #include "wgmma_product.h"
 
 namespace glass {
 
 template <typename Config>
 struct GroupedWork : PlainWork {
-  struct Arrays {
-    const void* offsets;
-    Operands<Config> operands;
-  };
-
-  struct Params {
-    Product<Config> product;
-    Indices offsets;
-    int64 experts, bias_stride;
-  };
+  using Arrays = ExpertArrays<Config>;
+  using Params = ExpertParams<Config>;
 
   const Arrays& arrays;
   const Params& params;
 
-  FUNC Groups groups() const {
-    return {arrays.offsets, params.offsets, int(params.experts), int(params.product.m), 1, 0};
-  }
+  FUNC Groups groups() const { return params.groups(arrays); }
 
   FUNC TileGrid<Config::BN> grid(int group) const {
     const Span rows{groups().start(group), groups().start(group + 1)};
@@ -40,9 +30,7 @@ struct GroupedWork : PlainWork {
   }
 
   FUNC Output<Config> output(const ProductJob& job) const {
-    Operands<Config> operands = arrays.operands;
-    operands.bias += job.expert * params.bias_stride;
-    return {params.product, operands, 0};
+    return {params.product, params.operands(arrays, job.expert), 0};
   }
 
   // The rows before the first group, and those after the last.

@@ -52,7 +52,8 @@ struct MaskedWork : PlainWork {
   }
 
   // The pairs, and then each row's odd block, which is its last. Those that would start another
-  // round go in halves, or a few cores would end long after the rest.
+  // round go in halves, or a few cores would end long after the rest. Each pass counts the mask
+  // afresh: the consumers are busy meanwhile, and there is no room to keep a count for every row.
   template <typename Take>
   FUNC void deal(Dealer& dealer, Take take) const {
     dealer.deal(

@@ -5,7 +5,9 @@
 #pragma once
 
 #include "dealer.h"
+#include "mailbox.h"
 #include "operand_tile.h"
+#include "pipeline.h"
 #include "roles.h"
 #include "staged_output.h"
 
