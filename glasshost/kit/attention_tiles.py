@@ -54,11 +54,17 @@ _SHORT = (
 )
 # A warp on its own computes no score twice, and many such blocks fit on a core.
 _LONE_WARP = AttentionTile(16, 32, 16, resident_warps=12)
-_PLAIN_TALL = (AttentionTile(64, 16, 16), AttentionTile(32, 16, 16, 2))
+_PLAIN_TALL = (
+    AttentionTile(64, 16, 16),
+    AttentionTile(32, 16, 16, 2),
+    AttentionTile(32, 16, 8, 2),
+    AttentionTile(32, 16, 16, 4),
+)
 _PLAIN_SHORT = (
     AttentionTile(8, 16, 8, 2),
     AttentionTile(16, 16, 8, 2),
     AttentionTile(16, 16, 16, 2),
+    AttentionTile(8, 16, 8, 4),
 )
 
 
@@ -142,6 +148,8 @@ class Geometry:
         nbytes = 4 * tile.warp_rows * columns // self.target.warp_size + 32 * is_split
         if not self.has_async_copies or cache.dtype != self.tiled_dtype:
             nbytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
+        if self.atoms[1].type == _PLAIN_ATOM and ITEMSIZE[self.tiled_dtype] == 2:
+            nbytes += 2 * self.width // tile.column_warps  # The values, as they are widened.
         return nbytes / (1.5 * dialect.sum_bytes_per_thread * _RESIDENT_WARPS / tile.resident_warps)
 
 
