@@ -143,6 +143,7 @@ class ArgumentBuffer:
         self.values: Values = ()
 
     def fill(self, values: Values) -> None:
+        self.values = ()  # Or an interrupt would leave new arguments under the old values' name.
         self._layout.pack_into(
             self._block, 0, *self._arguments.pick(values + self._arguments.constants)
         )

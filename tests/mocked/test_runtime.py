@@ -1,5 +1,6 @@
 import gc
 import os
+import struct
 import subprocess
 import sys
 import threading
@@ -302,3 +303,22 @@ def test_copy_from_writes_a_slice_without_reading_its_neighbours(device, monkeyp
         patch.setattr(device, "download", None)
         array[index].copy_from(expected[index])
     np.testing.assert_array_equal(array.numpy(), expected)
+
+
+def test_an_interrupt_leaves_no_other_calls_addresses_in_a_launch(device, monkeypatch):
+    interrupts = []
+
+    class Interruptible(struct.Struct):
+        def pack_into(self, *arguments):
+            super().pack_into(*arguments)
+            if interrupts:
+                raise interrupts.pop()
+
+    monkeypatch.setattr(struct, "Struct", Interruptible)
+    a, ours, theirs = (gh.to_device(ones(4, 4), device) for _ in range(3))
+    gh.run(gh.Gemm(a, a, out=ours))
+    interrupts.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        gh.run(gh.Gemm(a, a, out=theirs))
+    gh.run(gh.Gemm(a, a, out=ours))
+    assert (theirs.numpy() == 1).all()
