@@ -86,8 +86,11 @@ def _large_scores(trial: Trial, lengths: list[tuple[int, int]], dtype: str) -> N
 
 
 def _equal_huge_scores(trial: Trial) -> None:
-    """Their weights are equal, however the one score that they share is rounded."""
-    op = paged([(40, 512)], lambda _: 1001, lambda _: 1003, positions, causal=False, scale=1)
+    """Their weights are equal, however the one logit that they share is rounded.
+
+    The score itself is exact in any order, since a BLAS may add each key's products in another.
+    """
+    op = paged([(40, 512)], lambda _: 1024, lambda _: 1003, positions, causal=False, scale=1)
     if not np.allclose(trial.check(op), 255.5, rtol=2e-3):
         raise Mismatch("equal scores got unequal weights")
 
