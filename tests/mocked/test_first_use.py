@@ -101,7 +101,7 @@ NARROW_FAULTS = {
         {"activation": "relu", "alpha": 2},
     ),
     "what a clamp could hide": (
-        ("main_loop.h", "tile < tiles", "tile < tiles - 1"),
+        ("main_loop.h", "Fragments fragments[2];", "Fragments fragments[2];  --tiles;"),
         None,
         {"activation": gh.Clamp(-99, 99)},
     ),
