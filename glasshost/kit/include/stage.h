@@ -79,10 +79,23 @@ struct Stage {
 
   // Starts the copies. They have arrived after copy_wait and a barrier.
   FUNC void fetch(GLOBAL const T* source) const THREAD {
-    // Where a copy passes through registers, all the loads of a group are in flight at once.
-    constexpr int kGroup = smaller(kRounds, kRunBytes < 8 ? 32 : 16);
     if (kByPairs) return fetch_pairs(source);
     if (sits_out()) return;
+    if (matrices == kMatrices) return as_full().fetch_runs(source);
+    fetch_runs(source);
+  }
+
+  // Every block but the last is full. Code that knows so needs no guard round each copy, and the
+  // copies then share one address register.
+  FUNC Stage as_full() const THREAD {
+    Stage full = *this;
+    full.matrices = kMatrices;
+    return full;
+  }
+
+  FUNC void fetch_runs(GLOBAL const T* source) const THREAD {
+    // Where a copy passes through registers, all the loads of a group are in flight at once.
+    constexpr int kGroup = smaller(kRounds, kRunBytes < 8 ? 32 : 16);
     UNROLL_BY(4)
     for (int round = 0; round < kRounds; round += kGroup) {
       Copy<Pack<T, Spec::kRun>, Spec::kShared || !Spec::kPacked || Spec::kSlot != kSize>
@@ -132,6 +145,11 @@ struct Stage {
 
   FUNC void flush(GLOBAL T* destination) const THREAD {
     if (sits_out()) return;
+    if (matrices == kMatrices) return as_full().flush_runs(destination);
+    flush_runs(destination);
+  }
+
+  FUNC void flush_runs(GLOBAL T* destination) const THREAD {
     UNROLL_BY(32)
     for (int round = 0; round < kRounds; ++round) {
       const Run run = run_in(round);
@@ -173,7 +191,7 @@ struct Stage {
     if (Spec::kInterleaved) return run_across(round);
     if (kByLines)
       return run_on(Lines{worker.index}, round / Lines::kRounds, round % Lines::kRounds);
-    return run_at((round * kThreads + worker.index) * Spec::kRun, Spec::kRun);
+    return run_at(round * kThreads * Spec::kRun, worker.index * Spec::kRun, Spec::kRun);
   }
 
   // Neighbouring threads take the same element of neighbouring matrices.
@@ -198,21 +216,25 @@ struct Stage {
                           : strided(exists, matrix, line, along)};
   }
 
-  // The block's elements are numbered by matrix, then line, then along the line.
-  FUNC Run run_at(unsigned e, unsigned count) const THREAD {
+  // The block's elements are numbered by matrix, then line, then along the line. This run starts at
+  // `common + own`. The first is a constant, and kept apart it becomes an instruction's offset.
+  FUNC Run run_at(unsigned common, unsigned own, unsigned count) const THREAD {
     constexpr int kLineGap = Spec::kPitch - Spec::kLength;
     constexpr int kSlotGap = kMatrices > 1 ? Spec::kSlot - Spec::kLines * Spec::kPitch : 0;
-    const bool exists = e + count <= unsigned(matrices * kSize);
-    return {exists, data() + (e + e / Spec::kLength * kLineGap + e / kSize * kSlotGap),
-            Spec::kPacked
-                ? first * kSize + e
-                : strided(exists, e / kSize, e % kSize / Spec::kLength, e % Spec::kLength)};
+    const unsigned in_line = common % Spec::kLength + own, in_matrix = common % kSize + own;
+    const int line = common / Spec::kLength + in_line / Spec::kLength;
+    const int matrix = common / kSize + in_matrix / kSize;
+    const bool exists = int(common + own + count) <= matrices * kSize;
+    return {exists, data() + (int(own) + int(common) + line * kLineGap + matrix * kSlotGap),
+            Spec::kPacked ? first * kSize + own + common
+                          : strided(exists, matrix, in_matrix % kSize / Spec::kLength,
+                                    in_line % Spec::kLength)};
   }
 
   // Runs of a packed operand may straddle matrices, and then the last can be cut short.
   FUNC Run leftover() const THREAD {
-    if (kSize % Spec::kRun == 0) return {};
-    return run_at(matrices * kSize / Spec::kRun * Spec::kRun + worker.index, 1);
+    if (kSize % Spec::kRun == 0 || matrices * kSize % Spec::kRun == 0) return {};
+    return run_at(0, matrices * kSize / Spec::kRun * Spec::kRun + worker.index, 1);
   }
 
   FUNC int64 strided(bool exists, int matrix, int line, int along) const THREAD {
