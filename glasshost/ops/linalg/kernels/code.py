@@ -272,6 +272,15 @@ class Code:
         self.emit("end", None)
         self._known, self._loads = outside, {}
 
+    @contextmanager
+    def skipped_unless(self, condition: Any) -> Iterator[None]:
+        """The code inside must change nothing where the condition fails, since it may still run."""
+        outside = dict(self._known)
+        self.emit("if", None, condition)
+        yield
+        self.emit("end_if", None)
+        self._known, self._loads = outside, {}
+
     def _identity(self, symbol: str, kind: str, x: Any, y: Any) -> Any:
         """The result, if it needs no instruction. A product with a constant 0 is 0."""
         if kind == BOOL and bool in (type(x), type(y)):

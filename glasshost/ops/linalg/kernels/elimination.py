@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from glasshost.kit.sizes import VECTOR_BYTES
+from glasshost.ops.linalg.kernels.code import Code
 from glasshost.ops.linalg.kernels.reals import (
     MAGNITUDE,
     Exponents,
     are_finite,
     as_matrix,
+    divided,
     is_positive,
     quotient,
-    unit_rows,
-    wide_reciprocal,
 )
+from glasshost.ops.linalg.kernels.substitution import by_columns, by_rows, divisors, suits_columns
 from glasshost.ops.linalg.kernels.teams import Elements, Scalars, Step, Team, objects
 
 # The lowest bits of a candidate pivot's size make way for its position, so one maximum finds both.
@@ -27,38 +28,50 @@ _POSITION_BITS = 63
 
 def cholesky(team: Team, a: Elements) -> tuple[Elements, ...]:
     code, n = team.code, len(a)
-    multipliers, pivots = _ldl(team, a)
+    lower, pivots = _ldl(team, a)
     info = _info(team, n, team.indices(n), is_positive(code, pivots))
-    roots = team.gather(code.call("sqrt", pivots), 0, n)
-    return team.held((multipliers + unit_rows(team, n, n)) * roots, n), info
+    return team.held(lower * team.gather(code.call("sqrt", pivots), 0, n), n), info
 
 
 def solve_pos(team: Team, a: Elements, b: Elements) -> tuple[Elements, ...]:
     code, n, positions = team.code, len(a), team.indices(len(a))
-    multipliers, pivots = _ldl(team, a)
-    x = _substitute(team, multipliers, team.spread(b), positions, is_lower=True)
+    rows, pivots = _ldl(team, a)
+    lower, is_good = team.held(rows, n), is_positive(code, pivots)
+    if suits_columns(team, b, triangles=2):
+        team.publish(np.hstack([lower, diagonal := divisors(team, pivots, n)]))
+        x = by_columns(team, lower, team.spread(b.T).T, is_lower=True)
+        x = divided(code, x, *team.uniform(diagonal).T[:, :, None])
+        return _from_columns(team, by_columns(team, lower.T, x, is_lower=False), b, is_good)
+    x = by_rows(team, rows, team.spread(b), positions, is_lower=True)
     x = quotient(code, x, pivots[:, None])
-    x = _substitute(team, team.spread(team.held(multipliers, n).T), x, positions, is_lower=False)
-    return team.held(x, n), _info(team, n, positions, is_positive(code, pivots), x)
+    x = by_rows(team, team.spread(lower.T), x, positions, is_lower=False)
+    return team.held(x, n), _info(team, n, positions, is_good, are_finite(code, x))
 
 
 def solve_triangular(team: Team, a: Elements, b: Elements, is_lower: bool) -> tuple[Elements, ...]:
-    n, positions = len(a), team.indices(len(a))
+    code, n, positions = team.code, len(a), team.indices(len(a))
     pivots = team.spread(np.diagonal(a)[:, None])[:, 0]
-    x, info = _solve_triangle(team, team.spread(a), pivots, team.spread(b), positions, is_lower)
-    return team.held(x, n), info
+    is_good = is_positive(code, abs(pivots))
+    if suits_columns(team, b, triangles=1):
+        x = by_columns(team, a, team.spread(b.T).T, is_lower, divisors(team, pivots, n))
+        return _from_columns(team, x, b, is_good)
+    x = by_rows(team, team.spread(a), team.spread(b), positions, is_lower, pivots)
+    return team.held(x, n), _info(team, n, positions, is_good, are_finite(code, x))
 
 
 def solve_gen(team: Team, a: Elements, b: Elements) -> tuple[Elements, ...]:
-    code, n, positions = team.code, len(a), team.indices(len(a))
-    rows, pivots = team.spread(np.hstack([a, b])), np.full(len(positions), code.one)
-    for stage in team.stages(n, rows.size):
-        for step in team.sweep(rows, stage, positions):
-            _, pivot_row = _choose_pivot(team, n, step, positions)
-            _eliminate(team, step.rest, positions, step.k, pivot_row)
+    code, n = team.code, len(a)
+    if suits_columns(team, b, triangles=2):
+        rows, positions = _lu(team, a)
+        factors, b = team.placed(rows, positions, n), team.placed(team.spread(b), positions, n)
+        x = by_columns(team, factors, team.spread(b.T).T, is_lower=True)
+        return solve_triangular(team, factors, team.held(x.T, b.shape[1]).T, is_lower=False)
+    rows, positions = _lu(team, np.hstack([a, b]))
+    pivots = np.full(len(positions), code.one)
     for k in range(n):
         pivots = code.select(code.equal(positions, k), rows[:, k], pivots)
-    x, info = _solve_triangle(team, rows[:, :n], pivots, rows[:, n:], positions, is_lower=False)
+    x = by_rows(team, rows[:, :n], rows[:, n:], positions, is_lower=False, diagonal=pivots)
+    info = _info(team, n, positions, is_positive(code, abs(pivots)), are_finite(code, x))
     return team.placed(x, positions, n), info
 
 
@@ -81,15 +94,29 @@ def det(team: Team, a: Elements) -> tuple[Elements, ...]:
 
 
 def _ldl(team: Team, a: Elements) -> tuple[Scalars, Scalars]:
-    """The strictly lower L and the diagonal D of `a = (I + L) D (I + L)'`. It needs no roots."""
+    """The L and the diagonal D of `a = L D L'`, where L has a unit diagonal. It needs no roots."""
     code, n, positions = team.code, len(a), team.indices(len(a))
     rows, pivots = team.spread(a), np.full(len(positions), code.one)
     for k in range(n):
         # By symmetry, the column is the pivot's row.
         column = team.gather(rows[:, k], k, n)
         pivots = code.select(code.equal(positions, k), column[0], pivots)
-        rows[:, k] = _eliminate(team, rows[:, k:], positions, k, column)
+        rows[:, k] = _eliminate(code, rows[:, k:], code.at_most(k, positions), column)
     return rows, pivots
+
+
+def _lu(team: Team, a: Elements) -> tuple[Scalars, Scalars]:
+    """The rows of U and their positions; with L below U, unless `a` has right sides beside it."""
+    code, n, positions = team.code, len(a), team.indices(len(a))
+    rows = team.spread(a)
+    for stage in team.stages(n, rows.size):
+        for step in team.sweep(rows, stage, positions):
+            _, pivot_row = _choose_pivot(team, n, step, positions)
+            is_below = code.less(step.k, positions)
+            multipliers = _eliminate(code, step.rest, is_below, pivot_row)
+            if a.shape[1] == n:
+                step.rest[:, 0] = code.select(is_below, multipliers, step.rest[:, 0])
+    return rows, positions
 
 
 def _choose_pivot(team: Team, n: int, step: Step, positions: Scalars) -> tuple[Any, Scalars]:
@@ -107,52 +134,20 @@ def _choose_pivot(team: Team, n: int, step: Step, positions: Scalars) -> tuple[A
     return other, team.uniform(row[early:])
 
 
-def _eliminate(
-    team: Team, rows: Scalars, positions: Scalars, k: Any, pivot_row: Scalars
-) -> Scalars:
-    """Updates the rows after position `k`, and gives their multipliers."""
-    code = team.code
-    multipliers = code.select(
-        code.less(k, positions), quotient(code, rows[:, 0], pivot_row[0]), 0.0
-    )
+def _eliminate(code: Code, rows: Scalars, is_updated: Scalars, pivot_row: Scalars) -> Scalars:
+    """Gives the multipliers, which are 0 for the rows that are not updated."""
+    multipliers = code.select(is_updated, quotient(code, rows[:, 0], pivot_row[0]), 0.0)
     for j in range(1, rows.shape[1]):
         rows[:, j] = code.fma(-multipliers, pivot_row[j], rows[:, j])
     return multipliers
 
 
-def _solve_triangle(
-    team: Team, rows: Scalars, pivots: Scalars, b: Scalars, positions: Scalars, is_lower: bool
-) -> tuple[Scalars, Elements]:
-    """The steps, which are serial, multiply by the pivots' reciprocals. The divisions come last."""
-    code, n = team.code, rows.shape[1]
-    x = _substitute(team, rows, b, positions, is_lower, wide_reciprocal(code, pivots))
-    x = quotient(code, x, pivots[:, None])
-    return x, _info(team, n, positions, is_positive(code, abs(pivots)), x)
-
-
-def _substitute(
-    team: Team,
-    rows: Scalars,
-    x: Scalars,
-    positions: Scalars,
-    is_lower: bool,
-    scales: Scalars = None,
-) -> Scalars:
-    """`scales` has the diagonal's reciprocals, or is None for ones. `x` is not yet scaled."""
-    code, n, x = team.code, rows.shape[1], x.copy()
-    in_order = (rows if is_lower else rows[:, ::-1]).copy()
-    for stage in team.stages(n - 1, x.size):
-        for step in team.sweep(in_order[:, : stage.stop], stage, x):
-            k = step.k if is_lower else n - 1 - step.k
-            is_after = code.less(k, positions) if is_lower else code.less(positions, k)
-            factors, is_own = code.select(is_after, step.rest[:, 0], 0.0), code.equal(positions, k)
-            if scales is None:
-                known = team.uniform(team.chosen(x, is_own))
-            else:
-                own = team.uniform(team.chosen(np.column_stack([x, scales]), is_own))
-                known = own[:-1] * own[-1]
-            x[...] = code.fma(-factors, known[:, None], x.T).T
-    return x
+def _from_columns(team: Team, x: Scalars, b: Elements, is_good: Scalars) -> tuple[Elements, ...]:
+    """A solve's results, from the lanes' columns of the solution."""
+    code, (n, count) = team.code, b.shape
+    is_finite = code.at_most(count, team.indices(count)) | are_finite(code, x.T)
+    from_end = code.select(is_good | code.at_most(n, team.indices(n)), 0, n - team.indices(n))
+    return team.held(x.T, count).T, _first(team, n, [*from_end, *code.select(is_finite, 0, 1)])
 
 
 def _determinant(team: Team, a: Elements) -> tuple[Any, Any, Elements]:
@@ -174,16 +169,22 @@ def _determinant(team: Team, a: Elements) -> tuple[Any, Any, Elements]:
             so_far[2] = is_valid & are_finite(code, as_matrix(pivot))[0]
             # The whole column is then 0. Going on shows whether the rest is finite.
             pivot_row[0] = code.select(is_zero, 1.0, pivot)
-            _eliminate(team, step.rest, positions, step.k, pivot_row)
+            _eliminate(code, step.rest, code.less(step.k, positions), pivot_row)
     fraction, exponent, is_valid = so_far
     fraction, carried = split(fraction)
     return fraction, exponent + carried, as_matrix(code.select(is_valid, 0.0, 1.0))
 
 
-def _info(team: Team, n: int, positions: Scalars, is_good: Scalars, x: Scalars = None) -> Elements:
+def _info(
+    team: Team, n: int, positions: Scalars, is_good: Scalars, is_finite: Scalars = True
+) -> Elements:
     """The first pivot that is not good, from 1; or the last, if only the solution is not finite."""
     code = team.code
-    of_solution = 0 if x is None else code.select(are_finite(code, x), 0, 1)
-    from_end = code.select(is_good, of_solution, n - positions)
-    first = team.maximum(code.select(code.less(team.indices(n), n), from_end, 0))
+    from_end = code.select(is_good, code.select(is_finite, 0, 1), n - positions)
+    return _first(team, n, code.select(code.less(team.indices(n), n), from_end, 0))
+
+
+def _first(team: Team, n: int, from_end: Scalars) -> Elements:
+    """Of failures that are counted from the last pivot, which is 1."""
+    code, first = team.code, team.maximum(from_end)
     return as_matrix(code.select(code.less(0, first), code.convert("to_real", n + 1 - first), 0.0))

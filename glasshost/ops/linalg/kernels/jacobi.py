@@ -34,7 +34,7 @@ def svd(team: Team, a: Elements) -> tuple[Elements, ...]:
     code, (m, n) = team.code, a.shape
     columns, up = _scaled(team, team.spread(a.T), n)
     spaces = [team.workspace(columns, n), team.workspace(unit_rows(team, n, n), n)]
-    has_failed = _orthogonalise(team, spaces, m, n)
+    has_failed = _orthogonalise(team, spaces, n)
 
     columns = team.spread(spaces[0].elements())
     sizes = code.call("sqrt", dot(code, columns, columns)) * up
@@ -66,7 +66,7 @@ def eigh(team: Team, a: Elements) -> tuple[Elements, ...]:
         bound = code.select(code.less(other, bound), other, bound)
     shift = code.select(code.less(0, bound), bound * _SHIFT, 1.0)
     space = team.workspace(code.fma(unit_rows(team, n, n), shift, columns), n)
-    has_failed = _orthogonalise(team, [space], n, n)
+    has_failed = _orthogonalise(team, [space], n)
 
     columns = team.spread(space.elements())
     norms = code.call("sqrt", dot(code, columns, columns))
@@ -97,7 +97,7 @@ def _scaled(team: Team, columns: Scalars, n: int) -> tuple[Scalars, Any]:
     return columns * down, up
 
 
-def _orthogonalise(team: Team, spaces: Sequence[Workspace], m: int, n: int) -> Any:
+def _orthogonalise(team: Team, spaces: Sequence[Workspace], n: int) -> Any:
     """Rotates the rows of all alike, until those of the first are orthogonal. True if that fails.
 
     The pairs of a round are disjoint, as in a round-robin tournament, and each goes to one lane.
@@ -120,8 +120,7 @@ def _orthogonalise(team: Team, spaces: Sequence[Workspace], m: int, n: int) -> A
                 q = code.select(
                     code.equal(distance, 0), circle, (turn + circle - distance) % circle
                 )
-                own = _rotate(code, spaces, p, q, m, is_active, has_pair)
-                code.assign(found, code.read(found) | own & has_pair)
+                _rotate(code, spaces, p, q, is_active & has_pair, found)
         # Small rotations disturb other pairs only in second order, so they need no further sweep.
         overlapped, was_large = (team.any([x]) for x in code.read(found))
         code.assign(is_unsettled, is_active & overlapped & was_large)
@@ -130,45 +129,50 @@ def _orthogonalise(team: Team, spaces: Sequence[Workspace], m: int, n: int) -> A
 
 
 def _rotate(
-    code: Code, spaces: Sequence[Workspace], p: Any, q: Any, m: int, is_active: Any, has_pair: Any
-) -> Any:
-    """Makes rows p and q orthogonal. Says whether they overlapped by more than rounding explains,
-    and whether the cosine between them or the rotation was large.
+    code: Code, spaces: Sequence[Workspace], p: Any, q: Any, is_active: Any, found: Scalars
+) -> None:
+    """Makes rows p and q orthogonal. It sets the variables `found`: the first if they overlapped by
+    more than rounding explains, the second if the cosine between them or the rotation was large.
     """
+    x, y = spaces[0].read(p), spaces[0].read(q)
     roundoff = float(np.finfo(code.dtype).eps) / 2
     # For the square of a cosine. Rounding alone gives about that much.
-    noise = 2 * m * roundoff**2
+    noise = 2 * len(x) * roundoff**2
     # It keeps the rotation's squares normal, and columns so small count for nothing.
     floor = roundoff**2.5
-
-    x, y = spaces[0].read(p), spaces[0].read(q)
     xx, yy, xy = dot(code, x, x), dot(code, y, y), dot(code, x, y)
     overlap, sizes = xy * xy, code.fma(xx, yy, floor)
     turns = is_active & code.less(sizes * noise, overlap)
 
-    # The cosine and the sine of twice the angle are in proportion to these.
-    adjacent = abs(yy - xx) + floor / 4
-    opposite = xy * code.select(code.less(yy, xx), -2.0, 2.0)
+    # In the last sweep hardly any pair turns.
+    with code.skipped_unless(turns):
+        # The cosine and the sine of twice the angle are in proportion to these.
+        adjacent = abs(yy - xx) + floor / 4
+        c, s = _half_angle(code, adjacent, xy * code.select(code.less(yy, xx), -2.0, 2.0))
+        c, s = code.select(turns, c, 1.0), code.select(turns, s, 0.0)
+        for space in spaces:
+            if space is not spaces[0]:
+                x, y = space.read(p), space.read(q)
+            pairs = [
+                (code.fma(c, a, -(s * b)), code.fma(c, b, s * a)) for a, b in zip(x, y, strict=True)
+            ]
+            for row, values in zip((p, q), np.array(pairs, object).T, strict=True):
+                space.write(row, values, turns)
+        is_wide = code.less(math.sqrt(roundoff) / 2, abs(s))
+        is_large = is_wide | code.less(sizes * (roundoff / 4), overlap)
+        own = objects([code.less(sizes * (4 * noise), overlap), is_large])
+        code.assign(found, code.read(found) | own & turns)
+
+
+def _half_angle(code: Code, adjacent: Any, opposite: Any) -> tuple[Any, Any]:
+    """Its cosine and sine."""
     scale = code.call("rsqrt", code.fma(adjacent, adjacent, opposite * opposite))
     c, s = code.fma(adjacent, scale, 1.0), opposite * scale
     # `rsqrt` is approximate. One step of Newton's method makes the rotation orthogonal.
     length = code.fma(c, c, s * s)
     scale = code.call("rsqrt", length)
     scale = code.fma(code.fma(-(length * scale), scale, 1.0), scale * 0.5, scale)
-    c, s = code.select(turns, c * scale, 1.0), code.select(turns, s * scale, 0.0)
-
-    for space in spaces:
-        if space is not spaces[0]:
-            x, y = space.read(p), space.read(q)
-        pairs = [
-            (code.fma(c, a, -(s * b)), code.fma(c, b, s * a)) for a, b in zip(x, y, strict=True)
-        ]
-        for row, values in zip((p, q), np.array(pairs, object).T, strict=True):
-            space.write(row, values, has_pair)
-    is_large = code.less(math.sqrt(roundoff) / 2, abs(s)) | code.less(
-        sizes * (roundoff / 4), overlap
-    )
-    return objects([code.less(sizes * (4 * noise), overlap), is_large])
+    return c * scale, s * scale
 
 
 def _ranks(team: Team, keys: Scalars, n: int) -> Scalars:

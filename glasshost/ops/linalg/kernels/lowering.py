@@ -12,12 +12,18 @@ from glasshost.ops.linalg.graph import MOST_ELEMENTS, Graph, Refs, matrix_shape
 from glasshost.ops.linalg.kernels import elimination, householder, jacobi
 from glasshost.ops.linalg.kernels.code import Code, Instruction, Memory
 from glasshost.ops.linalg.kernels.lanes import Lanes
-from glasshost.ops.linalg.kernels.teams import Cell, Elements, Scalars, Team, Thread, objects
+from glasshost.ops.linalg.kernels.teams import (
+    Cell,
+    Elements,
+    Scalars,
+    Team,
+    Thread,
+    is_column_major,
+    objects,
+)
 
 # Every lane may compute the whole of a result of up to so many elements, and so needs no exchange.
 _MOST_REPEATED = 16
-# So may it factorise a matrix of up to so many bytes, and then solve for a column of its own.
-_MOST_REPEATED_BYTES = 8 * 8 * 4
 
 
 class Destination(NamedTuple):
@@ -135,28 +141,11 @@ def _product(team: Team, a: Elements, b: Elements) -> Elements:
     rows, factors = team.spread(a), team.uniform(b)
     sums = np.full((len(rows), b.shape[1]), team.code.zero)
     places = list(np.ndindex(b.shape))
-    if len(b) > 1 and type(b[0, 0]) is type(b[1, 0]) is Cell and b[0, 0].row == b[1, 0].row:
+    if b.size and is_column_major(b):
         places.sort(key=lambda place: place[1])
     for k, j in places:
         sums[:, j] = team.code.fma(rows[:, k], factors[k, j], sums[:, j])
     return team.held(sums, len(a))
-
-
-def _solve(method: Callable[..., Sequence[Elements]]) -> Callable[..., Sequence[Elements]]:
-    def rule(team: Team, a: Elements, b: Elements) -> Sequence[Elements]:
-        is_small = a.size * team.code.dtype.itemsize <= _MOST_REPEATED_BYTES
-        if not isinstance(team, Lanes) or not is_small or not len(a) <= b.shape[1] <= team.lanes:
-            return method(team, a, b)
-        alone = _alone(team, a)
-        x, info = method(alone, a, team.spread(b.T).T)
-        # A lane that has no column repeats another's, or has any values.
-        own = team.code.select(team.code.less(team.lane, b.shape[1]), info[0, 0], 0.0)
-        worst = team.maximum([team.code.call("high_bits", own)])
-        return team.held(x.T, b.shape[1]).T, objects([team.code.convert("with_high_bits", worst)])[
-            None
-        ]
-
-    return rule
 
 
 def _comparison(symbol: str) -> Callable[..., Scalars]:
@@ -216,10 +205,10 @@ RULES: dict[str, Callable[..., Sequence[Elements]]] = {
     "copy": lambda team, x: [x],
     "matmul": _matmul,
     "cholesky": elimination.cholesky,
-    "solve_gen": _solve(elimination.solve_gen),
-    "solve_pos": _solve(elimination.solve_pos),
-    "solve_lower": _solve(partial(elimination.solve_triangular, is_lower=True)),
-    "solve_upper": _solve(partial(elimination.solve_triangular, is_lower=False)),
+    "solve_gen": elimination.solve_gen,
+    "solve_pos": elimination.solve_pos,
+    "solve_lower": partial(elimination.solve_triangular, is_lower=True),
+    "solve_upper": partial(elimination.solve_triangular, is_lower=False),
     "slogdet": elimination.slogdet,
     "det": elimination.det,
     "eigh": jacobi.eigh,

@@ -54,21 +54,26 @@ def reciprocal(code: Code, x: Any) -> Any:
     return code.one / x if x.op == "constant" else code.call("reciprocal", x)
 
 
+def prepared_divisor(code: Code, x: Scalars) -> tuple[Scalars, Scalars, Scalars]:
+    """A power of two that brings it near 1, its product with that, and the product's reciprocal."""
+    scale = Exponents(code).under_one(x)
+    return scale, x * scale, reciprocal(code, x * scale)
+
+
 @for_each
-def quotient(code: Code, x: Scalars, divisor: Scalars) -> Scalars:
-    """With one division for each divisor. The correction makes `x / x` exactly 1, so that equal
-    rows cancel, and a singular matrix gives a pivot of 0.
+def divided(code: Code, x: Scalars, scale: Scalars, divisor: Scalars, inverse: Scalars) -> Scalars:
+    """By a prepared divisor. The correction makes `x / x` exactly 1, so that equal rows cancel,
+    and a singular matrix gives a pivot of 0.
     """
-    scale = Exponents(code).under_one(divisor)
-    x, divisor = x * scale, divisor * scale
-    estimate = x * (inverse := reciprocal(code, divisor))
+    x = x * scale
+    estimate = x * inverse
     return code.fma(code.fma(-estimate, divisor, x), inverse, estimate)
 
 
-def wide_reciprocal(code: Code, x: Scalars) -> Scalars:
-    """For any number. It shares its steps with a `quotient` by that number."""
-    scale = Exponents(code).under_one(x)
-    return reciprocal(code, x * scale) * scale
+@for_each
+def quotient(code: Code, x: Scalars, divisor: Scalars) -> Scalars:
+    """With one reciprocal for each divisor, which must be finite and not 0."""
+    return code.one if x is divisor else divided(code, x, *prepared_divisor(code, divisor))
 
 
 def is_positive(code: Code, x: Scalars) -> Scalars:
@@ -77,8 +82,8 @@ def is_positive(code: Code, x: Scalars) -> Scalars:
 
 
 def are_finite(code: Code, rows: Scalars) -> Scalars:
-    each = code.at_most(abs(rows), float(np.finfo(code.dtype).max))
-    return reduce(operator.and_, each.T, objects([True] * len(rows)))
+    each = (code.at_most(abs(x), float(np.finfo(code.dtype).max)) for x in rows.T)
+    return reduce(operator.and_, each, objects([True] * len(rows)))
 
 
 def unit_rows(team: Team, count: int, length: int) -> Scalars:

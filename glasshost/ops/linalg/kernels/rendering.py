@@ -23,10 +23,10 @@ def rendered(
     depth, sums = 0, sums_across_barriers(instructions) if barrier else {}
     for x in instructions:
         yield from ("  " * depth + f"elementary::settle({_name(y)});" for y in sums.get(x, ()))
-        depth -= x.op == "end"
+        depth -= x.op in ("end", "end_if")
         if line := barrier if x.op == "barrier" else _statement(x, stores_if):
             yield "  " * depth + f"{not_unrolled} " * (x.op == "loop") + line
-        depth += x.op == "loop"
+        depth += x.op in ("loop", "if")
 
 
 def _statement(x: Instruction, stores_if: str) -> str:
@@ -41,7 +41,9 @@ def _statement(x: Instruction, stores_if: str) -> str:
             return f"{_name(x.detail)} = {operands[0]};"
         case "loop":
             return f"for (int {own} = 0; {own} < {x.detail}; ++{own}) {{"
-        case "end":
+        case "if":
+            return f"if ({operands[0]}) {{"
+        case "end" | "end_if":
             return "}"
         case "break_unless":
             return f"if (!{operands[0]}) break;"

@@ -8,7 +8,9 @@ from typing import TypeVar
 from glasshost.ops.linalg.kernels.code import BOOL, INT, REAL, Code, Instruction, Memory
 
 T = TypeVar("T")
-_STRUCTURE = ("barrier", "loop", "end", "break_unless", "comment")
+# No load may be delayed past these.
+_BOUNDARIES = ("barrier", "loop", "end", "if", "end_if")
+_STRUCTURE = (*_BOUNDARIES, "break_unless", "comment")
 
 
 def scheduled(code: Code, results: Collection[Memory]) -> list[Instruction]:
@@ -29,7 +31,7 @@ def scheduled(code: Code, results: Collection[Memory]) -> list[Instruction]:
             waiting[x.operands[0]].append(x)
         elif x.op != "barrier" or has_used_memory:
             place([y.operands[0] for y in _inputs(x) if y.op == "element"])
-            if x.op in ("barrier", "loop", "end"):
+            if x.op in _BOUNDARIES:
                 place(list(waiting))
             elif x.op == "store":
                 place([y for y in waiting if y.detail.memory is x.detail.memory])
@@ -74,7 +76,7 @@ def sums_across_barriers(instructions: list[Instruction]) -> dict[Instruction, l
             unused.pop(y, None)
         if x.op == "call" and x.detail == "fma":
             unused[x] = None
-        elif x.op in ("barrier", "loop", "end"):
+        elif x.op in _BOUNDARIES:
             found[x], unused = list(unused), {}
     return found
 

@@ -219,6 +219,12 @@ def objects(items: Sequence[Any]) -> Scalars:
     return array
 
 
+def is_column_major(matrix: Elements) -> bool:
+    """Whether it lies in memory by columns."""
+    first, below = matrix[0, 0], matrix[min(1, len(matrix) - 1), 0]
+    return first is not below and type(first) is type(below) is Cell and first.row == below.row
+
+
 def cells(memory: Memory, rows: int, columns: int) -> Elements:
     listed = [Cell(memory, row, column) for row in range(rows) for column in range(columns)]
     return objects(listed).reshape(rows, columns)

@@ -22,7 +22,7 @@ _MOST_WORK = 5000
 _MOST_ARRAYS = 30
 # Shares of a thread's registers. Our count is a lower bound, so the first leaves the compiler room.
 # Under the second, twice as many warps fit.
-_USABLE, _COMFORTABLE = 0.85, 0.5
+_USABLE, _COMFORTABLE = 0.88, 0.5
 # A block that moves less is held back by the rate at which blocks start.
 _BLOCK_BYTES = 16 << 10
 _MOST_THREADS = 256

@@ -76,7 +76,7 @@ class _Writer(Vectors):
                 self.store(following := self.add(self.load(turn), INDEX(1)), turn)
                 self.cbranch(self.icmp_signed("<", following, INDEX(count)), first, after)
                 self.position_at_end(after)
-            case "load" | "element" | "comment" | "barrier":
+            case "load" | "element" | "comment" | "barrier" | "if" | "end_if":
                 pass
             case _:
                 self._values[x] = self._computed(x, *map(self._value, x.operands))
