@@ -32,11 +32,17 @@ class Stage:
     slot: int
     # Whether the same element of neighbouring problems is adjacent in global memory.
     interleaved: bool = False
+    # Whether each matrix is one stretch of global memory.
+    dense: bool = False
 
     @classmethod
-    def tight(cls, operand: Matrices, packed: bool, problems: int, interleaved: bool) -> "Stage":
+    def tight(
+        cls, operand: Matrices, packed: bool, problems: int, interleaved: bool, dense: bool = False
+    ) -> "Stage":
         matrices, size = 1 if operand.is_shared else problems, operand.lines * operand.length
-        return cls(operand, packed, matrices, operand.length, size, interleaved and not packed)
+        return cls(
+            operand, packed, matrices, operand.length, size, interleaved and not packed, dense
+        )
 
     @property
     def nbytes(self) -> int:
@@ -110,11 +116,13 @@ class Stage:
         x = self.operand
         return {
             "T": TYPES[x.dtype],
+            "kIsStaged": True,
             "kLines": x.lines,
             "kLength": x.length,
             "kColumnMajor": x.column_major,
             "kShared": x.is_shared,
             "kPacked": self.packed,
+            "kIsDense": self.dense,
             "kInterleaved": self.interleaved,
             "kPitch": self.pitch,
             "kSlot": self.slot,
@@ -122,4 +130,25 @@ class Stage:
             "kRun": self.run,
             "kDataOffset": data_offset,
             "kStartsOffset": starts_offset,
+        }
+
+
+@dataclass(frozen=True)
+class Unstaged:
+    """An operand that stays in global memory: unstaged.h's Spec."""
+
+    operand: Matrices
+    nbytes = starts_nbytes = 0
+
+    def spread(self, accesses: Accesses, width: int, align_lines: bool) -> "Unstaged":
+        return self
+
+    def config(self, data_offset: int, starts_offset: int) -> Config:
+        x = self.operand
+        return {
+            "T": TYPES[x.dtype],
+            "kIsStaged": False,
+            "kColumnMajor": x.column_major,
+            "kIsDense": x.element_stride == 1,
+            "kVector": run_of(x),
         }

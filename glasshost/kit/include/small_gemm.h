@@ -5,6 +5,7 @@
 #include "epilogue.h"
 #include "simt_mma.h"
 #include "stage.h"
+#include "unstaged.h"
 
 namespace glass {
 
@@ -28,7 +29,9 @@ struct SmallGemm {
   using Mma = typename Config::Mma;
   using Real = typename Config::Real;
   template <typename Spec>
-  using StageOf = Stage<Spec, Config::kRank, Config::kProblems, Config::kThreads>;
+  using StageOf =
+      Either<Spec::kIsStaged, Stage<Spec, Config::kRank, Config::kProblems, Config::kThreads>,
+             Unstaged<Spec, Config::kRank, Config::kProblems>>;
   using SpecA = typename Config::StageA;
   using SpecB = typename Config::StageB;
   using SpecC = typename Config::StageC;
@@ -42,16 +45,17 @@ struct SmallGemm {
     run_with(OwnOperands{}, worker, operands, gemm);
   }
 
+  // The rows before `first_row` are not stored. The result must then be unstaged.
   template <typename Picks>
   static FUNC void run_with(Picks picks, Worker worker, Arrays operands,
-                            THREAD const GemmParams& gemm) {
+                            THREAD const GemmParams& gemm, int first_row = 0) {
     const int64 first = worker.block * Config::kProblems, own = first + worker.index;
     const bool is_picker = worker.index < Config::kProblems && own < gemm.batch.count;
     const StageOf<SpecA> a(worker, gemm.batch, gemm.a, is_picker ? picks.a_offset(own) : 0);
     const StageOf<SpecB> b(worker, gemm.batch, gemm.b, is_picker ? picks.b_offset(own) : 0);
     const StageOf<SpecC> c(worker, gemm.batch, gemm.c);
     const StageOf<SpecOut> out(worker, gemm.batch, gemm.out);
-    if (!(SpecA::kPacked && SpecB::kPacked && SpecC::kPacked)) barrier();
+    if (Config::kHasStarts) barrier();
 
     a.fetch(operands.a);
     b.fetch(operands.b);
@@ -65,53 +69,91 @@ struct SmallGemm {
     copy_wait<0>();
     barrier();
 
-    const int problem = worker.index / Mma::kThreads;
-    const bool has_problem = problem < out.matrices;
-    Mma mma(worker.index % Mma::kThreads);
+    // Where the batch is the fastest axis, neighbouring threads take neighbouring problems.
+    constexpr bool kAcross = Config::kIsInterleaved;
+    const int problem = kAcross ? worker.index % Config::kProblems : worker.index / Mma::kThreads;
+    const int member = kAcross ? worker.index / Config::kProblems : worker.index % Mma::kThreads;
+    const int problems = int(smaller<int64>(Config::kProblems, gemm.batch.count - first));
+    const bool has_problem = problem < problems && member < Mma::kThreads;
+    Mma mma(member);
     if (has_problem) {
-      mma.template accumulate<kPaddedK>(a.matrix(problem), b.matrix(problem).transposed());
+      mma.template accumulate<kPaddedK>(a.matrix(problem, operands.a),
+                                        b.matrix(problem, operands.b).transposed());
     }
-    barrier();  // The result takes the place of a and b.
+    if (SpecOut::kIsStaged) barrier();  // The result takes the place of a and b.
 
     if (has_problem) {
-      finish(mma, c.matrix(problem), operands.bias, out.matrix(problem), gemm,
-             picks.filling(first + problem));
+      finish(mma, c.matrix(problem, operands.c),
+             operands.bias + gemm.batch.offset(first + problem, gemm.bias),
+             out.matrix(problem, operands.out), gemm, picks.filling(first + problem), first_row);
     }
-    barrier();
+    if (SpecOut::kIsStaged) barrier();
     out.flush(operands.out);
   }
 
   template <typename C, typename Out>
   static FUNC void finish(THREAD const Mma& mma, C c, GLOBAL const typename Config::Bias* bias,
-                          Out out, THREAD const GemmParams& gemm, Filling filling) {
+                          Out out, THREAD const GemmParams& gemm, Filling filling, int first_row) {
     constexpr bool kPacksC = Config::use_out_source && !C::kColumnMajor;
     constexpr int kWidest = smaller(Mma::kRun, Out::kVector);
     constexpr int kSize = kPacksC ? smaller(kWidest, C::kVector) : kWidest;
-    constexpr int kSizeC = kPacksC ? kSize : 1;
+    // A group's loads from global memory all come before its stores, which could alias them.
+    constexpr int kSums = Mma::kRuns * Mma::kRun;
+    constexpr bool kMayAlias = !SpecOut::kIsStaged && (Config::use_out_source || Config::has_bias);
+    constexpr int kPacks = kMayAlias ? larger(16 / kSize, 1) : 1;
     UNROLL
-    for (int e = 0; e < Mma::kRuns * Mma::kRun; e += kSize) {
-      const int row = mma.row(e / Mma::kRun);
-      const int column = mma.column(e / Mma::kRun) + e % Mma::kRun;
-      if (row >= Config::kM || column >= Config::kN) continue;
-
-      Pack<typename Config::C, kSizeC> c_values{};
-      Pack<typename Config::Out, kSize> results;
+    for (int first = 0; first < kSums; first += kPacks * kSize) {
+      Pack<typename Config::Out, kSize> results[kPacks];
       UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        // The end of a pack may lie in the padding.
-        const int inside = Config::kN % kSize ? smaller(column + i, Config::kN - 1) : column + i;
-        if (Config::use_out_source && i % kSizeC == 0) {
-          c_values = c.template pack<kSizeC>(row, inside);
-        }
-        const int64 bias_index = row * gemm.bias.row + inside * gemm.bias.column;
-        const Real bias_value = Config::has_bias ? static_cast<Real>(bias[bias_index]) : Real(0);
-        const Real c_value = static_cast<Real>(c_values.at[i % kSizeC]);
-        const Real sum = static_cast<Real>(mma.accum[e + i]);
-        results.at[i] = epilogue<Config>(sum, c_value, bias_value, gemm.scalars);
-        if (filling.is_used) results.at[i] = static_cast<typename Config::Out>(filling.value);
+      for (int i = 0; i < kPacks; ++i) {
+        const Place at(mma, first + i * kSize, first_row);
+        if (at.exists)
+          results[i] = finished<kSize, kPacksC ? kSize : 1>(mma, at, c, bias, gemm, filling);
       }
-      out.store(row, column, results);
+      UNROLL
+      for (int i = 0; i < kPacks; ++i) {
+        const Place at(mma, first + i * kSize, first_row);
+        if (at.exists) out.store(at.row, at.column, results[i]);
+      }
     }
+  }
+
+  // Where one of a thread's sums lies in the result.
+  struct Place {
+    int sum, row, column;
+    bool exists;
+
+    FUNC Place(THREAD const Mma& mma, int index, int first_row) THREAD {
+      sum = index, row = mma.row(sum / Mma::kRun);
+      column = mma.column(sum / Mma::kRun) + sum % Mma::kRun;
+      exists = sum < Mma::kRuns * Mma::kRun && unsigned(row) >= unsigned(first_row) &&
+               row < Config::kM && column < Config::kN;
+    }
+  };
+
+  template <int kSize, int kSizeC, typename C>
+  static FUNC Pack<typename Config::Out, kSize> finished(THREAD const Mma& mma, Place at, C c,
+                                                         GLOBAL const typename Config::Bias* bias,
+                                                         THREAD const GemmParams& gemm,
+                                                         Filling filling) {
+    Pack<typename Config::C, kSizeC> c_values{};
+    Pack<typename Config::Out, kSize> results;
+    UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      // The end of a pack may lie in the padding.
+      const int column =
+          Config::kN % kSize ? smaller(at.column + i, Config::kN - 1) : at.column + i;
+      if (Config::use_out_source && i % kSizeC == 0) {
+        c_values = c.template pack<kSizeC>(at.row, column);
+      }
+      const int64 bias_index = at.row * gemm.bias.row + column * gemm.bias.column;
+      const Real bias_value = Config::has_bias ? static_cast<Real>(bias[bias_index]) : Real(0);
+      const Real c_value = static_cast<Real>(c_values.at[i % kSizeC]);
+      const Real sum = static_cast<Real>(mma.accum[at.sum + i]);
+      results.at[i] = epilogue<Config>(sum, c_value, bias_value, gemm.scalars);
+      if (filling.is_used) results.at[i] = static_cast<typename Config::Out>(filling.value);
+    }
+    return results;
   }
 };
 

@@ -73,7 +73,8 @@ struct Stage {
     }
   }
 
-  FUNC Matrix matrix(int problem) const THREAD {
+  // The array is for the sake of unstaged.h.
+  FUNC Matrix matrix(int problem, GLOBAL const T* = nullptr) const THREAD {
     return {data() + (Spec::kShared ? 0 : problem * Spec::kSlot)};
   }
 
@@ -238,7 +239,9 @@ struct Stage {
   }
 
   FUNC int64 strided(bool exists, int matrix, int line, int along) const THREAD {
-    return exists ? starts()[matrix] + line * line_stride + along * element_stride : 0;
+    if (!exists) return 0;
+    if (Spec::kIsDense) return starts()[matrix] + (line * Spec::kLength + along);
+    return starts()[matrix] + line * line_stride + along * element_stride;
   }
 };
 

@@ -24,8 +24,9 @@ from glasshost.ops.gemm.kernels.splitk import partial_sums, sum_of_splits
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem
 
 _THREADS = 128
+_TEAMS = 1, 2, 4, 8, 16, 32, 64, _THREADS
 # A smaller team would not read whole sectors.
-_TEAMS = 8, 16, 32, 64, _THREADS
+_USUAL_TEAM = 8
 # Adding up a team costs each thread as much as a few values of k.
 _LEAST_DEPTH = 16
 # With so many on each core there are enough loads in flight to keep the memory busy.
@@ -39,7 +40,7 @@ class Teams(NamedTuple):
 
     @classmethod
     def for_depth(cls, k: int, settings: Mapping[str, str]) -> "Teams":
-        natural = max((x for x in _TEAMS if x * _LEAST_DEPTH <= k), default=_TEAMS[0])
+        natural = max(x for x in _TEAMS if x * _LEAST_DEPTH <= k or x == _USUAL_TEAM)
         if (size := count_setting(settings, "team") or natural) not in _TEAMS:
             raise Declined(f"has teams of {', '.join(map(str, _TEAMS))} threads, not of {size}")
         return cls(size)
@@ -47,7 +48,7 @@ class Teams(NamedTuple):
     def launch(
         self, dialect: Dialect, name: str, p: GemmProblem, splits: int, **more: Any
     ) -> Launch:
-        pitch = _THREADS + _THREADS // _TEAMS[0] + 1
+        pitch = 2 * _THREADS + 1
         config = {"kM": p.m, "kN": p.n, "kPitch": pitch, "kIsSplit": splits > 1}
         return launch(
             dialect,

@@ -8,6 +8,7 @@ from glasshost.core.target import Target
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.elementwise import finish
 from glasshost.ops.gemm.kernels.gemv import fills_device, gemv_recipe
+from glasshost.ops.gemm.kernels.panels import has_panels, panels_recipe
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, small_gemm_recipe
 from glasshost.ops.gemm.kernels.tall import tall_recipe, with_long_rows
 from glasshost.ops.gemm.problem import GemmProblem
@@ -22,7 +23,7 @@ class Simt(GemmCandidate[GemmProblem]):
             return SPECIALISED
         if problem.op == "gemv":
             return SPECIALISED if fills_device(problem, target) else GENERIC + 1
-        return size_refusal(problem)
+        return SPECIALISED if has_panels(problem) else size_refusal(problem)
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         if problem.has_no_products:
@@ -30,7 +31,8 @@ class Simt(GemmCandidate[GemmProblem]):
             details = {"algorithm": "epilogue", "tier": "thread"}
             return Recipe(self.name, problem, (step,), details=details)
         staged = is_small(problem) and (problem.op == "gemm" or bool(problem.batch))
-        other = gemv_recipe if problem.op == "gemv" else tall_recipe
+        larger = tall_recipe if with_long_rows(problem) else panels_recipe
+        other = gemv_recipe if problem.op == "gemv" else larger
         build = small_gemm_recipe if staged else other
         return build(self.name, self.dialect, problem, target, settings)
 

@@ -11,8 +11,8 @@ from glasshost.core.problem import Problem
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
-from glasshost.kit.source import TYPES, Atom, Dialect, Type
-from glasshost.kit.stage import Accesses, Stage
+from glasshost.kit.source import TYPES, Atom, Config, Dialect, Type
+from glasshost.kit.stage import Accesses, Stage, Unstaged
 from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.small_tiling import Tiling, tilings
 from glasshost.ops.gemm.kernels.staged_block import StagedBlock
@@ -61,22 +61,33 @@ class Arranged:
         # The SIMT path adds in order of k whatever the shape, which is what batch invariance needs.
         atom = None if p.numerics.batch_invariant else dialect.atom(target, p.dtype)
         for tiling in tilings(p, target, atom, settings, least_bytes):
-            tight = StagedBlock.tight(p, tiling.problems)
-            if tiling.atom:
-                mma, block = _on_tensor_cores(tight, tiling, tiling.atom)
-            else:
-                mma, block = _on_simt(tight, tiling, target.warp_size)
-            if block.nbytes <= target.shared_memory:
+            arranged = cls.for_tiling(dialect, p, target, tiling)
+            if arranged.block.nbytes <= target.shared_memory:
                 break
-        return cls(dialect, target, tiling, mma, block)
+        return arranged
+
+    @classmethod
+    def for_tiling(
+        cls, dialect: Dialect, p: GemmProblem, target: Target, tiling: Tiling
+    ) -> "Arranged":
+        tight = StagedBlock.tight(p, tiling.problems, tiling.unstaged)
+        if tiling.atom:
+            return cls(dialect, target, tiling, *_on_tensor_cores(tight, tiling, tiling.atom))
+        return cls(dialect, target, tiling, *_on_simt(tight, tiling, target.warp_size))
 
     def launch(
-        self, name: str, p: GemmProblem, blocks: int | None = None, **more: Fields
+        self,
+        name: str,
+        p: GemmProblem,
+        blocks: int | None = None,
+        config: Config | None = None,
+        **more: Fields,
     ) -> Launch:
         """`more` has the `arrays` and the `params` that the kernel adds."""
         warp_size = self.target.warp_size
         busy = self.tiling.problems * self.tiling.threads_per_problem(p.m, p.n, warp_size)
-        config, threads = {"Mma": self.mma}, round_up(busy, warp_size)
+        config = {**(config or {}), "Mma": self.mma, "kIsInterleaved": self.tiling.is_interleaved}
+        threads = round_up(busy, warp_size)
         return self.block.launch(
             self.dialect, name, p, self.target, config, threads, blocks, **more
         )
@@ -98,7 +109,8 @@ def rows_as_batch(p: GemmProblem, group: int) -> GemmProblem:
 
 
 def _on_tensor_cores(block: StagedBlock, tiling: Tiling, atom: Atom) -> tuple[Type, StagedBlock]:
-    def factor(stage: Stage, rows: int, columns: int, is_a: bool) -> Stage:
+    def factor(stage: Stage | Unstaged, rows: int, columns: int, is_a: bool) -> Stage:
+        assert isinstance(stage, Stage), "tensor cores read shared memory"
         x = stage.operand
         sides = round_up(x.rows, rows), round_up(x.columns, columns)
         lines, length = sides[::-1] if x.column_major else sides
@@ -133,10 +145,11 @@ def _on_simt(block: StagedBlock, tiling: Tiling, warp_size: int) -> tuple[Type, 
     column_run = run(tiling.columns, b, not b.column_major)
     if across == 1:
         column_run = math.gcd(tiling.columns, widest)
-    corners = [
-        (lane // per_problem, lane % per_problem // across * row_run, lane % across * column_run)
+    seats = (
+        divmod(lane, tiling.problems)[::-1] if tiling.is_interleaved else divmod(lane, per_problem)
         for lane in range(min(warp_size, per_problem * tiling.problems))
-    ]
+    )
+    corners = [(p, x // across * row_run, x % across * column_run) for p, x in seats]
     if tiling.padded:
         in_a: Accesses = [(p, i, 0) for p, i, _ in corners]
         in_b: Accesses = [(p, 0, j) for p, _, j in corners]

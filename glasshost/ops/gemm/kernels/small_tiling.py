@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from glasshost.core.frame import Declined
 from glasshost.core.target import Target
-from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import Atom
 from glasshost.ops.gemm.problem import GemmProblem
 
@@ -26,6 +26,8 @@ _BUSY_LANES = 0.85
 _THREAD_BYTES = 512
 # Sums per thread: what is comfortable, the same for 16-bit inputs, and what fits at all.
 _USUAL_SUMS, _USUAL_NARROW_SUMS, _MOST_SUMS = 36, 51, 128
+# The longest side of a thread's tile, where the batch is the fastest axis.
+_INTERLEAVED_SIDE = 7
 # A load from shared memory costs about as much as this many multiply-adds.
 _LOAD_COST = 3
 # Problems that straddle warps conflict in the banks, where odd lines cannot be padded.
@@ -46,6 +48,10 @@ class Tiling:
     # Whether to pad shared memory against bank conflicts, and even where that narrows copies.
     padded: bool = True
     align_lines: bool = False
+    # The operands that stay in global memory.
+    unstaged: frozenset[str] = frozenset()
+    # Whether neighbouring threads take neighbouring problems.
+    is_interleaved: bool = False
 
     def threads_per_problem(self, m: int, n: int, warp_size: int) -> int:
         return ceil_div(m, self.rows) * ceil_div(n, self.columns) * (warp_size if self.atom else 1)
@@ -109,6 +115,8 @@ def tilings(
     tier = settings.get("tier")
     if tier is not None and tier not in TIERS:
         raise Declined(f"has no tier {tier!r}; it has {', '.join(TIERS)}")
+    if not tier and (interleaved := _interleaved(p, target)):
+        yield interleaved
     staged = [x.rows * x.columns * x.itemsize for x in (p.a, p.b, p.c) if x and not x.is_shared]
     result = p.m * p.n * p.out.itemsize
     nbytes = max(sum(staged), result)
@@ -128,6 +136,22 @@ def tilings(
         yield replace(best, problems=problems)
         problems //= 2
     yield replace(best, padded=False, align_lines=False)
+
+
+def _interleaved(p: GemmProblem, target: Target) -> Tiling | None:
+    """Where the batch is the fastest axis, the threads' own accesses are coalesced."""
+    operands = [x for x in (p.a, p.b, p.c, p.out) if x and x.rows * x.columns > 1]
+    if not (unstaged := frozenset(x.name for x in operands if x.is_interleaved)):
+        return None
+    rows, columns = (ceil_div(x, ceil_div(x, _INTERLEAVED_SIDE)) for x in (p.m, p.n))
+    tiling = Tiling("thread", rows, columns, unstaged=unstaged, is_interleaved=True)
+    each = tiling.threads_per_problem(p.m, p.n, target.warp_size)
+    problems = max(_BLOCK_THREADS // next_power_of_two(each), target.warp_size)
+    problems = min(problems, _MOST_THREADS // next_power_of_two(each))
+    # With fewer, a load would not fill a sector.
+    if problems * p.a.itemsize < 32:
+        return None
+    return replace(tiling, tier="thread" if each == 1 else "block", problems=problems)
 
 
 def _problems_per_block(

@@ -1,6 +1,6 @@
 """The shared memory of a block of small problems, as small_gemm.h takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from glasshost.core.matrices import Matrices
 from glasshost.core.target import Target
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div
 from glasshost.kit.source import Config, Dialect
-from glasshost.kit.stage import Stage, is_one_stretch
+from glasshost.kit.stage import Stage, Unstaged, is_one_stretch
 from glasshost.ops.gemm.kernels.launch import launch
 from glasshost.ops.gemm.problem import GemmProblem
 
@@ -21,25 +21,32 @@ class StagedBlock:
     """Nothing in it depends on the batch's size."""
 
     problems: int
-    a: Stage
-    b: Stage
-    c: Stage | None
-    out: Stage
+    a: Stage | Unstaged
+    b: Stage | Unstaged
+    c: Stage | Unstaged | None
+    out: Stage | Unstaged
 
     @classmethod
-    def tight(cls, p: GemmProblem, problems: int) -> "StagedBlock":
-        def stage(x: Matrices) -> Stage:
+    def tight(cls, p: GemmProblem, problems: int, unstaged: Collection[str]) -> "StagedBlock":
+        def stage(x: Matrices) -> Stage | Unstaged:
             packed = is_one_stretch(x, p.batch)
             alignment = x.alignment if packed else x.line_alignment
             stride = 0 if x.is_shared else VECTOR_BYTES
             operand = replace(x, batch_strides=(stride,), alignment=alignment)
-            return Stage.tight(operand, packed, problems, x.is_interleaved)
+            if x.name in unstaged:
+                return Unstaged(replace(operand, alignment=x.line_alignment))
+            return Stage.tight(operand, packed, problems, x.is_interleaved, x.is_dense)
 
         return cls(problems, stage(p.a), stage(p.b), stage(p.c) if p.c else None, stage(p.out))
 
     def map(self, change: Callable[[Stage], Stage]) -> "StagedBlock":
-        c = self.c and change(self.c)
-        return StagedBlock(self.problems, change(self.a), change(self.b), c, change(self.out))
+        """With `change` applied to those that are staged."""
+
+        def changed(x: Stage | Unstaged) -> Stage | Unstaged:
+            return change(x) if isinstance(x, Stage) else x
+
+        c = self.c and changed(self.c)
+        return StagedBlock(self.problems, changed(self.a), changed(self.b), c, changed(self.out))
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +90,9 @@ class StagedBlock:
             "StageOut": (self.out, 0),
         }
         end += self.c.nbytes if self.c else 0
-        specs = {}
+        specs: dict[str, Any] = {
+            "kHasStarts": any(x and x.starts_nbytes for x, _ in places.values())
+        }
         for name, (stage, offset) in places.items():
             if stage:
                 specs[name] = stage.config(offset, end)

@@ -11,6 +11,7 @@ from glasshost.core.target import Target
 from glasshost.kit import arguments as pack
 from glasshost.kit.sizes import ceil_div
 from glasshost.kit.source import Dialect
+from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, TINY_SIDE, Arranged, rows_as_batch
 from glasshost.ops.gemm.problem import GemmProblem
 
@@ -22,8 +23,7 @@ _BLOCK_BYTES = 8 << 10
 
 def with_long_rows(p: GemmProblem) -> GemmProblem | None:
     """The product or its transpose, if it then has many rows and its other sides are tiny."""
-    # The kernel has one bias for all its rows.
-    turned = p.transposed() if p.n > p.m and not p.bias else p
+    turned = p.transposed() if p.n > p.m else p
     is_tall = p.op == "gemm" and turned.m > MAX_SIDE and max(turned.n, turned.k) <= TINY_SIDE
     return turned if is_tall and not p.has_no_products else None
 
@@ -37,22 +37,28 @@ def tall_recipe(
     is_narrow = max(p.n, p.k) * p.a.itemsize <= _NARROW_BYTES
     has_rows_in_order = all(x.is_dense and not x.column_major for x in (p.a, p.out))
     group = math.gcd(p.m, _GROUP) if is_narrow and has_rows_in_order else 1
-    one = replace(p.map_outputs(_first), batch=(), a=_first(p.a), b=_first(p.b))
-    groups = rows_as_batch(one, group)
+    groups = rows_as_batch(first_product(p), group)
     arranged = Arranged.of(dialect, groups, target, settings, _BLOCK_BYTES)
 
-    each, rank = ceil_div(groups.count, arranged.block.problems), len(p.batch)
-    operands = {"a": p.a, "b": p.b, "c": p.c or p.out, "out": p.out}
-    params = {
-        "products": pack.batch(p.count, p.batch, rank),
-        **{field: pack.strides(x, rank) for field, x in operands.items()},
-        **pack.int64s(blocks_each=each),
-    }
+    each = ceil_div(groups.count, arranged.block.problems)
+    params = {**products_fields(p), **pack.int64s(blocks_each=each)}
     step = arranged.launch(f"{__package__}:tall_gemm", groups, p.count * each, params=params)
     return arranged.recipe(name, problem, "tall", step)
 
 
-def _first(x: Matrices) -> Matrices:
-    """With the alignment that every matrix of the batch has."""
-    alignment = alignment_of(x.alignment, *(step * x.itemsize for step in x.batch_strides))
-    return replace(x, batch_strides=(), alignment=alignment)
+def first_product(p: GemmProblem, row_step: int = 0) -> GemmProblem:
+    """With the alignment that every product of the batch has, from any multiple of `row_step` on."""
+
+    def first(x: Matrices, row_step: int = row_step) -> Matrices:
+        steps = (row_step * x.row_stride, *x.batch_strides)
+        alignment = alignment_of(x.alignment, *(step * x.itemsize for step in steps))
+        return replace(x, batch_strides=(), alignment=alignment)
+
+    return replace(p.map_outputs(first), batch=(), a=first(p.a), b=first(p.b, 0))
+
+
+def products_fields(p: GemmProblem) -> Fields:
+    """For a kernel that finds its own product, and then runs small_gemm.h on a part of it."""
+    operands, rank = {"a": p.a, "b": p.b, "c": p.c or p.out, "out": p.out}, len(p.batch)
+    strides = {field: pack.strides(x, rank) for field, x in operands.items()}
+    return {"products": pack.batch(p.count, p.batch, rank), **strides}

@@ -12,16 +12,22 @@ struct Elementwise {
   using Arrays = Operands;
   using Params = KernelParams;
   using Real = typename Config::Real;
-  CONST int kItems = Config::kItems, kTeam = Config::kTeam, kWidth = kItems * kTeam;
+  using In = typename Config::In;
+  using Out = typename Config::Out;
+  CONST int kRun = Config::kRun, kRuns = Config::kRuns, kTeam = Config::kTeam;
+  CONST int kStep = kRun * kTeam, kWidth = kRuns * kStep;
 
-  // A team of threads takes kItems x kTeam neighbouring columns of one row.
+  // A team of threads takes kWidth neighbouring columns of one row, in runs of kRun.
   static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
     THREAD const GemmParams& gemm = params.gemm;
-    const int64 teams_per_row = ceil_div<int64>(gemm.n, kWidth);
-    const int64 global_team = worker.block * (Config::kThreads / kTeam) + worker.index / kTeam;
-    const int64 global_row = global_team / teams_per_row;
-    const int64 problem = global_row / gemm.m, row = global_row % gemm.m;
-    const int64 first = global_team % teams_per_row * kWidth + worker.index % kTeam;
+    // A division in 32 bits is much the cheaper.
+    using Count = Either<Config::kHasManyTeams, int64, unsigned>;
+    const Count teams_per_row = Count(ceil_div<int64>(gemm.n, kWidth));
+    const Count global_team =
+        Count(worker.block) * (Config::kThreads / kTeam) + worker.index / kTeam;
+    const Count global_row = global_team / teams_per_row;
+    const int64 problem = global_row / Count(gemm.m), row = global_row % Count(gemm.m);
+    const int64 first = int64(global_team % teams_per_row) * kWidth + worker.index % kTeam * kRun;
     if (problem >= gemm.batch.count) return;
 
     const int writable = int(smaller<int64>(gemm.n - first, kWidth));
@@ -32,24 +38,27 @@ struct Elementwise {
     const int64 a_step = Config::kDense ? 1 : gemm.a.column;
     const int64 out_step = Config::kDense ? 1 : gemm.out.column;
     const Output<Config> output(gemm, operands, problem);
-    GLOBAL const typename Config::In* a =
+    GLOBAL const In* a =
         operands.a + gemm.batch.offset(problem, gemm.a) + row * gemm.a.row + first * a_step;
-    GLOBAL typename Config::Out* out = output.at(row, first);
+    GLOBAL Out* out = output.at(row, first);
 
+    wait_for_previous_kernel();
     // All loads come before the first store, which the compiler must assume could alias them.
-    typename Config::In sums[kItems];
+    Pack<In, kRun> sums[kRuns] = {};
     UNROLL
-    for (int i = 0; i < kItems; ++i)
-      sums[i] = i * kTeam < readable ? a[i * kTeam * a_step] : typename Config::In{};
-    typename Config::Out results[kItems];
+    for (int i = 0; i < kRuns; ++i) {
+      if (i * kStep < readable) sums[i] = load_pack<Pack<In, kRun>>(a + i * kStep * a_step);
+    }
+    Pack<Out, kRun> results[kRuns];
     UNROLL
-    for (int i = 0; i < kItems; ++i) {
-      results[i] =
-          output.finish(static_cast<Real>(sums[i]), row, smaller(first + i * kTeam, gemm.n - 1));
+    for (int e = 0; e < kRuns * kRun; ++e) {
+      const int64 column = smaller(first + e / kRun * kStep, gemm.n - kRun) + e % kRun;
+      results[e / kRun].at[e % kRun] =
+          output.finish(static_cast<Real>(sums[e / kRun].at[e % kRun]), row, column);
     }
     UNROLL
-    for (int i = 0; i < kItems; ++i) {
-      if (i * kTeam < writable) out[i * kTeam * out_step] = results[i];
+    for (int i = 0; i < kRuns; ++i) {
+      if (i * kStep < writable) store_pack(out + i * kStep * out_step, results[i]);
     }
   }
 };

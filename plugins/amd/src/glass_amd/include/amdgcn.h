@@ -8,7 +8,6 @@
 
 // AMD's device library, which hiprtc links in. The compiler has no instruction for these.
 extern "C" {
-__attribute__((device)) float __ocml_erfc_f32(float);
 __attribute__((device)) double __ocml_erfc_f64(double);
 __attribute__((device)) double __ocml_exp_f64(double);
 }
@@ -47,7 +46,6 @@ FUNC int ds_bpermute(int address, int value) {
 // A subnormal result is flushed.
 FUNC float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 FUNC float rsq(float x) { return __builtin_amdgcn_rsqf(x); }
-FUNC float erfc(float x) { return __ocml_erfc_f32(x); }
 FUNC double erfc(double x) { return __ocml_erfc_f64(x); }
 FUNC double exp(double x) { return __ocml_exp_f64(x); }
 

@@ -36,19 +36,6 @@ FUNC float abs(float x) { return metal::abs(x); }
 FUNC float min(float x, float y) { return metal::fmin(x, y); }
 FUNC float max(float x, float y) { return metal::fmax(x, y); }
 
-// Metal has none. The polynomial is a least-squares fit of erfc(z) exp(z^2) / t for z up to 10,
-// and the result is within 2^-21 of the true one.
-FUNC float erfc(float x) {
-  const float z = metal::abs(x), t = 2.0f / (2.0f + z);
-  const float terms[] = {-0.0601549409f, 0.289665937f, -0.497271866f, 0.289005101f, -0.0337246135f,
-                         0.205492795f,   0.242447361f, 0.282458037f,  0.28208214f};
-  float sum = 0;
-  UNROLL
-  for (int i = 0; i < 9; ++i) sum = fma(sum, t, terms[i]);
-  const float tail = t * sum * exp(-z * z);
-  return x < 0 ? 2 - tail : tail;
-}
-
 }  // namespace math
 
 FUNC void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }

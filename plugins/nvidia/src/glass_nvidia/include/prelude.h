@@ -44,7 +44,6 @@ FUNC double reciprocal(double x) { return 1 / x; }
 FUNC float abs(float x) { return ::fabsf(x); }
 FUNC float min(float x, float y) { return ::fminf(x, y); }
 FUNC float max(float x, float y) { return ::fmaxf(x, y); }
-FUNC float erfc(float x) { return ::erfcf(x); }
 FUNC double erfc(double x) { return ::erfc(x); }
 }  // namespace math
 

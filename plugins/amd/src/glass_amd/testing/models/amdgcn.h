@@ -10,7 +10,6 @@
   FUNC Real name parameters { return Real(__builtin_##name arguments); }
 
 extern "C" {
-float erfcf(float);
 double erfc(double);
 double exp(double);
 }
@@ -32,7 +31,6 @@ inline int ds_bpermute(int address, int value) { return emulator::exchange(value
 
 inline float exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float rsq(float x) { return (1 + 0x1p-23f) / __builtin_sqrtf(x); }
-inline float erfc(float x) { return ::erfcf(x); }
 inline double erfc(double x) { return ::erfc(x); }
 inline double exp(double x) { return ::exp(x); }
 

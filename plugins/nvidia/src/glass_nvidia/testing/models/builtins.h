@@ -32,7 +32,6 @@ float fabsf(float);
 float fminf(float, float);
 float fmaxf(float, float);
 float exp2f(float);
-float erfcf(float);
 double erfc(double);
 float sqrtf(float), floorf(float), expf(float), logf(float), sinf(float), cosf(float), tanf(float),
     asinf(float), acosf(float), tanhf(float), atan2f(float, float), powf(float, float);
