@@ -115,7 +115,7 @@ class Program:
             for i, x in enumerate(forms)
         ]
         self._code = TeamCode(graph, dtype, [x.place if x else None for x in operands], arrangement)
-        self.registers = self._code.registers
+        self.registers, self.instructions = self._code.registers, self._code.instructions
         self._operands = [x for x in operands if x and x.place.memory in self._code.lifetimes]
         # The field of each array that it uses, with that array's place in `forms`.
         self.fields = {x.name: operands.index(x) for x in self._operands}

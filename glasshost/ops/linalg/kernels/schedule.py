@@ -65,6 +65,19 @@ def registers_needed(instructions: list[Instruction], real_words: int) -> int:
     return max(accumulate(changes))
 
 
+def instructions_run(instructions: list[Instruction]) -> int:
+    """If every loop takes all its turns. What only names a value is not counted."""
+    total, turns = 0, [1]
+    for x in instructions:
+        if x.op == "loop":
+            turns.append(turns[-1] * x.detail)
+        elif x.op == "end":
+            turns.pop()
+        elif x.op not in ("element", "name", "negative", "comment", "read", "assign", "variable"):
+            total += turns[-1]
+    return total
+
+
 def sums_across_barriers(instructions: list[Instruction]) -> dict[Instruction, list[Instruction]]:
     """For each barrier: the fused multiply-adds since the last one that are used only after it.
 

@@ -12,6 +12,7 @@ from glasshost.kit.sizes import VECTOR_BYTES, next_power_of_two
 from glasshost.ops.linalg.graph import Graph, matrix_shape
 from glasshost.ops.linalg.kernels.forms import Form, staged_bytes, traffic
 from glasshost.ops.linalg.kernels.program import Arrangement, Program
+from glasshost.ops.linalg.kernels.schedule import instructions_run
 from glasshost.ops.linalg.kernels.splitting import Given, Part, Splitter
 
 BLOCK_LANES = 64
@@ -20,12 +21,14 @@ BLOCK_LANES = 64
 _MOST_WORK = 5000
 # Metal binds 31 buffers, of which one has the parameters.
 _MOST_ARRAYS = 30
-# Shares of a thread's registers. Our count is a lower bound, so the first leaves the compiler room.
-# Under the second, twice as many warps fit.
-_USABLE, _COMFORTABLE = 0.88, 0.5
+# A share of a thread's registers. Our count is a lower bound, so it leaves the compiler room.
+_USABLE = 0.88
+# Fitted on an H200. A kernel of which only so many blocks fit on a core takes twice as long as its
+# instructions do, for want of warps that compute while others wait; and one with fewer never wins.
+_BLOCKS_AT_HALF_SPEED, _FEWEST_BLOCKS = 14, 11
 # A block that moves less is held back by the rate at which blocks start.
 _BLOCK_BYTES = 16 << 10
-_MOST_THREADS = 256
+_MOST_THREADS = 128
 # A loop's parts come one after another.
 _generated = lru_cache(maxsize=16)(Program)
 
@@ -74,20 +77,26 @@ def _program(request: Request, part: Part, must_be_whole: bool) -> Program | Non
         return None
     if request.tier == "thread":
         return _for_a_thread(request, part.graph, forms)
-    fitting: list[Program] = []
+
+    def cost(program: Program) -> tuple[float, float]:
+        crowding = program.shared_bytes / request.target.shared_memory * _BLOCKS_AT_HALF_SPEED
+        time = instructions_run(program.instructions) * program.arrangement.lanes * (1 + crowding)
+        return max(program.registers, usable), time
+
+    best: Program | None = None
     for arrangement in _arrangements(request, part.graph, forms):
         # Reading the caller's memory piecemeal is slow, and is only for want of shared memory.
-        if fitting and not arrangement.is_staged:
+        if best and not arrangement.is_staged:
             break
-        is_last_resort = not arrangement.keeps_registers
-        if is_last_resort and any(x.registers <= usable for x in fitting):
+        if best and best.registers <= usable and not arrangement.keeps_registers:
             break
         program = _generated(part.graph, request.dtype, (*forms,), arrangement)
-        if program.shared_bytes <= request.target.shared_memory:
-            fitting.append(program)
-            if program.registers <= _COMFORTABLE * request.registers_per_thread:
-                break
-    best = min(fitting, key=lambda x: x.registers, default=None)
+        if program.shared_bytes > request.target.shared_memory:
+            continue
+        if not best or cost(program) < cost(best):
+            best = program
+        elif best.registers <= usable:
+            break
     if best and (best.registers <= usable or (must_be_whole and request.tier == "block")):
         return best
     if must_be_whole:
@@ -117,8 +126,7 @@ def _lane_counts(request: Request, graph: Graph, forms: Sequence[Form | None]) -
         return [request.size or BLOCK_LANES]
     warp_size = request.target.warp_size
     side = max(max(x.shape) for node in graph.nodes for x in node.operands) if graph.nodes else 1
-    # Enough blocks must fit on a core for some to compute while the others wait for memory.
-    room = max(request.target.shared_memory // 16, _BLOCK_BYTES // 2)
+    room = max(request.target.shared_memory // _FEWEST_BLOCKS, _BLOCK_BYTES // 2)
     crowd = warp_size * staged_bytes(forms, len(graph.arguments), 2) // room
     fewest = min(next_power_of_two(max(side // 4, crowd + 1, 2)), warp_size)
     counts = [fewest << i for i in range((warp_size // fewest).bit_length())]
