@@ -11,7 +11,7 @@ from glasshost.arrays.dtypes import FLOATS, numpy_dtype
 from glasshost.dispatch import options
 from glasshost.ops.gemm.activation import Clamp
 from glasshost.ops.gemm.op import Gemm, Gemv
-from glasshost.verify.layouts import LAYOUTS, misaligned, transposed
+from glasshost.verify.layouts import LAYOUTS, batch_innermost, misaligned, transposed
 from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial
 
@@ -83,6 +83,8 @@ _ONE_LONG_SIDE = (
     (Size((2,), 3, 530, 4), "float32"),
     (Size((19,), 6, 6, 201), "float64"),
 )
+# A block takes a panel of rows, and the last two panels overlap.
+_PANELS = Size((3,), 111, 70, 67)
 # More tiles than cores, with an edge on every side.
 _MANY_TILES = Size((2,), 1096, 2120, 200)
 _HUGE_SIZES = (
@@ -127,6 +129,17 @@ def _laid_out(trial: Trial, size: Size, dtype: str, layout: Callable[[Values], V
 def _one_transposed(trial: Trial, size: Size, dtype: str, name: str) -> None:
     op = size.op(trial.integers, dtype, c=trial.integers(size.result, dtype))
     trial.check(op.replacing({name: transposed(op.arrays()[name])}), exact=True)
+
+
+def _one_interleaved(trial: Trial, size: Size, dtype: str, name: str) -> None:
+    c = trial.integers(size.result, dtype)
+    op = size.op(trial.integers, dtype, c=c, out=np.full_like(c, np.nan))
+    trial.check(op.replacing({name: batch_innermost(op.arrays()[name])}), exact=True)
+
+
+def _whole_range_of_gelu(trial: Trial) -> None:
+    x = np.concatenate([np.linspace(-12, 12, 20001), [-1e30, 1e30, np.inf, np.nan]])
+    trial.check(Gemv(x.astype("float32")[:, None], np.ones(1, "float32"), activation="gelu"))
 
 
 def _activated(trial: Trial, size: Size, dtype: str, activation: str | Clamp) -> None:
@@ -237,6 +250,14 @@ def dense_sweeps() -> Iterator[Case]:
         yield case(name, _laid_out, size, next(dtypes), layout=layout)
     for name, size in product("abc", (TINY, SMALL, LARGE)):
         yield case(f"{name} transposed", _one_transposed, size, next(dtypes), name=name)
+    for name in ("a", "out"):
+        size = Size((70,), 12, 9, 5)
+        yield case(f"{name} interleaved", _one_interleaved, size, "float32", name=name)
+    for size, dtype in ((_PANELS, "float32"), (Size((2,), 3, 530, 4), "float32")):
+        yield case("gelu", _activated, size, dtype, activation="gelu")
+    for dtype in ("float32", "bfloat16"):
+        yield case("out is c", _in_place, _PANELS, dtype)
+    yield Case("gelu over its whole range", _whole_range_of_gelu)
     for activation, size in product(
         ("relu", "gelu", "gelu_tanh", "swish", Clamp(-0.5, 1.25)), KINDS
     ):

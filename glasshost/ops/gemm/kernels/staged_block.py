@@ -27,7 +27,7 @@ class StagedBlock:
     out: Stage | Unstaged
 
     @classmethod
-    def tight(cls, p: GemmProblem, problems: int, unstaged: Collection[str]) -> "StagedBlock":
+    def tight(cls, p: GemmProblem, problems: int, unstaged: Collection[str] = ()) -> "StagedBlock":
         def stage(x: Matrices) -> Stage | Unstaged:
             packed = is_one_stretch(x, p.batch)
             alignment = x.alignment if packed else x.line_alignment
@@ -72,7 +72,7 @@ class StagedBlock:
             dialect,
             name,
             p,
-            {**sizes, **config, **self._arranged[0]},
+            {**sizes, "kIsInterleaved": False, **config, **self._arranged[0]},
             blocks=blocks or ceil_div(p.count, self.problems),
             threads=threads,
             shared_memory=self.nbytes,
