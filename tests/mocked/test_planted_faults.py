@@ -22,14 +22,14 @@ FAULTS = {
     ),
     "no barrier before reusing shared memory": (
         "small_gemm.h",
-        "barrier();  // The result",
+        "if (SpecOut::kIsStaged) barrier();  // The result",
         "//",
         "simt",
         SMALL,
     ),
     "no barrier before storing": (
         "small_gemm.h",
-        "barrier();\n    out.flush",
+        "if (SpecOut::kIsStaged) barrier();\n    out.flush",
         "out.flush",
         "simt",
         SMALL,
@@ -43,8 +43,8 @@ FAULTS = {
     ),
     "no bounds check in the last block": (
         "stage.h",
-        "e + count <= unsigned(matrices * kSize)",
-        "e + count <= unsigned(kMatrices * kSize)",
+        "count) <= matrices * kSize",
+        "count) <= kMatrices * kSize",
         "simt",
         SMALL,
     ),
