@@ -16,7 +16,7 @@ from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import CALLS
 from glasshost.dispatch.reporting import is_reporting, report
 from glasshost.dispatch.selector import Selector
-from glasshost.dispatch.settings import options, options_key
+from glasshost.dispatch.settings import options_key
 from glasshost.dispatch.transfer import stage, staged_layouts, to_device, unstage
 from glasshost.errors import OpError
 
@@ -102,8 +102,11 @@ def _run_staged(operands: Operands, device: Device, candidate: str | None) -> Ar
         is_output = name in op.outputs
         copies[name] = empty(device, layout) if is_output else stage(view, layout, device)
     # This call waits for the device anyway, so it can check indices that come from the host first.
-    with options(checked=bool(staged.keys() & operands.index_names) or None):
-        results = op.split(run(op.replacing(copies), candidate=candidate))
+    if staged.keys() & (indices := operands.index_names) and operands.problem.result.size:
+        aliases = dict(zip(op.operands, operands.problem.operands, strict=False))
+        values = {aliases[x]: to_device(operands.arrays[x], "cpu").numpy() for x in indices}
+        operands.problem.check_indices(values)
+    results = op.split(run(op.replacing(copies), candidate=candidate))
     # Our arrays go now, and a DLPack producer may reuse their memory on a stream we cannot see.
     device.synchronize(DEFAULT_STREAM)
 
