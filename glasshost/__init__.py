@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from glasshost.ops.attention.op import Attention, PagedAttention
     from glasshost.ops.attention.write_cache import WriteCache
     from glasshost.ops.fuse.function import fuse
+    from glasshost.ops.fuse.take import Take
     from glasshost.ops.gemm.activation import Clamp
     from glasshost.ops.gemm.op import Gemm, Gemv
     from glasshost.ops.linalg.op import Cholesky, Eigh, Inv, Qr, Slogdet, Solve, Svd
@@ -54,6 +55,7 @@ __all__ = [
     "Slogdet",
     "Solve",
     "Svd",
+    "Take",
     "UnsupportedError",
     "WriteCache",
     "candidates",
@@ -77,12 +79,13 @@ if not TYPE_CHECKING:
         from glasshost.builtin import DEFINITIONS
         from glasshost.core.device import Device
         from glasshost.ops.fuse.function import fuse
+        from glasshost.ops.fuse.take import Take
         from glasshost.ops.gemm.activation import Clamp
 
         namespace = globals()
         namespace.update({x: getattr(dispatch, x) for x in __all__ if x in dispatch.__all__})
         namespace.update({x.op.__name__: x.op for x in DEFINITIONS if x.op.__name__ in __all__})
-        namespace.update(Clamp=Clamp, Device=Device, fuse=fuse, tune=tuning.tune)
+        namespace.update(Clamp=Clamp, Device=Device, Take=Take, fuse=fuse, tune=tuning.tune)
         # While a module has this function, Python looks all its attributes up the slow way.
         namespace.pop("__getattr__", None)
         return namespace[name]

@@ -18,6 +18,7 @@ from glasshost.errors import OpError
 from glasshost.integrations.torch.registration import refuse_mixed_meta
 from glasshost.ops.fuse.arguments import kinds_of
 from glasshost.ops.fuse.op import Trace, op_class
+from glasshost.ops.fuse.take import Take, flattened
 from glasshost.ops.fuse.traces import BY_TOKEN
 
 _LIBRARY = torch.library.Library("glasshost", "FRAGMENT")
@@ -30,15 +31,10 @@ def call(token: str, ndims: Sequence[int], arguments: Sequence[Any], out: Any) -
     """Dynamo traces this, so it leaves all that it cannot follow to `_described`."""
     if torch.jit.is_tracing():  # It cannot record a list of numbers.
         raise OpError("jit.trace cannot record a fused function; use torch.export or torch.compile")
-    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-    numbers = [x for x in arguments if not isinstance(x, torch.Tensor)]
-    kinds = tuple(
-        # A graph is for fixed sides, so only the batch's sizes stay symbolic.
-        (tuple(operator.index(n) for n in x.shape[max(x.ndim - ndim, 0) :]), x.dtype)
-        if isinstance(x, torch.Tensor)
-        else (None if isinstance(x, _NUMBERS) else type(x).__name__)
-        for x, ndim in zip(arguments, ndims, strict=True)
-    )
+    given = flattened(arguments)
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    numbers = [x for x in given if not isinstance(x, torch.Tensor)]
+    kinds = tuple(_kind(x, ndim) for x, ndim in zip(arguments, ndims, strict=True))
     text, is_tuple, named = _described(token, kinds)
     results = torch.ops.glasshost.fused(text, tensors, numbers)
     if out is not None:
@@ -46,6 +42,19 @@ def call(token: str, ndims: Sequence[int], arguments: Sequence[Any], out: Any) -
     if named:
         return getattr(_NAMED_TUPLES, named)(*results)
     return tuple(results) if is_tuple else results[0]
+
+
+def _kind(x: Any, ndim: int) -> Any:
+    """A tensor's shape and type, and whether it is gathered; None for a number; or what it is."""
+    if isinstance(x, Take):
+        if not (isinstance(x.array, torch.Tensor) and isinstance(x.index, torch.Tensor)):
+            return f"a Take of {type(x.array).__name__} and {type(x.index).__name__}"
+        own, dtype, _ = _kind(x.array, ndim)
+        return (1,) * (x.array.ndim - len(own)) + own, dtype, True
+    if not isinstance(x, torch.Tensor):
+        return None if isinstance(x, _NUMBERS) else type(x).__name__
+    # A graph is for fixed sides, so only the batch's sizes stay symbolic.
+    return tuple(operator.index(n) for n in x.shape[max(x.ndim - ndim, 0) :]), x.dtype, False
 
 
 def _copied(results: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
@@ -64,7 +73,8 @@ def _trace(token: str, given: Sequence[Any]) -> Trace:
     for name, x in zip(names, given, strict=True):
         if isinstance(x, str):
             raise OpError(f"{name}: expected a tensor or a Python number under a tracer; got {x}")
-        stand_ins.append(0.0 if x is None else Layout.contiguous(x[0], dtype_name(x[1], name)))
+        stand_in = 0.0 if x is None else Layout.contiguous(x[0], dtype_name(x[1], name))
+        stand_ins.append(Take(stand_in, None) if x and x[2] else stand_in)
     # The function's own constants are real tensors, which torch's tracers must not see.
     with torch.utils._python_dispatch._disable_current_modes():
         trace: Trace = traces.class_of(kinds_of(names, ndims, stand_ins)).trace
@@ -88,12 +98,15 @@ def _class_of(function: str) -> Any:
 
 
 def _op(function: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    """The indices of gathered arguments are the last tensors."""
     kind = _class_of(function)
     are_numbers = [x.is_number for x in kind.trace.graph.arguments]
-    if (len(tensors), len(numbers)) != (are_numbers.count(False), sum(are_numbers)):
+    count, indices = are_numbers.count(False), kind.trace.index_names.values()
+    if (len(tensors), len(numbers)) != (count + len(indices), sum(are_numbers)):
         raise OpError(f"tensors: {kind.trace.title} does not take these tensors and numbers")
     remaining = iter(tensors), iter(numbers)
-    return kind(*(next(remaining[x]) for x in are_numbers))
+    keywords = dict(zip(indices, tensors[count:], strict=True))
+    return kind(*(next(remaining[x]) for x in are_numbers), **keywords)
 
 
 def _compute(function: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
@@ -120,14 +133,18 @@ def _batched(
     info: Any, axes: Any, function: str, tensors: Sequence[Any], numbers: Sequence[Any]
 ) -> Any:
     """`vmap`'s axis becomes the first of the batch."""
-    own = [len(x.shape) for x in _class_of(function).trace.graph.arguments if not x.is_number]
-    leading = [
-        x[None] if axis is None else x.movedim(axis, 0)
-        for x, axis in zip(tensors, axes[1], strict=True)
-    ]
-    ranks = [x.ndim - ndim for x, ndim in zip(leading, own, strict=True)]
-    aligned = [x[:, *[None] * (max(ranks) - n)] for x, n in zip(leading, ranks, strict=True)]
-    results = torch.ops.glasshost.fused(function, aligned, numbers)
+    op = _op(function, tensors, numbers)
+    arrays, leading = op.arrays(), {}
+    for (name, x), axis in zip(arrays.items(), axes[1], strict=True):
+        if name not in op.trace.index_names:
+            leading[name] = x[None] if axis is None else x.movedim(axis, 0)
+        elif axis is not None:
+            raise OpError(f"{name}: vmap cannot map over the array of a Take, only over its index")
+    ndims = op.input_ndims(arrays)
+    ranks = {name: x.ndim - ndims[name] for name, x in leading.items()}
+    most = max(ranks.values())
+    arrays |= {name: x[:, *[None] * (most - ranks[name])] for name, x in leading.items()}
+    results = torch.ops.glasshost.fused(function, [*arrays.values()], numbers)
     return results, [0] * len(results)
 
 

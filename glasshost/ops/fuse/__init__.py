@@ -16,6 +16,6 @@ DEFINITIONS = (
         cases=_part("cases.suite:cases"),
         self_tests=_part("cases.first_use:attempts"),
         inputs=_part("cases.first_use:FusedInputs"),
-        **SHARED_PARTS,  # type: ignore[arg-type]
+        **SHARED_PARTS | {"samples": _part("cases.samples:samples")},  # type: ignore[arg-type]
     ),
 )

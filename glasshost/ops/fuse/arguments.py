@@ -13,6 +13,7 @@ from glasshost.core.checks import is_array, one_of, real_number
 from glasshost.errors import OpError
 from glasshost.ops.fuse.advice import FOR_MASKS
 from glasshost.ops.fuse.limits import MOST_ARGUMENTS
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.fuse.tracing import require_axes, title_of
 from glasshost.ops.linalg.graph import Argument
 from glasshost.ops.linalg.problem import REALS
@@ -24,6 +25,8 @@ NUMBERS = frozenset({float, int, bool, *(np.dtype(x).type for x in "efdgbhilqBHI
 class Kinds(NamedTuple):
     arguments: tuple[Argument, ...]
     dtype: str
+    # The places of the arguments that are a `Take`.
+    gathered: tuple[int, ...]
 
 
 class _Omitted(NamedTuple):
@@ -105,9 +108,15 @@ class Parameters:
 def kinds_of(names: Sequence[str], ndims: Sequence[int], values: Sequence[Any]) -> Kinds:
     arguments, dtypes = [], {}
     for name, ndim, x in zip(names, ndims, values, strict=True):
-        if is_array(x) or isinstance(x, list | tuple):
-            layout = x if isinstance(x, Layout) else view_of(x, name)[0].layout
+        if is_array(x) or isinstance(x, list | tuple | Take):
+            array = x.array if isinstance(x, Take) else x
+            layout = array if isinstance(array, Layout) else view_of(array, name)[0].layout
             shape, dtypes[name] = layout.shape, layout.dtype
+            if isinstance(x, Take) and len(shape) != ndim + 1:
+                raise OpError(
+                    f"{name}: is a Take of an array with {len(shape)} axes; expected {ndim + 1}, "
+                    f"one to index and its ndim of {ndim}"
+                )
             require_axes(name, shape, ndim)
             arguments.append(Argument(shape[len(shape) - ndim :]))
         else:
@@ -123,7 +132,8 @@ def kinds_of(names: Sequence[str], ndims: Sequence[int], values: Sequence[Any]) 
             expected = " or ".join(REALS) if name == first else f"{dtypes[first]}, as {first} has"
             advice = f"; {FOR_MASKS}" if dtype == "bool" else ""
             raise OpError(f"{name}: has type {dtype}; expected {expected}{advice}")
-    return Kinds(tuple(arguments), dtypes[first])
+    gathered = tuple(i for i, x in enumerate(values) if isinstance(x, Take))
+    return Kinds(tuple(arguments), dtypes[first], gathered)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -14,6 +14,7 @@ from glasshost.ops.fuse.calls import is_tensor
 from glasshost.ops.fuse.leftovers import Leftover, real
 from glasshost.ops.fuse.op import packed
 from glasshost.ops.fuse.rules.ops import stored
+from glasshost.ops.fuse.take import flattened
 from glasshost.ops.fuse.tracer import ACTIVE, UntraceableError
 from glasshost.ops.fuse.traces import Traces
 from glasshost.ops.fuse.tracing import Function, inlined
@@ -108,7 +109,7 @@ def _is_about_arguments(error: OpError, op: Op) -> bool:
 
 
 def _is_under_torch_tracer(arguments: Sequence[Any]) -> bool:
-    if not (tensors := [*filter(is_tensor, arguments)]):
+    if not (tensors := [*filter(is_tensor, flattened(arguments))]):
         return False
     from glasshost.arrays.torch_arrays import active_tracer
 
@@ -126,6 +127,6 @@ def fuse(function: Function | None = None, *, ndim: int | Sequence[int]) -> Any:
     """Make one kernel of a NumPy or torch function that is written for one small problem.
 
     `ndim` gives each argument's own number of axes: 0, 1 or 2, or one of those for all. Any axes
-    before them are the batch, and broadcast.
+    before them are the batch, and broadcast. An argument may be a `Take`, which gathers it.
     """
     return partial(FusedFunction, ndim=ndim) if function is None else FusedFunction(function, ndim)

@@ -2,12 +2,12 @@
 
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self
 
 from glasshost.arrays import Array, Layout
-from glasshost.core.checks import choice, real_number, require
+from glasshost.core.checks import INDICES, broadcast, choice, real_number, require
 from glasshost.core.fields import Setting, declare, read, scalar, written
 from glasshost.core.op import Shaped, Shapes, declared
 from glasshost.core.problem import Numerics
@@ -15,6 +15,7 @@ from glasshost.errors import OpError
 from glasshost.ops.fuse.advice import FOR_MASKS
 from glasshost.ops.fuse.hoisting import Hoisted, hoisted
 from glasshost.ops.fuse.parsing import parse_graph
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.linalg.graph import Graph
 from glasshost.ops.linalg.op import SmallOp
 from glasshost.ops.linalg.problem import REALS, SmallProblems
@@ -31,6 +32,15 @@ class Trace:
     names: tuple[str, ...]
     # `tuple` or a named tuple's class, if it returns one, as it must for several results.
     container: type | None
+    # The places of the arguments that are given as a `Take`.
+    gathered: tuple[int, ...] = ()
+
+    @cached_property
+    def index_names(self) -> dict[str, str]:
+        """By the field of each gathered argument: the field of its index."""
+        fields = _field_names(self.names)
+        own = {i: f"{fields[i]}_index" for i in self.gathered}
+        return {fields[i]: f"argument_{i + 1}_index" if x in fields else x for i, x in own.items()}
 
     @cached_property
     def hoisted(self) -> Hoisted:
@@ -45,7 +55,8 @@ class Trace:
     def description(self) -> dict[str, object]:
         """In JSON's types, for recordings and for torch's graphs."""
         graph = self.graph.text
-        return {"title": self.title, "names": self.names, "type": self.dtype, "graph": graph}
+        about = {"title": self.title, "names": self.names, "type": self.dtype, "graph": graph}
+        return {**about, **({"gathered": self.gathered} if self.gathered else {})}
 
     @classmethod
     def from_description(cls, about: Mapping[str, Any]) -> Self:
@@ -54,7 +65,13 @@ class Trace:
             raise ValueError(f"its graph needs {len(graph.arguments)} distinct names; got {names}")
         dtype = choice("type", about["type"], REALS)
         title = "".join(filter(str.isprintable, str(about["title"])))
-        return cls(graph, dtype, title, names, tuple if len(graph.results) > 1 else None)
+        places = tuple(about.get("gathered", ()))
+        gathered = tuple(
+            i for i, x in enumerate(graph.arguments) if i in places and not x.is_number
+        )
+        if gathered != places:
+            raise ValueError(f"it gathers {places}; expected the places of arrays, in order")
+        return cls(graph, dtype, title, names, tuple if len(graph.results) > 1 else None, gathered)
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,10 @@ class FusedProblem(SmallProblems):
         return _field_names(self.trace.names) + self.trace.derived_names * self.is_hoisted
 
     @property
+    def index_names(self) -> Mapping[str, str]:
+        return self.trace.index_names
+
+    @property
     def can_fail(self) -> bool:
         return self.trace.graph.can_fail
 
@@ -85,14 +106,16 @@ class FusedProblem(SmallProblems):
 
     @property
     def kind(self) -> str:
-        return f"{super().kind} {self.graph.digest}"
+        indices = (f"{name}={x.dtype}" for name, x in self.index_layouts.items())
+        return " ".join([super().kind, self.graph.digest, *indices])
 
     @property
     def form_words(self) -> set[str]:
-        return super().form_words | {f"graph={self.graph.digest[:16]}"}
+        gathered = (f"argument_{i + 1}=gathered" for i in self.trace.gathered)
+        return super().form_words | {f"graph={self.graph.digest[:16]}", *gathered}
 
     def __str__(self) -> str:
-        extras = sorted(self.features - {self.dtype})
+        extras = [*sorted(self.features - {self.dtype}), *(f"gathered {x}" for x in self.pools)]
         size = f"{len(self.graph.nodes)} operations, batch {self.count}"
         return ", ".join([f"fused {self.trace.title}", size, self.dtype, *extras])
 
@@ -123,7 +146,24 @@ class Fused(SmallOp):
         return {"the function": self.trace.description}
 
     def input_ndims(self, operands: Shapes) -> dict[str, int]:
-        return {name: len(shape) for name, shape in self._input_shapes.items()}
+        own = {name: len(shape) for name, shape in self._input_shapes.items()}
+        return own | dict.fromkeys(self.trace.index_names.values(), 0)
+
+    def batch_of(self, operands: Shapes) -> tuple[Any, ...]:
+        """A gathered argument has its index's batch."""
+        batch: tuple[Any, ...] = ()
+        for name, ndim in self.input_ndims(operands).items():
+            if name not in self.trace.index_names:
+                shape = operands[name].shape
+                batch = broadcast(name, batch, shape[: len(shape) - ndim])
+        return batch
+
+    def with_taken(self, take: Callable[[Any, Any], Any]) -> Any:
+        """The op that gathers nothing, and has `take(array, index)` for each gathered argument."""
+        given = {name: getattr(self, name) for name in self.kinds}
+        for name, index in self.trace.index_names.items():
+            given[name] = take(given[name], given.pop(index))
+        return op_class(replace(self.trace, gathered=()))(**given)
 
     def results_of_one(self, inputs: Mapping[str, Shaped]) -> list[Shaped]:
         return [Shaped(x.refs.shape, x.dtype or self.trace.dtype) for x in self.trace.graph.results]
@@ -134,6 +174,14 @@ class Fused(SmallOp):
                 raise OpError(f"{name}: has type bool; expected {self.trace.dtype}; {FOR_MASKS}")
             leading = ["..."] * (len(layouts[name].shape) - len(shape))
             require(layouts, name, (*leading, *shape), [self.trace.dtype])
+        for name, index in self.trace.index_names.items():
+            require(layouts, name, ("entries", *self._input_shapes[name]), [self.trace.dtype])
+            rank = len(layouts[index].shape) if index in layouts else 0
+            require(layouts, index, ("...",) * rank, INDICES)
+        # A kernel reads a pool's first entry in place of one that does not exist.
+        for name, index in self.trace.index_names.items():
+            if not layouts[name].shape[0] and 0 not in self.batch_of(layouts):
+                raise OpError(f"{index}: is out of range, since {name} has no entries")
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> FusedProblem:
         return self._problem_as(FusedProblem, layouts, numerics, trace=self.trace)
@@ -146,7 +194,10 @@ class Fused(SmallOp):
 
 @lru_cache(maxsize=1024)
 def op_class(trace: Trace) -> Any:
-    """It takes the function's arguments in order, and `out`: one array, or a tuple for several."""
+    """It takes the function's arguments in order, and `out`: one array, or a tuple for several.
+
+    A gathered argument is a `Take`; or else it is the array, and its index is a keyword.
+    """
     named = dict(zip(_field_names(trace.names), trace.graph.arguments, strict=True))
     arrays = tuple(name for name, x in named.items() if not x.is_number)
     fields = {
@@ -158,13 +209,19 @@ def op_class(trace: Trace) -> Any:
         fields[numbers[-1]] = _with_derived_numbers(trace, numbers)
     count = len(trace.graph.results)
     parts = [f"out[{i}]" for i in range(count)] if count > 1 else []
-    annotations = {**dict.fromkeys(fields, Any), "_": KW_ONLY, "out": Any}
+    indices = {name: read(default=None) for name in trace.index_names.values()}
+    keywords = dict.fromkeys([*indices, "out"], Any)
+    annotations = {**dict.fromkeys(fields, Any), "_": KW_ONLY, **keywords}
+    # Other problems may read any entry of a gathered array, so that is never updated in place.
+    updatable = [name for name in arrays if name not in trace.index_names]
     # With another shape of its own, a problem's result would lie in other problems' arguments.
     may_be = {
-        part: tuple(name for name in arrays if named[name].shape == x.refs.shape)
+        part: tuple(name for name in updatable if named[name].shape == x.refs.shape)
         for part, x in zip(parts or ["out"], trace.graph.results, strict=True)
     }
-    members = {**fields, "out": written(*parts, may_be=may_be), "trace": trace}
+    members = {**fields, **indices, "out": written(*parts, may_be=may_be), "trace": trace}
+    if indices:
+        members["__post_init__"] = _unpack_takes
     members["is_tuple_of_one"] = trace.container is not None and count == 1
     if trace.container is not (tuple if count > 1 else None):
         members["as_returned"] = staticmethod(
@@ -178,6 +235,13 @@ def packed(container: Any, results: Sequence[Any]) -> Any:
     if container is None:
         return results[0]
     return tuple(results) if container is tuple else container(*results)
+
+
+def _unpack_takes(op: Fused) -> None:
+    for name, index in op.trace.index_names.items():
+        if isinstance(x := getattr(op, name), Take):
+            setattr(op, name, x.array)
+            setattr(op, index, x.index)
 
 
 def _with_derived_numbers(trace: Trace, names: Sequence[str]) -> Any:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from glasshost.ops.fuse.arguments import NUMBERS, Kinds, Parameters, kinds_of
 from glasshost.ops.fuse.op import op_class
+from glasshost.ops.fuse.take import Take, flattened
 from glasshost.ops.fuse.tracing import trace
 
 # For each function. The oldest goes first.
@@ -41,7 +42,10 @@ class Traces:
     def known_class(self, arguments: Sequence[Any]) -> Any:
         """None unless `class_for` has seen such arguments."""
         try:
-            shapes = tuple([None if type(x) in NUMBERS else x.shape for x in arguments])
+            try:
+                shapes = tuple([None if type(x) in NUMBERS else x.shape for x in arguments])
+            except AttributeError:  # Looking for a `Take` first would slow all other calls.
+                shapes, arguments = _shapes(arguments), flattened(arguments)
             first, classes = self._by_shapes[shapes]
             return classes[arguments[first].dtype]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # The last: a nested tensor.
@@ -53,9 +57,9 @@ class Traces:
         if are_numbers == [type(x) in NUMBERS for x in arguments]:
             first = are_numbers.index(False)
             try:
-                shapes = tuple(None if type(x) in NUMBERS else x.shape for x in arguments)
+                shapes = _shapes(arguments)
                 entry = self._remembered(self._by_shapes, shapes, lambda: (first, {}), _MOST_SHAPES)
-                entry[1][arguments[first].dtype] = kind
+                entry[1][flattened(arguments)[first].dtype] = kind
             except (AttributeError, TypeError):  # DLPack asks for neither attribute.
                 pass
         return kind
@@ -69,3 +73,10 @@ class Traces:
                 if len(cache) > most:
                     del cache[next(iter(cache))]
             return cache[key]
+
+
+def _shapes(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        (Take, x.array.shape) if isinstance(x, Take) else None if type(x) in NUMBERS else x.shape
+        for x in arguments
+    )

@@ -16,6 +16,7 @@ from glasshost.ops.fuse.leftovers import settle
 from glasshost.ops.fuse.limits import MOST_RESULTS
 from glasshost.ops.fuse.makers import is_users, swapped
 from glasshost.ops.fuse.op import Trace
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.fuse.traced import Traced, is_number, lift
 from glasshost.ops.fuse.tracer import ACTIVE, Tracer, UntraceableError, current, require_small
 from glasshost.ops.linalg.builder import Builder
@@ -30,7 +31,11 @@ def title_of(function: Function) -> str:
 
 
 def trace(
-    function: Function, names: tuple[str, ...], arguments: Sequence[Argument], dtype: str
+    function: Function,
+    names: tuple[str, ...],
+    arguments: Sequence[Argument],
+    dtype: str,
+    gathered: tuple[int, ...] = (),
 ) -> Trace:
     for name, x in zip(names, arguments, strict=True):
         require_small(x.shape, f"{name}: one problem's part")
@@ -38,7 +43,7 @@ def trace(
     ACTIVE.tracer = tracer
     try:
         graph, container = _graph_of(function, [x.is_number for x in arguments])
-        made = Trace(graph, dtype, title_of(function), names, container)
+        made = Trace(graph, dtype, title_of(function), names, container, gathered)
         _ = made.hoisted  # It may refuse, and the error should name the function.
     except Exception as error:
         raise OpError(_located(function, error)) from error
@@ -66,6 +71,8 @@ def inlined(
     function: Function, names: Sequence[str], ndims: Sequence[int], arguments: Sequence[Any]
 ) -> tuple[list[Any], type | None]:
     """Its results in the trace that is in progress, and their kind of tuple, if they are one."""
+    if any(isinstance(x, Take) for x in arguments):
+        raise UntraceableError("gh.Take cannot be traced; pass it to the outermost fused function")
     values = [*map(lift, arguments)]
     batch: tuple[int, ...] = ()
     for name, x, ndim in zip(names, values, ndims, strict=True):

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from glasshost.arrays import Array, Layout
+from glasshost.core.checks import require_within
 from glasshost.core.matrices import Matrices, merge_batch_axes
 from glasshost.core.problem import PlainProblem, Sizes
 from glasshost.errors import OpError
@@ -22,6 +23,20 @@ FEATURES = frozenset({*REALS, "strided", "batch_invariant"})
 LARGEST_SIDE, LARGEST_JACOBI_SIDE = 64, 32
 # A lane holds one row of a and of b, so more right-hand sides are solved in parts.
 _MOST_RIGHT_SIDES = 32
+
+
+class Pool(NamedTuple):
+    """A gathered argument, of which each problem takes the matrix that its index picks."""
+
+    # They have one batch axis, of `size` entries, which is not the problems' batch.
+    matrices: Matrices
+    size: int
+    # The name of the operand that picks.
+    index_name: str
+
+    @property
+    def stride(self) -> int:
+        return self.matrices.batch_strides[0]
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,20 @@ class SmallProblems(PlainProblem):
         return tuple(name for name, _ in self.given if name not in self.outputs)
 
     @property
+    def index_names(self) -> Mapping[str, str]:
+        """For each gathered argument, in order: the operand that is its index."""
+        return {}
+
+    @cached_property
+    def pools(self) -> dict[str, Pool]:
+        """By the names of the gathered arguments."""
+        return {
+            name: Pool(Matrices.of(name, _as_matrices(x, len(x.shape) - 1), 1), x.shape[0], index)
+            for name, index in self.index_names.items()
+            for x in [self.layouts[name]]
+        }
+
+    @property
     def count(self) -> int:
         return math.prod(self.batch)
 
@@ -51,13 +80,28 @@ class SmallProblems(PlainProblem):
 
     @cached_property
     def merged(self) -> tuple[tuple[int, ...], dict[str, Matrices]]:
-        """The batch with as few axes as will do, and each operand as matrices over it."""
+        """The batch with as few axes as will do, and each operand as matrices over it.
+
+        A pool is here as its first matrix, as if all problems shared that.
+        """
         each = (
-            Matrices.of(name, _as_matrices(x, len(self.shapes[name])), len(self.batch))
+            replace(pool.matrices, batch_strides=(0,) * len(self.batch))
+            if (pool := self.pools.get(name))
+            else Matrices.of(name, _as_matrices(x, len(self.shapes[name])), len(self.batch))
             for name, x in self.given
         )
         batch, operands = merge_batch_axes(self.batch, list(each))
         return batch, {x.name: x for x in operands}
+
+    @property
+    def index_layouts(self) -> dict[str, Layout]:
+        return {name: self.layouts[name] for name in self.index_names.values()}
+
+    def check_indices(self, arrays: Mapping[str, Array]) -> None:
+        for _, size, name in self.pools.values():
+            # The CPU checks in every call, and the extremes are the quicker to find.
+            if (index := arrays[name]).size and not 0 <= index.min() <= index.max() < size:
+                require_within(name, index, 0, size - 1)
 
     @property
     def can_fail(self) -> bool:

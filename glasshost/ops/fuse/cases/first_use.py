@@ -10,10 +10,24 @@ from glasshost.ops.fuse.op import FusedProblem, op_class
 from glasshost.ops.fuse.reference import expected_results
 from glasshost.ops.linalg.cases.inputs import SmallInputs
 from glasshost.ops.linalg.cases.self_tests import check_self_test
+from glasshost.verify.inputs import Synthetic
 from glasshost.verify.self_test import Attempt
+
+# The rest repeat them. It is prime, and the entries that so many pick outgrow most caches.
+_DRAWN_INDICES = 4_000_037
 
 
 class FusedInputs(SmallInputs):
+    def make(
+        self, op: Any, problem: Any, name: str, random: np.random.Generator, is_even: bool
+    ) -> Synthetic:
+        for pool in problem.pools.values():
+            if name == pool.index_name:
+                low, high = (layout := op.operand(name)).span
+                count = min(max((high - low) // layout.itemsize, 1), _DRAWN_INDICES)
+                return Synthetic(layout, random.integers(0, pool.size or 1, count, layout.dtype))
+        return super().make(op, problem, name, random, is_even)
+
     def may_give_nan(self, op: Any) -> bool:
         return True
 

@@ -83,6 +83,20 @@ def blocks(a: Any, b: Any) -> Several:
     return product, np.trace(whole), product[::2].sum(axis=0)
 
 
+@fuse(ndim=(1, 1, 2, 2, 2, 2))
+def skin(vertex: Any, weights: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Linear-blend skinning, with four bones of 3x4."""
+    blend = weights[0] * a + weights[1] * b + weights[2] * c + weights[3] * d
+    return blend[:, :3] @ vertex + blend[:, 3]
+
+
+@fuse(ndim=(2, 2, 2, 0))
+def edge_error(start: Any, end: Any, measured: Any, weight: Any) -> Several:
+    """Of one edge of a pose graph."""
+    error = np.linalg.solve(start, end) - measured
+    return error, weight * np.sum(error * error) < 1
+
+
 @fuse(ndim=(2, 1))
 def power_iteration(a: Any, x: Any) -> Any:
     for _ in range(60):

@@ -9,6 +9,7 @@ import numpy as np
 from glasshost.ops.fuse.cases import functions
 from glasshost.ops.fuse.function import FusedFunction, fuse
 from glasshost.ops.fuse.reference import compare_result, expected_results
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.linalg.cases import checks
 from glasshost.ops.linalg.cases.matrices import batch_size, dominant, with_spectrum
 from glasshost.verify.layouts import LAYOUTS
@@ -16,6 +17,7 @@ from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial
 
 F32, F64 = "float32", "float64"
+Sides = tuple[int, ...]
 # A case whose reference leaves more of a result than this unspecified proves too little.
 _MOST_UNSPECIFIED = 0.1
 
@@ -23,9 +25,10 @@ _MOST_UNSPECIFIED = 0.1
 def check_function(trial: Trial, function: FusedFunction, *arguments: Any, out: Any = None) -> Any:
     op: Any = function.op(*arguments, out=out)
     returned, batch = trial.check(op), op.batch_of(op.arrays())
+    taken = (np.take(x.array, x.index, axis=0) if isinstance(x, Take) else x for x in arguments)
     wide = [
         np.broadcast_to(np.asarray(x, np.float64), (*batch, *y.shape))
-        for x, y in zip(arguments, op.trace.graph.arguments, strict=True)
+        for x, y in zip(taken, op.trace.graph.arguments, strict=True)
     ]
     results, expected = op.split(returned), expected_results(op)
     plain = [np.full(x.shape, 0 if x.dtype == bool else np.nan, F64) for x in results.values()]
@@ -126,6 +129,52 @@ def _long_loop(trial: Trial, dtype: str) -> None:
     check_function(trial, functions.power_iteration, a, x)
 
 
+def _skinning(trial: Trial, dtype: str) -> list[Any]:
+    bones, count = trial.normal((11, 3, 4), dtype), batch_size(4)
+    joints = trial.choice(np.arange(11, dtype=np.int32), (count, 4))
+    vertices, weights = trial.normal((count, 3), dtype), trial.positive((count, 4), dtype)
+    return [vertices, weights, *(Take(bones, x) for x in joints.T)]
+
+
+def _skinned_mesh(trial: Trial, dtype: str) -> None:
+    arguments = _skinning(trial, dtype)
+    check_function(trial, functions.skin, *arguments, out=arguments[0])
+
+
+def _bad_indices(trial: Trial, dtype: str) -> None:
+    valid: Any = functions.skin.op(*_skinning(trial, dtype))
+    places = [1, 64, -1]
+    # In its low 32 bits, the last is a valid index.
+    for kind, values in (("int32", (11, -1, -(2**31))), ("int64", (-1, 2**31, 2**32 + 1))):
+        index = valid.c_index.astype(kind)
+        index[places] = values
+        op = valid.replacing({"c_index": index, **checks.blank_results(valid)})
+        trial.check_bad_index(op, "c_index", valid, places)
+
+
+def _edges(trial: Trial, dtype: str, side: int, starts: Sides, ends: Sides) -> list[Any]:
+    """Some edges start at a pose that is singular. Their weights are gathered too."""
+    poses, weights = dominant(trial, (9, side, side), dtype), trial.positive((5,), dtype) / side**2
+    poses[4] = 0
+    i, j, k = (trial.choice(np.arange(n), x) for n, x in ((9, starts), (9, ends), (5, starts)))
+    measured = trial.normal((*np.broadcast_shapes(starts, ends), side, side), dtype)
+    return [Take(poses, i), Take(poses, j), measured, Take(weights, k)]
+
+
+def _pose_graph(trial: Trial, dtype: str) -> None:
+    check_function(trial, functions.edge_error, *_edges(trial, dtype, 4, (13, 1), (11,)))
+
+
+def _pose_graph_laid_out(trial: Trial, dtype: str) -> None:
+    op = functions.edge_error.op(*_edges(trial, dtype, 4, (37,), (37,)))
+    for first in range(0, len(LAYOUTS), 2):
+        checks.check_laid_out(trial, op, *np.roll([*LAYOUTS], -first))
+
+
+def _large_poses(trial: Trial, dtype: str) -> None:
+    check_function(trial, functions.edge_error, *_edges(trial, dtype, 14, (37,), ()))
+
+
 def _constants(trial: Trial, dtype: str) -> None:
     x = trial.normal((37, 2), dtype)
     for factor in (2.5, 3.5):
@@ -152,6 +201,11 @@ def cases() -> Iterator[Case]:
         ("slices and blocks up to 32x32", _blocks, F32),
         ("a long loop", _long_loop, None),
         ("two functions that differ in a constant", _constants, F32),
+        ("gathered bones of a skinned mesh", _skinned_mesh, F32),
+        ("gathered by bad indices", _bad_indices, F32),
+        ("gathered poses, by indices that broadcast", _pose_graph, None),
+        ("gathered poses on every layout", _pose_graph_laid_out, None),
+        ("gathered matrices of 14x14", _large_poses, None),
     ]
     for title, check, emulated in rows:
         for dtype in (F32, F64):

@@ -6,7 +6,7 @@ for the user, so an element is left unspecified wherever rounding could decide i
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _LINEAR_IN = {
 
 def reference(op: Any, target: Target | None = None) -> Check:
     expected = expected_results(op)
+    if [x.dtype for x in op.trace.graph.results] == [None]:
+        return cast(Check, expected[0])  # The check of a bad index needs a plain `Reference`.
 
     def check(*results: Values) -> None:
         for name, result, each in zip(op.results, results, expected, strict=True):
@@ -46,6 +48,8 @@ def compare_result(result: Values, expected: Reference) -> None:
 
 
 def expected_results(op: Any) -> list[Reference]:
+    if op.trace.gathered:
+        op = op.with_taken(lambda array, index: np.take(array, index, axis=0))
     dtype, batch = np.dtype(op.trace.dtype), op.batch_of(op.arrays())
     # The host's numbers are arguments here, as they are to a kernel.
     given = [getattr(op, x.name) for x in op.fields if x.name != "out"]

@@ -23,7 +23,8 @@ class SmallInputs(Inputs):
         self, op: Any, problem: Any, name: str, random: np.random.Generator, is_even: bool
     ) -> Synthetic:
         batch, operands = problem.merged
-        held, repeated = operands[name].layout(batch), 0
+        pool, repeated = problem.pools.get(name), 0
+        held = pool.matrices.layout((pool.size,)) if pool else operands[name].layout(batch)
         if not held.size:
             return super().make(op, problem, name, random, is_even)
         if (axis := _outermost_batch_axis(held)) is not None:

@@ -20,6 +20,8 @@ from glasshost.verify.self_test import Attempt
 from glasshost.verify.trial import Trial
 
 _KINDS, _WIDE_DRAWS = 5, 8
+# A gathered argument's array has so many entries of each kind.
+_ENTRIES = 7
 # An operand keeps its very strides unless that takes more memory than this.
 _MOST_BYTES = 4 << 20
 
@@ -35,7 +37,8 @@ def check_self_test(
 ) -> None:
     """`op` lacks its arrays. It runs on one draw after another, until its check `is_telling`."""
     # A draw gives an operand that all problems share only one kind of value.
-    is_shared = (x.is_shared for name, x in p.merged[1].items() if name not in p.outputs)
+    matrices = p.merged[1] | {name: x.matrices for name, x in p.pools.items()}
+    is_shared = (x.is_shared for name, x in matrices.items() if name not in p.outputs)
     fewest, has_told = _KINDS if any(is_shared) else 1, False
     # Some of the problems fail, so that the kernel's handling of that is tested too.
     with options(checked=False):
@@ -56,16 +59,21 @@ def _draws(p: SmallProblems) -> Iterator[dict[str, Values]]:
     for number in range(_KINDS + _WIDE_DRAWS):
         made = {}
         for name, x in operands.items():
-            shape, own = x.layout(short).shape, p.shapes[name]
+            whole, cut, own = batch, short, p.shapes[name]
+            if pool := p.pools.get(name):
+                x, whole, cut = pool.matrices, (pool.size,), (_KINDS * _ENTRIES,)
+            shape = x.layout(cut).shape
             if name in p.outputs:
                 values = junk(shape, numpy_dtype(x.dtype))
+            elif name in p.index_layouts:
+                values = _indices(random, shape)
             else:
                 values = _mixed(random, shape, number) if number < _KINDS else _wide(random, shape)
-            placed = _laid_out(x, batch, values).squeeze(tuple(range(-2, -len(own))))
+            placed = _laid_out(x, whole, values).squeeze(tuple(range(-2, -len(own))))
             if len(p.layouts[name].shape) == len(own):
-                placed = placed.squeeze(tuple(range(len(short))))
+                placed = placed.squeeze(tuple(range(len(cut))))
             elif name not in p.outputs:
-                placed = np.broadcast_to(placed, (*short, *own))
+                placed = np.broadcast_to(placed, (*cut, *own))
             made[name] = placed
         yield made
 
@@ -80,6 +88,12 @@ def _mixed(random: np.random.Generator, shape: tuple[int, ...], first_kind: int)
     scales = 2 ** random.uniform(-5, 5, problems)
     each = [x, random.standard_normal(shape), x * signs, x * scales, 0 * x]
     return np.asarray(np.choose(kinds, each))
+
+
+def _indices(random: np.random.Generator, shape: tuple[int, ...]) -> Values:
+    """Each problem picks an entry of the kind that its other operands have."""
+    kinds = np.arange(np.prod(shape)).reshape(shape) % _KINDS
+    return np.asarray(kinds + _KINDS * random.integers(0, _ENTRIES, shape))
 
 
 def _wide(random: np.random.Generator, shape: tuple[int, ...]) -> Values:

@@ -35,6 +35,7 @@ class _Tier(KitCandidate[SmallProblems]):
 
     def recipe(self, problem: SmallProblems, target: Target, settings: Mapping[str, str]) -> Recipe:
         # Every program lists the candidates, and only some need the generator.
+        from glasshost.ops.linalg.kernels.index_checks import with_index_checks
         from glasshost.ops.linalg.kernels.launches import launches
         from glasshost.ops.linalg.kernels.tiers import Request, forms_of, kernels_for
 
@@ -44,18 +45,21 @@ class _Tier(KitCandidate[SmallProblems]):
         if size and size not in sizes:
             raise Declined(f"takes {', '.join(map(str, sizes))} {self.knob}, not {size}")
         registers = self.dialect.registers_per_thread
-        request = Request(
-            self.tier, problem.graph, problem.dtype, _forms(problem), target, registers, size
+        graph = with_index_checks(
+            problem.graph, (*map(problem.argument_names.index, problem.pools),)
         )
+        request = Request(self.tier, graph, problem.dtype, _forms(problem), target, registers, size)
         if isinstance(kernels := kernels_for(request), str):
             raise Declined(kernels)
         steps, scratch = launches(self.dialect, problem, kernels, is_widest=self.tier == "block")
-        moved = ([forms_of(request, x)[i] for i in y.fields.values()] for x, y in kernels)
+        moved = [forms_of(request, x)[i] for x, y in kernels for i in y.fields.values()]
+        indices = request.forms[len(problem.argument_names) :]
+        moved += (indices[i] for _, x in kernels for i in x.gathers)
         details = {
             "tier": self.tier,
             "kernels": len(kernels),
             "registers": max(x.registers for _, x in kernels),
-            "bytes_per_problem": sum(map(traffic, moved)),
+            "bytes_per_problem": traffic(moved),
         }
         knobs, alternatives = {}, {}
         if self.knob:
@@ -101,11 +105,17 @@ def portable(dialect: Dialect) -> list[_Tier]:
 
 
 def _forms(p: SmallProblems) -> tuple[Form | None, ...]:
+    """Of the arguments, the indices and the results."""
     batch, operands = p.merged
-    each = (operands.get(name) for name in (*p.argument_names, *p.outputs))
-    return tuple(Form.of(x, batch) if x and x.rows * x.columns else None for x in each)
+    forms = {name: Form.of(x, batch) for name, x in operands.items()}
+    for number, (name, pool) in enumerate(p.pools.items()):
+        forms[name] = Form.of_pool(pool.matrices, number)
+        forms[pool.index_name] = forms[pool.index_name]._replace(gather=number)
+    each = map(forms.get, (*p.argument_names, *p.index_layouts, *p.outputs))
+    return tuple(x if x and x.rows * x.columns else None for x in each)
 
 
 def _is_crowded(p: SmallProblems, target: Target) -> bool:
-    nbytes = target.warp_size * staged_bytes(_forms(p), len(p.argument_names), lanes=1)
+    inputs = len(p.argument_names) + len(p.pools)
+    nbytes = target.warp_size * staged_bytes(_forms(p), inputs, lanes=1)
     return nbytes > max(_CROWDED_SHARE * target.shared_memory, _UNCROWDED_BYTES)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
+from glasshost.core.checks import INDICES
 from glasshost.core.matrices import Matrices
 from glasshost.kit.sizes import VECTOR_BYTES, run_of
 from glasshost.kit.stage import Stage, is_one_stretch
@@ -23,6 +24,8 @@ class Form(NamedTuple):
     alignment: int
     # Whether the same element of neighbouring problems is adjacent.
     is_interleaved: bool
+    # For a gathered argument and for its index: that index's place among the indices.
+    gather: int | None = None
 
     @classmethod
     def of(cls, x: Matrices, batch: tuple[int, ...]) -> "Form":
@@ -32,6 +35,14 @@ class Form(NamedTuple):
         sides = x.rows, x.columns
         return cls(
             x.dtype, *sides, x.column_major, is_shared, is_packed, alignment, x.is_interleaved
+        )
+
+    @classmethod
+    def of_pool(cls, x: Matrices, gather: int) -> "Form":
+        """Neighbouring problems may pick any matrices, so each is copied by itself."""
+        sides, alignment = (x.rows, x.columns), run_of(x) * x.itemsize
+        return cls(
+            x.dtype, *sides, x.column_major, False, False, alignment, x.is_interleaved, gather
         )
 
     @property
@@ -59,6 +70,13 @@ class Form(NamedTuple):
 def traffic(forms: Sequence[Form | None]) -> int:
     """In bytes, for each problem."""
     return sum(x.nbytes for x in forms if x)
+
+
+def array_count(forms: Sequence[Form | None]) -> int:
+    """A kernel that reads a gathered argument takes its index too, even if it checks none."""
+    arrays = [x for x in forms if x]
+    indices = {x.gather for x in arrays} - {None}
+    return len(indices) + sum(x.gather is None or x.dtype not in INDICES for x in arrays)
 
 
 def staged_bytes(forms: Sequence[Form | None], argument_count: int, lanes: int) -> int:

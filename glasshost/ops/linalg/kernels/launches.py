@@ -11,7 +11,7 @@ from glasshost.core.matrices import Matrices
 from glasshost.kit import arguments
 from glasshost.kit.sizes import ceil_div
 from glasshost.kit.source import Dialect
-from glasshost.kit.structs import Struct
+from glasshost.kit.structs import Fields, Struct
 from glasshost.ops.linalg.graph import matrix_shape
 from glasshost.ops.linalg.kernels.program import Program
 from glasshost.ops.linalg.kernels.splitting import Given, Part, Scratch
@@ -41,7 +41,7 @@ def launches(
     dialect: Dialect, p: SmallProblems, kernels: Sequence[tuple[Part, Program]], is_widest: bool
 ) -> tuple[tuple[Launch, ...], dict[str, int]]:
     """With the bytes of each scratch buffer, which a later value takes over once it is dead."""
-    given, steps = (*p.argument_names, *p.outputs), []
+    given, steps = (*p.argument_names, *p.index_layouts, *p.outputs), []
     last_uses = {x: part for part, _ in kernels for x in part.buffers if isinstance(x, Scratch)}
     scratch, free = dict[str, int](), list[str]()
     held: dict[Scratch, Matrices] = {}
@@ -79,13 +79,32 @@ def _launch(
         f"number{i}": Value(x, p.dtype) for i, x in enumerate(operands) if isinstance(x, str)
     }
     strides = {field: arguments.strides(x, rank) for field, x in used.items()}
+    indices, gathers = _gathers(p, program, rank)
+    params = {**numbers, "batch": arguments.batch(p.count, batch, rank), **strides, **gathers}
     return dialect.launch(
         f"{__package__}:small_problems",
         {**program.config, "kRank": rank},
-        Struct("Arrays", pointers),
-        Struct("Params", {**numbers, "batch": arguments.batch(p.count, batch, rank), **strides}),
+        Struct("Arrays", {**indices, **pointers}),
+        Struct("Params", params),
         blocks=ceil_div(p.count, program.arrangement.problems),
         threads=program.arrangement.threads,
         shared_memory=program.shared_bytes,
         outputs=tuple(results),
     )
+
+
+def _gathers(p: SmallProblems, program: Program, rank: int) -> tuple[Fields, Fields]:
+    """What gathered arguments add to `Arrays`, and to `Params`."""
+    pools, indices, params = [*p.pools.values()], {}, {}
+    for i in program.gathers:
+        index = p.merged[1][pools[i].index_name]
+        fields: Fields = {
+            **arguments.int64s(words=index.itemsize // 4),
+            "indices": arguments.strides(index, rank),
+            **arguments.int64s(count=pools[i].size, stride=pools[i].stride),
+        }
+        indices[f"index{i}"] = arguments.reads(index.name)
+        params[f"gather{i}"] = Struct(f"Gather<{rank}>", fields, header="gather.h")
+    if checked := {f"kBadIndex{i}": pools[i].index_name for i in program.checks.values()}:
+        params["error"] = arguments.errors(p.op, **checked)
+    return indices, params

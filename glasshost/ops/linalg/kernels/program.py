@@ -107,11 +107,19 @@ class Program:
     def __init__(
         self, graph: Graph, dtype: str, forms: Sequence[Form | None], arrangement: Arrangement
     ) -> None:
-        """`forms` has each argument's, then each result's. It is None where there is no array."""
+        """`forms` has each argument's, then each result's. It is None where there is no array.
+
+        A number that has the form of an index says whether that index is valid.
+        """
         self.arrangement, self._dtype, count = arrangement, dtype, len(graph.arguments)
-        self._numbers = [i for i, x in enumerate(graph.arguments) if x.is_number]
+        numbers = {i: forms[i] for i, x in enumerate(graph.arguments) if x.is_number}
+        self._numbers = [i for i, x in numbers.items() if not x]
+        # For each of the other numbers, by its place: which index it checks.
+        self.checks = {i: x.gather for i, x in numbers.items() if x and x.gather is not None}
         operands = [
-            x and _Operand(f"in{i}" if i < count else f"out{i - count}", x, self._stage(x))
+            _Operand(f"in{i}" if i < count else f"out{i - count}", x, self._stage(x))
+            if x and i not in numbers
+            else None
             for i, x in enumerate(forms)
         ]
         self._code = TeamCode(graph, dtype, [x.place if x else None for x in operands], arrangement)
@@ -119,6 +127,9 @@ class Program:
         self._operands = [x for x in operands if x and x.place.memory in self._code.lifetimes]
         # The field of each array that it uses, with that array's place in `forms`.
         self.fields = {x.name: operands.index(x) for x in self._operands}
+        gathers = (x.form.gather for x in self._operands if x.form.gather is not None)
+        # The indices that it reads.
+        self.gathers = sorted({*gathers, *self.checks.values()})
         self._staged = {x: x.stage for x in self._operands if x.stage}
 
         sizes = {
@@ -163,6 +174,7 @@ class Program:
         yield "const Seat<Config> seat(worker, params.batch.count);"
         yield "const int lane = seat.lane;"
         yield from (f"const Real number{i} = params.number{i};" for i in self._numbers)
+        yield from self._indices()
         yield from self._pointers()
         inputs = [x.name for x in self._staged if not x.is_result]
         if not all(x.form.is_packed for x in self._staged):
@@ -178,17 +190,34 @@ class Program:
             yield "barrier();"
             yield from (f"{x}_stage.flush({x}_array);" for x in results)
 
+    def _indices(self) -> Iterator[str]:
+        """All are loaded before any is checked, so that the loads are in flight together."""
+        staged = {x.form.gather for x in self._staged}
+        for i in self.gathers:
+            load = f"params.gather{i}.index(arrays.index{i}, params.batch"
+            yield f"const int64 index{i} = {load}, seat.number);"
+            if i in staged:
+                other = f"{load}, staged_problem<Config>(worker, params.batch.count))"
+                own = other if self.arrangement.lanes > 1 else f"index{i}"
+                yield f"const int64 staged_index{i} = {own};"
+        for place, i in self.checks.items():
+            check = f"params.gather{i}.check(index{i}, params.error, kBadIndex{i})"
+            yield f"const Real number{place} = Real({check});"
+
     def _pointers(self) -> Iterator[str]:
         for x in self._operands:
             name, element = x.name, "const " * (not x.is_result) + TYPES[x.form.dtype]
             # Metal has scratch as bytes, so no array comes with its type.
             yield f"const auto {name}_array = static_cast<GLOBAL {element}*>(arrays.{name});"
+            i = x.form.gather
             if x.stage:
                 kind = f"StageFor<Config, typename Config::{name.capitalize()}>"
-                yield f"const {kind} {name}_stage(worker, params.batch, params.{name});"
+                shift = "" if i is None else f", params.gather{i}.offset(staged_index{i})"
+                yield f"const {kind} {name}_stage(worker, params.batch, params.{name}{shift});"
                 yield f"SHARED {element}* {name} = {name}_stage.matrix(seat.problem).data;"
             else:
-                offset = f"params.batch.offset(seat.number, params.{name})"
+                own = f"params.batch.offset(seat.number, params.{name})"
+                offset = own if i is None else f"params.gather{i}.offset(index{i})"
                 yield f"GLOBAL {element}* {name} = {name}_array + {offset};"
         for memory, slot in self._code.temporaries.items():
             start = f"worker.shared_at<{TYPES[memory.dtype]}>({self._offsets[memory]})"

@@ -75,6 +75,8 @@ class _Driver(Vectors):
             self.store(
                 self.add(self.load(self._starts), self.mul(index, self.splat(step))), self._starts
             )
+        if not is_result:
+            self._gather(row)
 
         starts, itemsize = self.load(self._starts), INDEX(self.itemsize)
         in_a_row = self.add(self.splat(self._start(0)), self.mul(self._iota, self.splat(itemsize)))
@@ -94,6 +96,16 @@ class _Driver(Vectors):
         self._move_elements(row, is_result, self.real)
         self.branch(done)
         self.position_at_end(done)
+
+    def _gather(self, row: Any) -> None:
+        """Each lane's start moves from its index, which is valid, to the matrix that it picks."""
+        for kind in (WORD, INDEX):
+            has_kind = self.icmp_signed("==", row.index_bytes, INDEX(kind.width // 8))
+            with self.if_then(has_kind), self.counting(0, INDEX(self.lanes)) as lane:
+                start = self.gep(self.bitcast(self._starts, INDEX.as_pointer()), [lane])
+                index = self.sext(self.load(self.at(self.load(start), kind)), INDEX)
+                pool = self.load(self.at(self.given["addresses"], INDEX, row.pool_place))
+                self.store(self.add(pool, self.mul(index, row.pool_stride)), start)
 
     def _move_vectors(self, row: Any, is_result: bool) -> None:
         """The batch is the fastest axis, so a slot is one stretch of memory."""

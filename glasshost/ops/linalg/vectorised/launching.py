@@ -15,7 +15,7 @@ from glasshost.cpu.threads import share
 from glasshost.ops.linalg.graph import Graph
 from glasshost.ops.linalg.vectorised.compute import compute_module
 from glasshost.ops.linalg.vectorised.driver import PARAMETERS, driver_module
-from glasshost.ops.linalg.vectorised.operands import row_of
+from glasshost.ops.linalg.vectorised.operands import gathered_row_of, row_of
 from glasshost.ops.linalg.vectorised.task import Task
 
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * (len(PARAMETERS) - 1))
@@ -24,7 +24,14 @@ _WORK_FOR_A_THREAD, _ELEMENT_WORK = 4_000_000, 5
 
 
 def launcher(task: Task, source_hash: str, frame: Frame) -> Launcher:
-    return _Call(task, source_hash, frame).launch
+    launch, p = _Call(task, source_hash, frame).launch, frame.problem
+    indices = [(name, x, frame.index(name)) for name, x in p.index_layouts.items()]
+
+    def checked(values: Values, stream: int) -> None:
+        p.check_indices({name: x.view(values[i]) for name, x, i in indices})
+        launch(values, stream)
+
+    return checked if indices else launch
 
 
 class _Call:
@@ -41,17 +48,22 @@ class _Call:
         number = Matrices("", task.dtype, 1, 1, 0, 0, (0,) * len(task.batch))
         operands = [task.arrays.get(name, number) for name in task.names]
         *slots, slot_count = accumulate((x.rows * x.columns for x in operands), initial=0)
-        rows = [[*row_of(x, i, slots[i]), *[0] * (not task.batch)] for i, x in enumerate(operands)]
-        inputs = len(task.graph.arguments)
+        rows = [row_of(x, i, slots[i]) for i, x in enumerate(operands)]
+        inputs, names = len(task.graph.arguments), [*task.names]
         is_shared = [x.is_shared for x in operands[:inputs]]
-        rows[:inputs] = sorted(rows[:inputs], key=lambda row: not is_shared[row[0]])
+        for name, pool in task.pools.items():
+            i, index = names.index(name), task.arrays[pool.index_name]
+            rows[i] = gathered_row_of(pool, i, slots[i], index, len(names))
+            is_shared[i] = index.is_shared
+            names.append(pool.index_name)
+        rows[:inputs] = [rows[i] for i in sorted(range(inputs), key=lambda i: not is_shared[i])]
         self._table, self._sizes = np.array(rows, np.int64), np.array(batch, np.int64)
         addresses = self._compute.address, self._table.ctypes.data, self._sizes.ctypes.data
         self._fixed = *addresses, len(batch), slot_count, sum(is_shared), inputs, len(operands)
 
-        self._places = [*map(frame.index, task.names)]
+        self._places = [*map(frame.index, names)]
         self._numbers = [i for i, x in enumerate(operands) if x is number]
-        self._pack = struct.Struct(f"{len(operands)}Q").pack
+        self._pack = struct.Struct(f"{len(names)}Q").pack
         self._real: Any = np.ctypeslib.as_ctypes_type(task.dtype)
         work = task.graph.work + _ELEMENT_WORK * slot_count
         self._count, self._fewest = task.count, (_WORK_FOR_A_THREAD // (work * lanes) + 1) * lanes

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from glasshost.core.matrices import Matrices
+from glasshost.ops.linalg.problem import Pool
 
 # Those that a result may have beside the arguments' own.
 OTHER_TYPES = "bool", "int32"
@@ -24,9 +25,34 @@ class Row(NamedTuple):
     slot: int
     line_slots: int
     element_slots: int
+    # A gathered argument has the size of an index, its pool's place, and the stride in that pool.
+    # `place` and the batch's strides are then those of the index.
+    index_bytes: int = 0
+    pool_place: int = 0
+    pool_stride: int = 0
 
 
 def row_of(x: Matrices, place: int, slot: int) -> Sequence[int]:
+    return *_row(x, place, slot), *_batch_strides(x)
+
+
+def gathered_row_of(
+    pool: Pool, place: int, slot: int, index: Matrices, index_place: int
+) -> Sequence[int]:
+    row = _row(pool.matrices, index_place, slot)._replace(
+        index_bytes=index.itemsize,
+        pool_place=place,
+        pool_stride=pool.stride * pool.matrices.itemsize,
+    )
+    return *row, *_batch_strides(index)
+
+
+def _batch_strides(x: Matrices) -> list[int]:
+    """The driver's batch has at least one axis."""
+    return [step * x.itemsize for step in x.batch_strides] or [0]
+
+
+def _row(x: Matrices, place: int, slot: int) -> Row:
     kind = OTHER_TYPES.index(x.dtype) + 1 if x.dtype in OTHER_TYPES else 0
     strides = x.line_stride * x.itemsize, x.element_stride * x.itemsize
     row = Row(place, kind, x.lines, x.length, *strides, slot, x.columns, 1)
@@ -34,4 +60,4 @@ def row_of(x: Matrices, place: int, slot: int) -> Sequence[int]:
         row = row._replace(line_slots=1, element_slots=x.columns)
     elif x.is_dense:  # Longer lines move in fewer pieces.
         row = row._replace(lines=1, length=x.rows * x.columns, element_stride=x.itemsize)
-    return *row, *(step * x.itemsize for step in x.batch_strides)
+    return row

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from glasshost.core.matrices import Matrices
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.linalg.builder import Builder
 from glasshost.ops.linalg.graph import Argument, Graph, Result
-from glasshost.ops.linalg.problem import SmallProblems
+from glasshost.ops.linalg.problem import Pool, SmallProblems
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Task:
     # Of the graph's arguments and then its results. Those that are not among `arrays` are numbers.
     names: tuple[str, ...]
     arrays: Mapping[str, Matrices]
+    # Those arguments that are gathered. Their indices are among `arrays`.
+    pools: Mapping[str, Pool] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -27,7 +29,8 @@ class Task:
 
 
 def task_of(p: SmallProblems) -> Task:
-    return Task(p.graph, p.dtype, p.merged[0], (*p.argument_names, *p.outputs), p.merged[1])
+    batch, arrays = p.merged
+    return Task(p.graph, p.dtype, batch, (*p.argument_names, *p.outputs), arrays, p.pools)
 
 
 def product_task(p: GemmProblem) -> Task:

@@ -34,6 +34,9 @@ def device_function(op: Op, scope: str, body: str | None, arch: str | None) -> D
     p = op.problem(specs_of(op), Numerics())
     assert isinstance(p, SmallProblems)
     p = with_own_arguments(p)
+    if p.pools:
+        advice = "make it without gh.Take, and pass it the address of the entry"
+        raise gh.UnsupportedError(f"no device function for {p}: {advice}")
     if p.batch or p.is_empty:
         raise gh.UnsupportedError(f"no device function for {p}: takes one problem, with no batch")
     tier = explained(op, arch or "sm_90", None).details.get("tier")
