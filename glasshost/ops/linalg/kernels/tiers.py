@@ -10,7 +10,7 @@ from glasshost.core.frame import Declined
 from glasshost.core.target import Target
 from glasshost.kit.sizes import VECTOR_BYTES, next_power_of_two
 from glasshost.ops.linalg.graph import Graph, matrix_shape
-from glasshost.ops.linalg.kernels.forms import Form, staged_bytes, traffic
+from glasshost.ops.linalg.kernels.forms import Form, array_count, staged_bytes, traffic
 from glasshost.ops.linalg.kernels.program import Arrangement, Program
 from glasshost.ops.linalg.kernels.schedule import instructions_run
 from glasshost.ops.linalg.kernels.splitting import Given, Part, Splitter
@@ -73,7 +73,7 @@ def forms_of(request: Request, part: Part) -> list[Form | None]:
 def _program(request: Request, part: Part, must_be_whole: bool) -> Program | None:
     """None if the part should be cut."""
     forms, usable = forms_of(request, part), _USABLE * request.registers_per_thread
-    if sum(x is not None for x in forms) > _MOST_ARRAYS and not must_be_whole:
+    if array_count(forms) > _MOST_ARRAYS and not must_be_whole:
         return None
     if request.tier == "thread":
         return _for_a_thread(request, part.graph, forms)
