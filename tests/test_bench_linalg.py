@@ -67,6 +67,11 @@ def test_so_does_jax(bench, kind):
     assert_same(task_of(bench, kind), libraries.Jax())
 
 
+def test_skinning_races_torchs_index_then_compute(bench):
+    assert_same(tasks.skinning(bench, 16, "float64"), Torch())
+    assert [x.peer for x in suite._race_skinning(bench)] == [COPY, TORCH]
+
+
 def test_torchs_eigh_gets_pieces(bench, monkeypatch):
     monkeypatch.setattr(libraries, "_EIGH_PIECE", 4)
     with mock.patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:

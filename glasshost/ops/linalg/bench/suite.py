@@ -1,4 +1,4 @@
-"""The suite `linalg`: long batches of each op, two fused functions, and a first call."""
+"""The suite `linalg`: long batches of each op, some fused functions, and a first call."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from functools import partial
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
 from glasshost.ops.linalg.bench import bars, tasks
-from glasshost.ops.linalg.bench.libraries import OneByOne, installed
+from glasshost.ops.linalg.bench.libraries import TORCH, OneByOne, Torch, installed
 from glasshost.ops.linalg.bench.races import race
 from glasshost.ops.linalg.bench.tasks import Shape, Task
 from glasshost.ops.linalg.op import ASSUMPTIONS
@@ -62,6 +62,11 @@ def _race_fused(bench: BenchContext, make: Callable[[], Task], *own: Bar) -> lis
     return race(bench, make(), [bars.ANY_FUSED, *own], libraries)
 
 
+def _race_skinning(bench: BenchContext) -> list[Row]:
+    """torch indexes first, and then computes on the gathered copy."""
+    return race(bench, tasks.skinning(bench, 128), [Bar(TORCH, 1.0)], [Torch()])
+
+
 def _first_call(bench: BenchContext) -> list[Row]:
     command = [sys.executable, "-c", _TIME_FIRST_CALL, bench.device.name]
     with tempfile.TemporaryDirectory() as folder:
@@ -80,5 +85,6 @@ def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     yield partial(fused, partial(tasks.riccati, bench, 28, 14))
     if has_float64:
         yield partial(fused, partial(tasks.kalman, bench, 6, 3, "float64"))
+    yield partial(_race_skinning, bench)
     yield partial(_first_call, bench)
     yield from (partial(_race_op, bench, x) for x in SHAPES if has_float64 or x.dtype == "float32")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.bench.timing import BenchContext
 from glasshost.core.op import Op
 from glasshost.ops.fuse.cases import functions
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.linalg.bench.libraries import Computation, Library
 from glasshost.ops.linalg.op import ASSUMPTIONS, Cholesky, Eigh, Inv, Qr, Slogdet, Solve, Svd
 
@@ -99,6 +101,23 @@ def riccati(bench: BenchContext, n: int, m: int, dtype: str = "float32") -> Task
     a, b = (bench.random((count, n, columns), dtype) / n**0.5 for columns in (n, m))
     title = f"{dtype} Riccati step, {n} states, {m} controls"
     return Task(title, functions.riccati.op(p, a, b, q, r), (p, a, b, q, r), _riccati)
+
+
+def skinning(bench: BenchContext, bones: int, dtype: str = "float32") -> Task:
+    """Each vertex blends four bones, which are drawn at random."""
+    count = long_batch(bench, 3 + 4 + 4 + 3, dtype)
+    vertices, weights = (bench.random((count, n), dtype) for n in (3, 4))
+    joints = bench.random((count, 4), "float32").mul_(100 * bones).int() % bones
+    matrices = bench.random((bones, 3, 4), dtype)
+    op = functions.skin.op(vertices, weights, *(Take(matrices, x) for x in joints.unbind(1)))
+    title = f"{dtype} skinning, 4 of {bones} bones"
+    return Task(title, op, (vertices, weights, joints), partial(_skinning, matrices))
+
+
+def _skinning(bones: Any, library: Library, vertices: Any, weights: Any, joints: Any) -> Any:
+    """For torch alone. It has no `bmm`, which is slow for so many tiny matrices."""
+    blend = (weights[:, :, None, None] * bones[joints]).sum(1)
+    return (blend[:, :, :3] * vertices[:, None]).sum(2) + blend[:, :, 3]
 
 
 def _kalman(library: Library, *arrays: Any) -> tuple[Any, Any]:
