@@ -54,6 +54,31 @@ TRACERS = {
 }
 
 
+class Gathering(Model):
+    def forward(self, a, x, index):
+        return self.step(gh.Take(a, index), gh.Take(2 * x, index.flip(0).int()), dt=0.5)
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_trace_gathers_by_its_new_indices(tracer):
+    torch.compiler.reset()
+    traced = TRACERS[tracer](Gathering(), (*problems(), torch.tensor([0, 1, 2, 3, 0])))
+    (a, x), index = problems(), torch.tensor([3, 3, 0, 2, 1])
+    assert_equal(traced(a, x, index), new_step()(a[index], 2 * x[index.flip(0)], 0.5))
+    with pytest.raises(gh.OpError, match="a_index: has 4"):
+        traced(a, x, index + 1)
+
+
+def test_vmap_maps_over_an_index_but_not_over_its_array():
+    step, (a, x), index = new_step(), problems(), torch.tensor([[3, 0], [1, 1], [2, 0], [0, 3]])
+    mapped = torch.vmap(lambda i, y: step(gh.Take(a, i), y, 0.5))(index, x)
+    assert_equal(mapped, step(a[index], x[:, None], 0.5))
+    with pytest.raises(gh.OpError, match="a: vmap cannot map over the array of a Take"):
+        torch.vmap(lambda b: step(gh.Take(b, index[0]), x[0], 0.5))(torch.stack([a, a]))
+    with pytest.raises(gh.OpError, match=r"^a: .*gradient"):
+        step(gh.Take(a.requires_grad_(), index), x[0], 0.5)
+
+
 @pytest.mark.parametrize("is_cached", [False, True])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_computes_from_its_new_inputs(tracer, is_cached):

@@ -52,6 +52,15 @@ OPS = {
     "numbers": functions.leapfrog.op(batch(3), batch(3), batch(), 0.0, 1.0),
     "truth values": functions.gate.op(batch(3, 3), batch(3)),
     "decompositions": functions.decompositions.op(batch(5, 3)),
+    "gathered": functions.skin.op(
+        batch(3), batch(4), *[gh.Take(gh.spec((2, 3, 4)), gh.spec((N,), "int32", (4,)))] * 4
+    ),
+    "gathered, broadcast": functions.edge_error.op(
+        gh.Take(gh.spec((900, 3, 3), "float32", (1, 900, 2700)), gh.spec((50, 1), "int64")),
+        gh.Take(gh.spec((1, 3, 3)), gh.spec((70,), "int32")),
+        gh.spec((3, 3)),
+        gh.Take(gh.spec((9,)), gh.spec((), "int64")),
+    ),
 }
 
 

@@ -6,13 +6,19 @@ import pytest
 
 import glasshost as gh
 from glasshost.ops.linalg.kernels import tiers
-from glasshost.testing.helpers import thinned
+from glasshost.testing.helpers import launches_for, thinned
 from glasshost.testing.tiers import check_random_program, generated_with
 
 
 @pytest.mark.parametrize("seed", thinned(range(24), 24))
 def test_random_programs_give_the_same_bits_in_every_tier(metal, seed):
     check_random_program(seed, metal, "apple", largest_side=6, steps=8)
+
+
+def test_a_product_of_sixteen_gathered_arguments_keeps_within_metals_buffers():
+    product = gh.fuse(lambda *rows: np.stack(rows[:8]) @ np.stack(rows[8:]).T, ndim=1)
+    op = product.op(*[gh.Take(gh.spec((9, 2)), gh.spec((99,), "int32"))] * 16)
+    assert all(len(x.addresses) <= 30 for x in launches_for(op, "applegpu_g15s", "apple"))
 
 
 def test_a_function_in_several_kernels_takes_lazy_arrays(metal):

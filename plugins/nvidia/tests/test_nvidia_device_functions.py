@@ -89,6 +89,12 @@ def test_a_block_of_the_wrong_size_traps(hopper, how, threads):
     ("op", "how", "error", "words"),
     [
         (gh.Inv(gh.spec((9, 3, 3))), {}, gh.UnsupportedError, "with no batch"),
+        (
+            gh.fuse(np.sin, ndim=1).op(gh.Take(gh.spec((9, 3)), gh.spec((), "int32"))),
+            {},
+            gh.UnsupportedError,
+            "without gh.Take",
+        ),
         (gh.Inv(gh.spec((3, 4))), {}, gh.OpError, "needs square matrices"),
         (gh.Eigh(gh.spec((33, 33))), {}, gh.UnsupportedError, "takes up to 32"),
         (gh.Inv(gh.spec((14, 14))), {"scope": "thread"}, gh.UnsupportedError, "give it to a warp"),
