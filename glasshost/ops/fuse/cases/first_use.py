@@ -25,7 +25,8 @@ class FusedInputs(SmallInputs):
             if name == pool.index_name:
                 low, high = (layout := op.operand(name)).span
                 count = min(max((high - low) // layout.itemsize, 1), _DRAWN_INDICES)
-                return Synthetic(layout, random.integers(0, pool.size or 1, count, layout.dtype))
+                size = min(pool.size or 1, np.iinfo(layout.dtype).max)
+                return Synthetic(layout, random.integers(0, size, count, layout.dtype))
         return super().make(op, problem, name, random, is_even)
 
     def may_give_nan(self, op: Any) -> bool:

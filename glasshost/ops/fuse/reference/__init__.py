@@ -30,7 +30,7 @@ _LINEAR_IN = {
 
 def reference(op: Any, target: Target | None = None) -> Check:
     expected = expected_results(op)
-    if [x.dtype for x in op.trace.graph.results] == [None]:
+    if op.trace.gathered and [x.dtype for x in op.trace.graph.results] == [None]:
         return cast(Check, expected[0])  # The check of a bad index needs a plain `Reference`.
 
     def check(*results: Values) -> None:

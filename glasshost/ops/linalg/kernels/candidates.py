@@ -45,9 +45,8 @@ class _Tier(KitCandidate[SmallProblems]):
         if size and size not in sizes:
             raise Declined(f"takes {', '.join(map(str, sizes))} {self.knob}, not {size}")
         registers = self.dialect.registers_per_thread
-        graph = with_index_checks(
-            problem.graph, (*map(problem.argument_names.index, problem.pools),)
-        )
+        gathered = tuple(map(problem.argument_names.index, problem.pools))
+        graph = with_index_checks(problem.graph, gathered)
         request = Request(self.tier, graph, problem.dtype, _forms(problem), target, registers, size)
         if isinstance(kernels := kernels_for(request), str):
             raise Declined(kernels)
