@@ -24,6 +24,8 @@ class Form(NamedTuple):
     alignment: int
     # Whether the same element of neighbouring problems is adjacent.
     is_interleaved: bool
+    # Whether each matrix by itself is one stretch of memory.
+    is_dense: bool = True
     # For a gathered argument and for its index: that index's place among the indices.
     gather: int | None = None
 
@@ -32,18 +34,15 @@ class Form(NamedTuple):
         is_shared = bool(batch) and x.is_shared
         is_packed = is_one_stretch(x, batch)
         alignment = x.alignment if is_packed else run_of(x) * x.itemsize
-        sides = x.rows, x.columns
-        return cls(
-            x.dtype, *sides, x.column_major, is_shared, is_packed, alignment, x.is_interleaved
-        )
+        matrix = x.dtype, x.rows, x.columns, x.column_major
+        return cls(*matrix, is_shared, is_packed, alignment, x.is_interleaved, x.is_dense)
 
     @classmethod
     def of_pool(cls, x: Matrices, gather: int) -> "Form":
         """Neighbouring problems may pick any matrices, so each is copied by itself."""
-        sides, alignment = (x.rows, x.columns), run_of(x) * x.itemsize
-        return cls(
-            x.dtype, *sides, x.column_major, False, False, alignment, x.is_interleaved, gather
-        )
+        alignment = run_of(x) * x.itemsize
+        matrix = x.dtype, x.rows, x.columns, x.column_major
+        return cls(*matrix, False, False, alignment, x.is_interleaved, x.is_dense, gather)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +62,7 @@ class Form(NamedTuple):
         seats = [divmod(thread, lanes) for thread in range(warp_size)]
         lines = [(p, min(lane, x.lines - 1)) for p, lane in seats] + [(p, 0) for p, _ in seats]
         accesses = [(p, 0, line) if x.column_major else (p, line, 0) for p, line in lines]
-        tight = Stage.tight(x, self.is_packed, problems, self.is_interleaved)
+        tight = Stage.tight(x, self.is_packed, problems, self.is_interleaved, self.is_dense)
         return tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
 
 
