@@ -75,6 +75,12 @@ class Stage:
             unbroken = 0 if x.is_shared else self.matrices * size
         return math.gcd(x.alignment // x.itemsize, unbroken)
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether its copies pass through the first cache, as the prelude's Copy explains."""
+        x = self.operand
+        return x.is_shared or not self.packed or self.slot != x.lines * x.length
+
     def padded(self, lines: int, length: int, unit: int) -> "Stage":
         """With room for `lines` of `length`, an odd multiple of `unit` elements apart."""
         pitch = (round_up(length, unit) // unit | 1) * unit
@@ -123,6 +129,7 @@ class Stage:
             "kShared": x.is_shared,
             "kPacked": self.packed,
             "kIsDense": self.dense,
+            "kIsCached": self.is_cached,
             "kInterleaved": self.interleaved,
             "kPitch": self.pitch,
             "kSlot": self.slot,

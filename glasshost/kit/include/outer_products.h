@@ -20,28 +20,33 @@ struct OuterProducts {
     return worker.block * (Config::kThreads / team) + worker.index / team;
   }
 
-  // One row at a time, to spare shared memory. A gap after each team avoids bank conflicts.
+  // As many rows at a time as shared memory has room for.
   static FUNC void add_and_store(Worker worker, THREAD Sum (&accum)[kM][kN], Operands operands,
                                  THREAD const GemmParams& gemm, int team, int64 parts) {
-    const int teams = Config::kThreads / team;
-    const int64 first_part = worker.block * teams;
+    constexpr int kGroup = Config::kRowsAtOnce * kN;
+    const int64 first_part = worker.block * (Config::kThreads / team);
+    const int teams = int(smaller<int64>(Config::kThreads / team, parts - first_part));
     SHARED Sum* sums = worker.shared_at<Sum>(0);
     UNROLL
-    for (int row = 0; row < kM; ++row) {
-      if (row > 0) barrier();
+    for (int first = 0; first < kM * kN; first += kGroup) {
+      const int count = smaller(kGroup, kM * kN - first);
+      if (first > 0) barrier();
       UNROLL
-      for (int column = 0; column < kN; ++column) {
-        sums[column * Config::kPitch + worker.index + worker.index / team] = accum[row][column];
+      for (int e = 0; e < kGroup; ++e) {
+        if (e < count) sums[e * Config::kPitch + worker.index] = accum[(first + e) / kN][e % kN];
       }
       barrier();
       UNROLL_BY(1)
-      for (int i = worker.index; i < teams * kN && first_part + i / kN < parts;
-           i += Config::kThreads) {
-        SHARED const Sum* terms = sums + i % kN * Config::kPitch + i / kN * (team + 1);
+      for (unsigned i = worker.index; i < unsigned(teams * count); i += Config::kThreads) {
+        const int e = i % count, own = i / count;
+        SHARED const Sum* terms = sums + e * Config::kPitch + own * team;
         Sum sum = 0;
-        UNROLL_BY(8)
-        for (int member = 0; member < team; ++member) sum += terms[member];
-        store(operands, gemm, first_part + i / kN, row, i % kN, sum);
+        UNROLL_BY(2)
+        for (int member = 0; member < team; member += 2) {
+          const Pack<Sum, 2> pair = load_pack<Pack<Sum, 2>>(terms + member);
+          sum = sum + pair.at[0] + pair.at[1];
+        }
+        store(operands, gemm, first_part + own, (first + e) / kN, e % kN, sum);
       }
     }
   }

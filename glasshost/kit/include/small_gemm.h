@@ -45,7 +45,7 @@ struct SmallGemm {
     run_with(OwnOperands{}, worker, operands, gemm);
   }
 
-  // The rows before `first_row` are not stored. The result must then be unstaged.
+  // The rows before `first_row` are not stored. The result must then be staged.
   template <typename Picks>
   static FUNC void run_with(Picks picks, Worker worker, Arrays operands,
                             THREAD const GemmParams& gemm, int first_row = 0) {
@@ -85,15 +85,15 @@ struct SmallGemm {
     if (has_problem) {
       finish(mma, c.matrix(problem, operands.c),
              operands.bias + gemm.batch.offset(first + problem, gemm.bias),
-             out.matrix(problem, operands.out), gemm, picks.filling(first + problem), first_row);
+             out.matrix(problem, operands.out), gemm, picks.filling(first + problem));
     }
     if (SpecOut::kIsStaged) barrier();
-    out.flush(operands.out);
+    out.flush(operands.out, first_row);
   }
 
   template <typename C, typename Out>
   static FUNC void finish(THREAD const Mma& mma, C c, GLOBAL const typename Config::Bias* bias,
-                          Out out, THREAD const GemmParams& gemm, Filling filling, int first_row) {
+                          Out out, THREAD const GemmParams& gemm, Filling filling) {
     constexpr bool kPacksC = Config::use_out_source && !C::kColumnMajor;
     constexpr int kWidest = smaller(Mma::kRun, Out::kVector);
     constexpr int kSize = kPacksC ? smaller(kWidest, C::kVector) : kWidest;
@@ -106,13 +106,13 @@ struct SmallGemm {
       Pack<typename Config::Out, kSize> results[kPacks];
       UNROLL
       for (int i = 0; i < kPacks; ++i) {
-        const Place at(mma, first + i * kSize, first_row);
+        const Place at(mma, first + i * kSize);
         if (at.exists)
           results[i] = finished<kSize, kPacksC ? kSize : 1>(mma, at, c, bias, gemm, filling);
       }
       UNROLL
       for (int i = 0; i < kPacks; ++i) {
-        const Place at(mma, first + i * kSize, first_row);
+        const Place at(mma, first + i * kSize);
         if (at.exists) out.store(at.row, at.column, results[i]);
       }
     }
@@ -123,11 +123,10 @@ struct SmallGemm {
     int sum, row, column;
     bool exists;
 
-    FUNC Place(THREAD const Mma& mma, int index, int first_row) THREAD {
+    FUNC Place(THREAD const Mma& mma, int index) THREAD {
       sum = index, row = mma.row(sum / Mma::kRun);
       column = mma.column(sum / Mma::kRun) + sum % Mma::kRun;
-      exists = sum < Mma::kRuns * Mma::kRun && unsigned(row) >= unsigned(first_row) &&
-               row < Config::kM && column < Config::kN;
+      exists = sum < Mma::kRuns * Mma::kRun && row < Config::kM && column < Config::kN;
     }
   };
 

@@ -99,8 +99,7 @@ struct Stage {
     constexpr int kGroup = smaller(kRounds, kRunBytes < 8 ? 32 : 16);
     UNROLL_BY(4)
     for (int round = 0; round < kRounds; round += kGroup) {
-      Copy<Pack<T, Spec::kRun>, Spec::kShared || !Spec::kPacked || Spec::kSlot != kSize>
-          copies[kGroup];
+      Copy<Pack<T, Spec::kRun>, Spec::kIsCached> copies[kGroup];
       UNROLL
       for (int i = 0; i < kGroup; ++i) {
         const Run run = run_in(round + i);
@@ -144,17 +143,20 @@ struct Stage {
     if (rest.exists) *rest.staged = source[rest.placed];
   }
 
-  FUNC void flush(GLOBAL T* destination) const THREAD {
+  // The first matrix's lines before `first_line` are left out. No run may straddle their end.
+  FUNC void flush(GLOBAL T* destination, int first_line = 0) const THREAD {
     if (sits_out()) return;
-    if (matrices == kMatrices) return as_full().flush_runs(destination);
-    flush_runs(destination);
+    if (matrices == kMatrices) return as_full().flush_runs(destination, first_line);
+    flush_runs(destination, first_line);
   }
 
-  FUNC void flush_runs(GLOBAL T* destination) const THREAD {
+  FUNC void flush_runs(GLOBAL T* destination, int first_line) const THREAD {
     UNROLL_BY(32)
     for (int round = 0; round < kRounds; ++round) {
       const Run run = run_in(round);
-      if (run.exists) copy_pack<Pack<T, Spec::kRun>>(destination + run.placed, run.staged);
+      const bool is_wanted = first_line == 0 || run.staged >= data() + first_line * Spec::kPitch;
+      if (run.exists && is_wanted)
+        copy_pack<Pack<T, Spec::kRun>>(destination + run.placed, run.staged);
     }
     const Run rest = leftover();
     if (rest.exists) destination[rest.placed] = *rest.staged;

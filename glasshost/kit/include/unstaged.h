@@ -63,7 +63,7 @@ struct Unstaged {
 
   FUNC void fetch(GLOBAL const T*) const THREAD {}
   FUNC void fetch_leftover(GLOBAL const T*) const THREAD {}
-  FUNC void flush(GLOBAL T*) const THREAD {}
+  FUNC void flush(GLOBAL T*, int) const THREAD {}
 
   template <int kDepth, int kPadded, bool kAlongLines>
   FUNC void clear_padding() const THREAD {

@@ -24,9 +24,12 @@ from glasshost.ops.gemm.kernels.splitk import partial_sums, sum_of_splits
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem
 
 _THREADS = 128
-_TEAMS = 1, 2, 4, 8, 16, 32, 64, _THREADS
-# A smaller team would not read whole sectors.
-_USUAL_TEAM = 8
+_TEAMS = 2, 4, 8, 16, 32, 64, _THREADS
+# A smaller team reads less than whole sectors, which pays only where this one would have so few
+# values of k for each thread.
+_USUAL_TEAM, _SHALLOW_DEPTH = 8, 5
+# The shared memory in which a block's teams add up their sums.
+_SUM_BYTES = 20 << 10
 # Adding up a team costs each thread as much as a few values of k.
 _LEAST_DEPTH = 16
 # With so many on each core there are enough loads in flight to keep the memory busy.
@@ -40,7 +43,8 @@ class Teams(NamedTuple):
 
     @classmethod
     def for_depth(cls, k: int, settings: Mapping[str, str]) -> "Teams":
-        natural = max(x for x in _TEAMS if x * _LEAST_DEPTH <= k or x == _USUAL_TEAM)
+        depths = {x: _LEAST_DEPTH if x > _USUAL_TEAM else _SHALLOW_DEPTH for x in _TEAMS}
+        natural = max((x for x, depth in depths.items() if x * depth <= k), default=_TEAMS[0])
         if (size := count_setting(settings, "team") or natural) not in _TEAMS:
             raise Declined(f"has teams of {', '.join(map(str, _TEAMS))} threads, not of {size}")
         return cls(size)
@@ -48,8 +52,16 @@ class Teams(NamedTuple):
     def launch(
         self, dialect: Dialect, name: str, p: GemmProblem, splits: int, **more: Any
     ) -> Launch:
-        pitch = 2 * _THREADS + 1
-        config = {"kM": p.m, "kN": p.n, "kPitch": pitch, "kIsSplit": splits > 1}
+        pitch = _THREADS + 2  # An odd number of pairs spreads the reads over the banks.
+        row_bytes = p.n * pitch * ITEMSIZE[p.sum_dtype]
+        rows = ceil_div(p.m, ceil_div(p.m, _SUM_BYTES // row_bytes))
+        config = {
+            "kM": p.m,
+            "kN": p.n,
+            "kPitch": pitch,
+            "kRowsAtOnce": rows,
+            "kIsSplit": splits > 1,
+        }
         return launch(
             dialect,
             name,
@@ -57,7 +69,7 @@ class Teams(NamedTuple):
             {**config, "kVectorA": _vector(p.a.T), "kVectorB": _vector(p.b)},
             blocks=ceil_div(p.count * splits * self.size, _THREADS),
             threads=_THREADS,
-            shared_memory=p.n * pitch * ITEMSIZE[p.sum_dtype],
+            shared_memory=rows * row_bytes,
             **more,
         )
 

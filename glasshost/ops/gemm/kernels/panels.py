@@ -3,54 +3,93 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
-from glasshost.kit.sizes import ceil_div, round_up
-from glasshost.kit.source import Dialect
-from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, Arranged
-from glasshost.ops.gemm.kernels.small_tiling import Tiling
+from glasshost.kit.sizes import RESERVED_BYTES, ceil_div, round_up
+from glasshost.kit.source import Atom, Dialect
+from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, TINY_SIDE, Arranged
+from glasshost.ops.gemm.kernels.small_tiling import Tiling, has_odd_lines
 from glasshost.ops.gemm.kernels.tall import first_product, products_fields
 from glasshost.ops.gemm.problem import GemmProblem
 
 LARGEST_SIDE = 2 * MAX_SIDE
 
+# The rules were fitted on an H200. A thread's tile on the SIMT path; and the registers that its
+# sums may take on tensor cores, and that it needs beside them.
+_SIMT_TILE, _SUM_REGISTERS, _OTHER_REGISTERS = (8, 4), 80, 50
+_CORE_REGISTERS = 1 << 16
+# While one block waits for its operands, another must be there to compute.
+_FEWEST_RESIDENT, _MOST_RESIDENT = 2, 4
+# Above this, copies of single 16-bit elements cost as much as a library loses to its padding.
+_LARGEST_ODD_SIDE = 96
+
 
 def has_panels(p: GemmProblem) -> bool:
     is_batch = p.op == "gemm" and bool(p.batch) and not p.numerics.batch_invariant
-    return is_batch and max(p.m, p.n, p.k) <= LARGEST_SIDE
+    return is_batch and min(p.m, p.n) > TINY_SIDE and max(p.m, p.n, p.k) <= LARGEST_SIDE
+
+
+def panels_pay(dialect: Dialect, p: GemmProblem, target: Target) -> bool:
+    """A library rounds these sides up to its tiles, unless the batch is really one tall product."""
+    if p.count < target.cores or not p.stacked().batch:
+        return False
+    if p.a.itemsize == 2 and has_odd_lines(p) and max(p.m, p.n, p.k) > _LARGEST_ODD_SIDE:
+        return False
+    return _resident(*_arranged(dialect, p.with_row_major_out(), target)) >= _FEWEST_RESIDENT
 
 
 def panels_recipe(
     name: str, dialect: Dialect, problem: GemmProblem, target: Target, settings: Mapping[str, str]
 ) -> Recipe:
-    p = problem.with_row_major_out()
-    atom = None if settings.get("units") == "plain" else dialect.atom(target, p.dtype)
-    count = int(settings.get("panels", 2))
-    rows = min(round_up(ceil_div(p.m, count), atom.m if atom else 1), p.m)
-    count = ceil_div(p.m, rows)
-    panel = _panel(p, rows)
-    down, across = map(int, settings.get("warps", "2x2").split("x"))
-    if atom:
-        tile = round_up(ceil_div(rows, down), atom.m), round_up(ceil_div(p.n, across), atom.n)
-    else:
-        tile = down, across
-    is_staged = settings.get("out") == "staged" and not p.m % rows
-    unstaged = frozenset(() if is_staged else (x.name for x in (p.c, p.out) if x))
-    tiling = Tiling("block", *tile, atom, align_lines=True, unstaged=unstaged)
-    arranged = Arranged.for_tiling(dialect, panel, target, tiling)
-    config = {"kPanels": count, "kRows": p.m, "kResident": int(settings.get("resident", 2))}
+    panel, arranged = _arranged(dialect, p := problem.with_row_major_out(), target)
+    count = ceil_div(p.m, panel.m)
+    config = {"kPanels": count, "kRows": p.m, "kResident": _resident(panel, arranged)}
     step = arranged.launch(
         f"{__package__}:panel_gemm", panel, p.count * count, config, params=products_fields(p)
     )
-    made = arranged.recipe(name, problem, "panels", step)
-    return replace(made, knobs={**made.knobs, **settings})
+    return arranged.recipe(name, problem, "panels", step)
 
 
-def _panel(p: GemmProblem, rows: int) -> GemmProblem:
+def _arranged(dialect: Dialect, p: GemmProblem, target: Target) -> tuple[GemmProblem, Arranged]:
+    """One panel: the whole product, if that leaves room for a second block, or else its half."""
+    whole = _arranged_panel(dialect, first_product(p), target)
+    if _resident(*whole) >= _FEWEST_RESIDENT:
+        return whole
+
     def cut(x: Matrices) -> Matrices:
         return replace(x, rows=rows)
 
-    whole = first_product(p, math.gcd(rows, p.m) if rows < p.m else 0)
-    return replace(whole.map_outputs(cut), a=cut(whole.a))
+    rows = ceil_div(p.m, 2)
+    first = first_product(p, math.gcd(rows, p.m))
+    return _arranged_panel(dialect, replace(first.map_outputs(cut), a=cut(first.a)), target)
+
+
+@lru_cache(maxsize=64)
+def _arranged_panel(
+    dialect: Dialect, p: GemmProblem, target: Target
+) -> tuple[GemmProblem, Arranged]:
+    atom = dialect.atom(target, p.dtype)
+    tile = _warp_tile(p, atom, target.warp_size) if atom else _SIMT_TILE
+    unstaged = frozenset([p.c.name] if p.c else [])
+    tiling = Tiling("block", *tile, atom, align_lines=True, unstaged=unstaged)
+    return p, Arranged.for_tiling(dialect, p, target, tiling)
+
+
+def _warp_tile(p: GemmProblem, atom: Atom, warp_size: int) -> tuple[int, int]:
+    """A strip of one atom's height wastes the least at the edges."""
+    widest = _SUM_REGISTERS * 4 * warp_size // (atom.sum_bytes * max(atom.m, 16))
+    return max(atom.m, 16), round_up(ceil_div(p.n, ceil_div(p.n, widest)), atom.n)
+
+
+def _resident(panel: GemmProblem, arranged: Arranged) -> int:
+    """How many blocks fit on a core."""
+    tiling, target = arranged.tiling, arranged.target
+    sum_bytes = tiling.atom.sum_bytes if tiling.atom else max(panel.a.itemsize, 4)
+    sums = tiling.rows * tiling.columns // (target.warp_size if tiling.atom else 1)
+    threads = tiling.threads_per_problem(panel.m, panel.n, target.warp_size)
+    registers = round_up(threads, target.warp_size) * (sums * sum_bytes // 4 + _OTHER_REGISTERS)
+    by_memory = (target.shared_memory + RESERVED_BYTES) // (arranged.block.nbytes + RESERVED_BYTES)
+    return min(by_memory, _CORE_REGISTERS // registers, _MOST_RESIDENT)

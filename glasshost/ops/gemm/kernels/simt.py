@@ -1,4 +1,4 @@
-"""`<plugin>.simt`: batches of small GEMMs, tall ones with two tiny sides, and GEMV at any size."""
+"""`<plugin>.simt`: batches of small and medium GEMMs, tall ones with two tiny sides, and GEMV."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from glasshost.core.target import Target
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.elementwise import finish
 from glasshost.ops.gemm.kernels.gemv import fills_device, gemv_recipe
-from glasshost.ops.gemm.kernels.panels import has_panels, panels_recipe
+from glasshost.ops.gemm.kernels.panels import has_panels, panels_pay, panels_recipe
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, small_gemm_recipe
 from glasshost.ops.gemm.kernels.tall import tall_recipe, with_long_rows
 from glasshost.ops.gemm.problem import GemmProblem
@@ -22,8 +22,15 @@ class Simt(GemmCandidate[GemmProblem]):
         if is_small(problem) or problem.has_no_products or with_long_rows(problem):
             return SPECIALISED
         if problem.op == "gemv":
-            return SPECIALISED if fills_device(problem, target) else GENERIC + 1
-        return SPECIALISED if has_panels(problem) else size_refusal(problem)
+            is_ahead = fills_device(problem, target) and not self.trails_library(problem, target)
+            return SPECIALISED if is_ahead else GENERIC + 1
+        if has_panels(problem):
+            return SPECIALISED if panels_pay(self.dialect, problem, target) else GENERIC + 3
+        return size_refusal(problem)
+
+    def trails_library(self, gemv: GemmProblem, target: Target) -> bool:
+        """For a vendor's plugin to say where its library is the faster."""
+        return False
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         if problem.has_no_products:

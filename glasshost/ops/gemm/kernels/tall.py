@@ -47,7 +47,7 @@ def tall_recipe(
 
 
 def first_product(p: GemmProblem, row_step: int = 0) -> GemmProblem:
-    """With the alignment that every product of the batch has, from any multiple of `row_step` on."""
+    """With the alignment that every product has, at any row that is a multiple of `row_step`."""
 
     def first(x: Matrices, row_step: int = row_step) -> Matrices:
         steps = (row_step * x.row_stride, *x.batch_strides)

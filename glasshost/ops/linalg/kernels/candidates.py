@@ -17,6 +17,8 @@ from glasshost.ops.linalg.problem import FEATURES, SmallProblems
 
 # A warp of the thread tier may stage this share of a core's shared memory, or else so many bytes.
 _CROWDED_SHARE, _UNCROWDED_BYTES = 0.2, 20 << 10
+# A warp that stores more at once has too few others beside it that load meanwhile.
+_MOST_RESULT_BYTES = 16 << 10
 
 
 class _Tier(KitCandidate[SmallProblems]):
@@ -116,5 +118,7 @@ def _forms(p: SmallProblems) -> tuple[Form | None, ...]:
 
 def _is_crowded(p: SmallProblems, target: Target) -> bool:
     inputs = len(p.argument_names) + len(p.pools)
-    nbytes = target.warp_size * staged_bytes(_forms(p), inputs, lanes=1)
-    return nbytes > max(_CROWDED_SHARE * target.shared_memory, _UNCROWDED_BYTES)
+    staged = target.warp_size * staged_bytes(forms := _forms(p), inputs, lanes=1)
+    results = target.warp_size * staged_bytes(forms[inputs:], 0, lanes=1)
+    limit = max(_CROWDED_SHARE * target.shared_memory, _UNCROWDED_BYTES)
+    return staged > limit or results > _MOST_RESULT_BYTES

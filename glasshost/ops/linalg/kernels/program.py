@@ -170,6 +170,8 @@ class Program:
         return None
 
     def _body(self) -> Iterator[str]:
+        is_one_warp = self.arrangement.threads == self.arrangement.warp_size
+        barrier = "elementary::warp_barrier();" if is_one_warp else "barrier();"
         yield f"using Real = {TYPES[self._dtype]};"
         yield "const Seat<Config> seat(worker, params.batch.count);"
         yield "const int lane = seat.lane;"
@@ -178,16 +180,15 @@ class Program:
         yield from self._pointers()
         inputs = [x.name for x in self._staged if not x.is_result]
         if not all(x.form.is_packed for x in self._staged):
-            yield "barrier();"
+            yield barrier
         if inputs:
             yield from (f"{x}_stage.fetch({x}_array);" for x in inputs)
             yield "copy_commit();"
             yield from (f"{x}_stage.fetch_leftover({x}_array);" for x in inputs)
-            yield from ("copy_wait<0>();", "barrier();")
-        own = self._code.instructions
-        yield from rendered(own, "barrier();", "UNROLL_BY(1)", "seat.has_problem")
+            yield from ("copy_wait<0>();", barrier)
+        yield from rendered(self.instructions, barrier, "UNROLL_BY(1)", "seat.has_problem")
         if results := [x.name for x in self._staged if x.is_result]:
-            yield "barrier();"
+            yield barrier
             yield from (f"{x}_stage.flush({x}_array);" for x in results)
 
     def _indices(self) -> Iterator[str]:

@@ -8,6 +8,8 @@ from typing import TypeVar
 from glasshost.ops.linalg.kernels.code import BOOL, INT, REAL, Code, Instruction, Memory
 
 T = TypeVar("T")
+# A core's four schedulers share one path to shared memory, which a vector holds for two cycles.
+_ACCESS_COST = 8
 # No load may be delayed past these.
 _BOUNDARIES = ("barrier", "loop", "end", "if", "end_if")
 _STRUCTURE = (*_BOUNDARIES, "break_unless", "comment")
@@ -66,7 +68,7 @@ def registers_needed(instructions: list[Instruction], real_words: int) -> int:
 
 
 def instructions_run(instructions: list[Instruction]) -> int:
-    """If every loop takes all its turns. What only names a value is not counted."""
+    """In issue slots, if every loop takes all its turns. What only names a value is free."""
     total, turns = 0, [1]
     for x in instructions:
         if x.op == "loop":
@@ -74,7 +76,7 @@ def instructions_run(instructions: list[Instruction]) -> int:
         elif x.op == "end":
             turns.pop()
         elif x.op not in ("element", "name", "negative", "comment", "read", "assign", "variable"):
-            total += turns[-1]
+            total += turns[-1] * (_ACCESS_COST if x.op in ("load", "store") else 1)
     return total
 
 

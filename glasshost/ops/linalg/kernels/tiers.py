@@ -8,7 +8,7 @@ from typing import NamedTuple
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.core.frame import Declined
 from glasshost.core.target import Target
-from glasshost.kit.sizes import VECTOR_BYTES, next_power_of_two
+from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two
 from glasshost.ops.linalg.graph import Graph, matrix_shape
 from glasshost.ops.linalg.kernels.forms import Form, array_count, staged_bytes, traffic
 from glasshost.ops.linalg.kernels.program import Arrangement, Program
@@ -128,7 +128,7 @@ def _lane_counts(request: Request, graph: Graph, forms: Sequence[Form | None]) -
     side = max(max(x.shape) for node in graph.nodes for x in node.operands) if graph.nodes else 1
     room = max(request.target.shared_memory // _FEWEST_BLOCKS, _BLOCK_BYTES // 2)
     crowd = warp_size * staged_bytes(forms, len(graph.arguments), 2) // room
-    fewest = min(next_power_of_two(max(side // 5, crowd + 1, 2)), warp_size)
+    fewest = min(next_power_of_two(max(ceil_div(side, 5), crowd + 1, 2)), warp_size)
     counts = [fewest << i for i in range((warp_size // fewest).bit_length())]
     return [x for x in counts if x == fewest or x < 2 * side]
 

@@ -11,6 +11,7 @@ from glass_nvidia.gemm.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.device_launch import DeviceLaunch
 from glass_nvidia.gemm.mx_stream import MxStream
+from glass_nvidia.gemm.simt import NvidiaSimt
 from glass_nvidia.gemm.wgmma import WgmmaGemm
 from glass_nvidia.sparse.wgmma import WgmmaGrouped, WgmmaMasked, WgmmaSegmented
 from glasshost.ops.attention.kernels.candidates import unified_attention
@@ -20,6 +21,7 @@ from glasshost.plugin import Candidate, VendorPlugin
 # Those of its own. The host adds each op's portable ones, where none of these has the name.
 _CANDIDATES: list[Candidate[Any]] = [
     CublasDx(),
+    NvidiaSimt(),
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
     CublasLtMx(),

@@ -7,8 +7,11 @@ import pytest
 from glasshost.dispatch import candidates
 from glasshost.dispatch.receipts import has_receipt
 
-# They launch inside a graph capture with no warm-up, where a self-test cannot run.
-NEED_A_RECEIPT = {"test_the_first_call_ever_may_be_inside_a_capture"}
+# A first-use test cannot run inside a graph capture, or at a size that no memory holds.
+NEED_A_RECEIPT = {
+    "test_the_first_call_ever_may_be_inside_a_capture",
+    "test_out_of_memory_is_a_device_error_and_nothing_more",
+}
 
 
 @pytest.fixture(scope="session")

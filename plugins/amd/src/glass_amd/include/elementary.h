@@ -54,5 +54,8 @@ FUNC int shuffle_xor(int value, int mask) {
   return amdgcn::ds_bpermute(4 * (amdgcn::thread_x() % kWarp ^ mask), value);
 }
 
+// For a block of one warp, where the block's barrier has nobody to wait for.
+FUNC void warp_barrier() { barrier(); }
+
 }  // namespace elementary
 }  // namespace glass

@@ -37,5 +37,8 @@ FUNC float with_high_bits(int bits, float) { return as_type<float>(bits); }
 
 FUNC int shuffle_xor(int value, int mask) { return metal::simd_shuffle_xor(value, ushort(mask)); }
 
+// For a block of one warp, where the block's barrier has nobody to wait for.
+FUNC void warp_barrier() { barrier(); }
+
 }  // namespace elementary
 }  // namespace glass

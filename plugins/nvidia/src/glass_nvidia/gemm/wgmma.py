@@ -58,6 +58,8 @@ class WgmmaTile(NamedTuple):
 
 
 _WIDE, _NARROW = WgmmaTile(256, 4, 1.0), WgmmaTile(128, 6, 0.55)
+# With the widths between those, a few rows of tiles can still fill the device evenly.
+_DENSE_TILES = _WIDE, WgmmaTile(192, 4, 0.78), _NARROW, WgmmaTile(64, 8, 0.40)
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,7 @@ class WgmmaGemm(WgmmaCandidate[GemmProblem]):
     ops = frozenset({"gemm"})
     # It sums in `nvidia.tiled`'s order, and wgmma rounds as mma.sync does.
     features = WgmmaCandidate.features | {"batch_invariant"}
+    variants = tuple(f"tile={x}" for x in _DENSE_TILES)
 
     def own_refusal(self, problem: GemmProblem) -> str | None:
         if problem.numerics.batch_invariant and max(problem.n, problem.k) <= MAX_SIDE:
@@ -162,7 +165,7 @@ class WgmmaGemm(WgmmaCandidate[GemmProblem]):
 
     def work(self, problem: GemmProblem) -> Work:
         p = library_form(problem)
-        return Work(p, p.count * ceil_div(p.m, _BLOCK))
+        return Work(p, p.count * ceil_div(p.m, _BLOCK), tiles=_DENSE_TILES)
 
     def pays(self, problem: GemmProblem, work: Work, target: Target) -> bool:
         """cuBLASLt is the faster, where it may run and needs no second pass over the result."""
@@ -188,7 +191,7 @@ def _refusal(work: Work) -> str | None:
     if any(x.flat_stride(p.batch) is None for x in (p.a, p.b)):
         return "takes a batch that one stride walks through"
     if (
-        max(work.work_tiles(_NARROW), p.m, work.experts.size if work.experts else 0)
+        max(*map(work.work_tiles, work.tiles), p.m, work.experts.size if work.experts else 0)
         > _MAX_WORK_TILES
     ):
         return "has too many rows, tiles or groups to count in 32 bits"

@@ -73,6 +73,9 @@ __device__ __forceinline__ int shuffle_xor(int value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
+// For a block of one warp. Unlike the block's barrier it costs no instruction, and no wait.
+__device__ __forceinline__ void warp_barrier() { __syncwarp(); }
+
 }  // namespace elementary
 }  // namespace glass
 

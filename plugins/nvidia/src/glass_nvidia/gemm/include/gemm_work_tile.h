@@ -7,6 +7,7 @@
 namespace glass {
 
 // A tile is one block of 128 x 128 or two, which share their rows but need not be neighbours.
+// In a dense GEMM its last block may be half as wide.
 CONST int kBlockSize = 128, kStepK = 64, kNoColumn = -1;
 
 struct alignas(kVectorBytes) GemmWorkTile {

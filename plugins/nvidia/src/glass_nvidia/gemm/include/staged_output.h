@@ -16,12 +16,14 @@ struct StagedOutput {
   // Without an epilogue the accumulators are rounded first, which halves the bytes staged.
   using Staged = Either<kHasEpilogue, float, Out>;
   CONST int kRows = 8, kRun = smaller<int>(Config::kOutRun, kVectorBytes / sizeof(Staged));
+  // The columns that are staged together.
+  CONST int kWidth = Config::BN % kBlockSize ? kBlockSize / 2 : kBlockSize;
   // The lanes cover a patch, and repeat it down and along.
-  CONST int kAcross = smaller(kBlockSize / kRun, kWarp), kDown = kWarp / kAcross;
+  CONST int kAcross = smaller(kWidth / kRun, kWarp), kDown = kWarp / kAcross;
 
   struct alignas(kVectorBytes) Stage {
     // The padding puts the rows' pairs in different banks.
-    Staged at[kRows][kBlockSize + 8];
+    Staged at[kRows][kWidth + 8];
   };
 
   Output<Config> output;
@@ -30,7 +32,7 @@ struct StagedOutput {
   // Stores a warp's 16 rows, which start at row `top` of the work tile.
   template <int kCount>
   FUNC void store(const float (&accum)[kCount], const GemmWorkTile& work_tile, int top) const {
-    constexpr int kBlockSums = kBlockSize / 2, kPasses = 2 * kCount / kBlockSums;
+    constexpr int kBlockSums = kWidth / 2, kPasses = 2 * kCount / kBlockSums;
     // Not unrolled, or a long activation would outgrow the instruction cache.
     UNROLL_BY((kHasEpilogue ? 1 : kPasses))
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -39,10 +41,11 @@ struct StagedOutput {
         if (each == pass) put(accum + each / 2 * kBlockSums + each % 2 * 2);
       }
       __syncwarp();
-      const int first = top + pass % 2 * kRows;
+      const int first = top + pass % 2 * kRows, along = pass / 2 * kWidth;
       if (first < work_tile.rows)
         drain(work_tile.row + first, work_tile.rows - first,
-              pass < 2 ? work_tile.columns[0] : work_tile.columns[1]);
+              (along < kBlockSize ? work_tile.columns[0] : work_tile.columns[1]) +
+                  along % kBlockSize);
       __syncwarp();
     }
   }
@@ -50,7 +53,7 @@ struct StagedOutput {
   // Stages this lane's pairs of one row, which are four accumulators apart.
   FUNC void put(const float* accum) const {
     UNROLL
-    for (int j = 0; j < kBlockSize / 8; ++j) {
+    for (int j = 0; j < kWidth / 8; ++j) {
       // As in `epilogue`, minus zero becomes zero.
       const Pack<Staged, 2> pair{{Staged(accum[4 * j] + 0.0f), Staged(accum[4 * j + 1] + 0.0f)}};
       store_pack(&stage.at[lane() / 4][8 * j + lane() % 4 * 2], pair);
@@ -62,7 +65,7 @@ struct StagedOutput {
     const GemmParams& gemm = output.gemm;
     const int own_row = lane() / kAcross;
     UNROLL
-    for (int along = 0; along < kBlockSize; along += kAcross * kRun) {
+    for (int along = 0; along < kWidth; along += kAcross * kRun) {
       const int own_column = along + lane() % kAcross * kRun;
       if (left + own_column >= gemm.n) return;
       // All loads of c come before the stores, which could alias them.

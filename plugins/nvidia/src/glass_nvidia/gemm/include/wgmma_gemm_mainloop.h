@@ -33,6 +33,8 @@ struct WgmmaGemmMainloop {
   using Warps = WarpSpecialization<kBlockSize>;
   using A = OperandTile<Config::kAcrossA, kBlockSize>;
   using B = OperandTile<Config::kAcrossB, Config::BN>;
+  // The width of a work tile that is not wide.
+  CONST int kNarrow = smaller<int>(Config::BN, kBlockSize);
   enum Producer { kScheduler, kLoader, kFirstCleaner };
 
   struct Step {
@@ -112,7 +114,7 @@ struct WgmmaGemmMainloop {
     const int b_matrix = gemm.b.batch[Config::kRank - 1] ? work_tile.problem : work_tile.expert;
     const bool is_double = has_double_steps(work_tile);
     const int rows = is_double ? kBlockSize : round_up(work_tile.rows, A::kBox);
-    const int columns = (1 + (is_double || work_tile.is_wide())) * kBlockSize;
+    const int columns = is_double || work_tile.is_wide() ? Config::BN : kNarrow;
     ptx::mbarrier_arrive_expect_tx(landed, 2 * (rows + columns) * kStepK);
     UNROLL
     for (int place = 0; place < kBlockSize; place += A::kBox) {
@@ -137,9 +139,9 @@ struct WgmmaGemmMainloop {
       } else if (Config::BN > kBlockSize && uniform(work_tile.is_wide())) {
         multiply<Config::BN>(shared, work, work_tile, ring, warp);
       } else if (has_double_steps(work_tile)) {
-        multiply<kBlockSize, 2>(shared, work, work_tile, ring, warp);
+        multiply<kNarrow, 2>(shared, work, work_tile, ring, warp);
       } else {
-        multiply<kBlockSize>(shared, work, work_tile, ring, warp);
+        multiply<kNarrow>(shared, work, work_tile, ring, warp);
       }
     });
   }
