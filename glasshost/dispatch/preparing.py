@@ -31,12 +31,12 @@ def prepare(
             try:
                 return decision.source, recipe, _runner(op, recipe, device, stream)
             except Declined as declined:
-                if recipe.fallback is None or selector.mismatch(recipe.fallback):
+                if (fallback := recipe.next_try()) is None or selector.mismatch(fallback):
                     note_declined(problem, device, recipe.candidate, declined)
                     if isinstance(declined, trust.NoRoom):
                         short_of_memory.append(recipe.candidate)
                     break
-                recipe = recipe.fallback
+                recipe = fallback
 
 
 def dispatcher(recipe: Recipe, device: Device, stream: int) -> Dispatch:

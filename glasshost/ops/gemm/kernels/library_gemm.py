@@ -46,10 +46,13 @@ def library_recipe(
 ) -> Recipe:
     """Fused if it can be; and should the library then find no algorithm, with our epilogue."""
     p = library_form(problem)
-    separate = _Builder(dialect, rules, p).separate(name, problem)
+
+    def separate() -> Recipe:
+        return _Builder(dialect, rules, p).separate(name, problem)
+
     if settings.get("epilogue") == "separate" or not _can_fuse(p, rules):
-        return separate
-    return replace(_Builder(dialect, rules, p).fused(name, problem), fallback=separate)
+        return separate()
+    return _Builder(dialect, rules, p).fused(name, problem, separate)
 
 
 def library_form(problem: GemmProblem) -> GemmProblem:
@@ -134,7 +137,7 @@ class _Builder:
         self._n = round_up(p.n, unit)
         self._k = round_up(p.k, 1 if p.a.column_major and not p.b.column_major else unit)
 
-    def fused(self, name: str, original: GemmProblem) -> Recipe:
+    def fused(self, name: str, original: GemmProblem, fallback: Callable[[], Recipe]) -> Recipe:
         p = self._with_readable_inputs()
         if p.bias and (self._n != p.n or (self._pads and p.bias.alignment < VECTOR_BYTES)):
             bias = self._repacked(replace(p.bias, rows=1), p.bias.dtype, 1, self._n)
@@ -146,7 +149,7 @@ class _Builder:
             self._steps.append(Matmul(self._rules.call, replace(p, out=result)))
             self._steps.append(repack(self._dialect, p, result, p.out))
             self._copies.append("out: computed in scratch, then copied")
-        return self._recipe(name, original, "fused")
+        return self._recipe(name, original, "fused", fallback)
 
     def separate(self, name: str, original: GemmProblem) -> Recipe:
         p = self._problem
@@ -158,14 +161,20 @@ class _Builder:
         self._copies.append(f"out: summed in {p.sum_dtype} scratch, then finished by our kernel")
         return self._recipe(name, original, "separate")
 
-    def _recipe(self, name: str, original: GemmProblem, epilogue: str) -> Recipe:
-        steps, copies = tuple(self._steps), tuple(self._copies)
-        return Recipe(name, original, steps, self._scratch, {"epilogue": epilogue}, copies=copies)
+    def _recipe(
+        self,
+        name: str,
+        original: GemmProblem,
+        epilogue: str,
+        fallback: Callable[[], Recipe] | None = None,
+    ) -> Recipe:
+        steps, details, copies = tuple(self._steps), {"epilogue": epilogue}, tuple(self._copies)
+        return Recipe(name, original, steps, self._scratch, details, {}, copies, fallback)
 
     def _with_readable_inputs(self) -> GemmProblem:
         p = self._problem
         a, b = self._readable(p.a, self._m, self._k), self._readable(p.b, self._k, self._n)
-        return replace(p, a=a, b=b)
+        return p if a is p.a and b is p.b else replace(p, a=a, b=b)
 
     def _readable(self, x: Matrices, rows: int, columns: int) -> Matrices:
         if x.dtype in self._rules.lacking:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from glasshost.core.frame import Declined
 from glasshost.core.recipe import Recipe, Step
 from glasshost.core.target import Target
 from glasshost.kit.source import Dialect
@@ -25,6 +26,14 @@ class Prepared(NamedTuple):
 
     def then(self, product: Recipe, problem: GemmProblem, last_try: Recipe | None = None) -> Recipe:
         """The recipe for the MX `problem`, given the one for `plain`."""
+
+        def fallback() -> Recipe:
+            if (next_try := product.next_try()) is not None:
+                return self.then(next_try, problem, last_try)
+            if last_try is None:
+                raise Declined("has no other recipe")
+            return last_try
+
         return replace(
             product,
             problem=problem,
@@ -32,9 +41,7 @@ class Prepared(NamedTuple):
             scratch={**self.scratch, **product.scratch},
             details={"algorithm": self.algorithm, **product.details},
             copies=(*self.copies, *product.copies),
-            fallback=self.then(product.fallback, problem, last_try)
-            if product.fallback
-            else last_try,
+            fallback=fallback if product.fallback else last_try,
         )
 
 
