@@ -42,12 +42,13 @@ class Frame:
         return self._dispatch(op)
 
     def index(self, name: str) -> int:
-        if name not in self._names:
+        try:
+            return self._names.index(name)
+        except ValueError:
             raise ValueError(
                 f"a step of {self.problem.op} names {name!r}; its operands, scalars and scratch "
                 f"are {', '.join(self._names)}"
-            )
-        return self._names.index(name)
+            ) from None
 
     def reserve(self, name: str, nbytes: int) -> int:
         """Add a scratch buffer and return its index. It holds garbage when a call begins."""

@@ -4,6 +4,8 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -85,7 +87,9 @@ class Launch:
     outputs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if unknown := [x for x in self.outputs if not x or x not in self.addresses]:
+        if self.outputs and (
+            unknown := [x for x in self.outputs if not x or x not in self.addresses]
+        ):
             raise ValueError(f"{self.kernel.entry}: the output {unknown[0]!r} is not an argument")
 
     def prepare(self, device: "Kernels", frame: Frame) -> Launcher:
@@ -116,6 +120,44 @@ class Launch:
         return axes if given and given >= axes.keys() else None
 
 
+class _Packing(NamedTuple):
+    """How arguments are packed, whatever the values of the constants among them."""
+
+    format: str
+    offsets: tuple[int, ...]
+    # Neighbouring constants are packed ahead of time, into one field, so that a call packs few.
+    # For each such run, from the last to the first: its format, and its place in the arguments.
+    runs: tuple[tuple[struct.Struct, slice], ...]
+    # For each field: the name of a call's value, or a place in `ArgumentBlock.constants`.
+    sources: tuple[str | int, ...]
+
+
+@lru_cache(maxsize=1024)
+def _packing(signature: tuple[Value | str, ...]) -> _Packing:
+    """`signature` has each `Value`, and the type of each other argument."""
+    whole, offsets = "@", list[int]()
+    runs: list[tuple[struct.Struct, slice]] = []
+    sources: list[str | int] = []
+    for _, group in groupby(signature, key=type):
+        first, start, run = len(offsets), struct.calcsize(whole), "="
+        for x in group:
+            if isinstance(x, Value):
+                whole += (code := _CODES[x.type])
+                offsets.append(struct.calcsize(whole) - struct.calcsize(code))
+                sources.append(-1 if x == _FLAG_ADDRESS else x.name)
+            else:
+                # The run need not start at an aligned offset, so its padding is spelt out.
+                end, code = start + struct.calcsize(run), _CODES[x].replace("P", "Q")
+                padding = -end % struct.calcsize(code)
+                offsets.append(end + padding)
+                run += "x" * padding + code
+        if run != "=":
+            whole += f"{struct.calcsize(run)}s"
+            runs.insert(0, (struct.Struct(run), slice(first, len(offsets))))
+            sources.append(-1 - len(runs))
+    return _Packing(whole, tuple(offsets), tuple(runs), tuple(sources))
+
+
 class ArgumentBlock:
     """A launch's arguments as one C struct: `struct.pack(format, *pick(values + constants))`."""
 
@@ -123,31 +165,16 @@ class ArgumentBlock:
         self, arguments: Sequence[Argument], frame: Frame, device: "Kernels | None" = None
     ) -> None:
         self.frame = frame
-        self.format = "@"
-        # The last stands for the address of the error flag, which differs from thread to thread.
-        self.constants: tuple[bytes | int, ...] = (0,)
-        self._flagged_device = device if _FLAG_ADDRESS in arguments else None
+        packing = _packing(tuple([x if isinstance(x, Value) else x.type for x in arguments]))
+        self.format = packing.format
         # Where each argument starts, in bytes.
-        self.offsets: list[int] = []
-        places: list[int] = []
-        # Neighbouring constants are packed now, into one field, so that a call packs few.
-        pending = b""
-        for argument in (*arguments, None):
-            if isinstance(argument, Constant | Stride):
-                field = struct.pack(_CODES[argument.type], argument.value)
-                padding = -(struct.calcsize(self.format) + len(pending)) % len(field)
-                self.offsets.append(struct.calcsize(self.format) + len(pending) + padding)
-                pending += bytes(padding) + field
-                continue
-            if pending:
-                self.format += f"{len(pending)}s"
-                self.constants = (pending, *self.constants)
-                places.append(-len(self.constants))
-                pending = b""
-            if argument is not None:
-                self.format += (code := _CODES[argument.type])
-                self.offsets.append(struct.calcsize(self.format) - struct.calcsize(code))
-                places.append(-1 if argument == _FLAG_ADDRESS else frame.index(argument.name))
+        self.offsets = list(packing.offsets)
+        numbers = [x.value if isinstance(x, Stride) else x[0] for x in arguments]
+        packed = [run.pack(*numbers[place]) for run, place in packing.runs]
+        # The last stands for the address of the error flag, which differs from thread to thread.
+        self.constants: tuple[bytes | int, ...] = (*packed, 0)
+        self._flagged_device = device if -1 in packing.sources else None
+        places = [frame.index(x) if isinstance(x, str) else x for x in packing.sources]
         self.pick: Callable[[Values], Sequence[Any]] = (
             itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
         )

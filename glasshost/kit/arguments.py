@@ -1,6 +1,7 @@
 """The fields that kernels' argument structs are built from."""
 
 from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache
 
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Argument, Constant, Stride, Value, error_flag
@@ -13,12 +14,14 @@ _NULL = Constant(0, "address")
 _REAL_TYPES = (None, "float32", "float16", "bfloat16")
 
 
+@lru_cache(maxsize=1024)
 def reads(name: str | None, dtype: str | None = None) -> Pointer:
     """A pointer to const. It is null without a name, and `void` without a dtype."""
     pointer = writes(name, dtype)
     return pointer._replace(element=f"const {pointer.element}")
 
 
+@lru_cache(maxsize=1024)
 def writes(name: str | None, dtype: str | None = None) -> Pointer:
     header = "float8.h" if dtype and dtype.startswith("float8") else None
     return Pointer(Value(name) if name else _NULL, TYPES[dtype] if dtype else "void", header)
@@ -81,17 +84,26 @@ def errors(op: str | None, **operands: str) -> Struct:
 
 def batch(count: int, sizes: Sequence[int], rank: int) -> Struct:
     """The sizes are padded with ones to the rank, which is at least 1."""
-    rank = max(rank, 1)
+    return _batch(count, tuple(sizes), max(rank, 1))
+
+
+@lru_cache(maxsize=256)
+def _batch(count: int, sizes: tuple[int, ...], rank: int) -> Struct:
     padded: list[Argument] = [Constant(n) for n in (*sizes, *[1] * rank)[:rank]]
     return Struct(f"Batch<{rank}>", {"count": Constant(count), "sizes": padded}, header="batch.h")
 
 
 def strides(x: Matrices | None, rank: int, is_lazy: bool = False) -> Struct:
     """Padded with zeros to the rank. If `is_lazy`, a lazy array is read at its real strides."""
-    rank = max(rank, 1)
     own = (x.row_stride, x.column_stride, *x.batch_strides) if x else ()
+    return _strides(own, max(rank, 1), x.name if x and is_lazy else None)
+
+
+# A new row count or batch length mostly comes with the same strides.
+@lru_cache(maxsize=1024)
+def _strides(own: tuple[int, ...], rank: int, lazy: str | None) -> Struct:
     steps: list[Argument] = [
-        Stride(x.name, step) if x and is_lazy else Constant(step)
+        Constant(step) if lazy is None else Stride(lazy, step)
         for step in (*own, *[0] * (2 + rank - len(own)))
     ]
     fields = {"row": steps[0], "column": steps[1]}

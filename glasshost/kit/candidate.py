@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import TypeVar
 
 from glasshost.core.candidate import Candidate
@@ -24,12 +26,17 @@ class KitCandidate(Candidate[P]):
         self.name = f"{dialect.plugin}.{self.short_name}"
         self.platform = dialect.platform
         self.needs = (*libraries, dialect.compiler)
-        self.receipts = files(dialect.package).joinpath("receipts")
-        self.table = files(dialect.package).joinpath("tuning.json")
+        self.receipts = _shipped(dialect.package, "receipts")
+        self.table = _shipped(dialect.package, "tuning.json")
         self.is_vendor_code = bool(libraries)
 
     def excludes(self, problem: Problem, target: Target) -> str | None:
         return super().excludes(problem, target) or self.dialect.refusal(problem)
+
+
+@cache
+def _shipped(package: str, name: str) -> Traversable:
+    return files(package).joinpath(name)
 
 
 def choose_tile(ranked: Sequence[T], wanted: str | None) -> T:

@@ -4,10 +4,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from string import Template
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from glasshost.core.frame import Declined
 from glasshost.core.kernel import Constant, Kernel, Launch
@@ -191,20 +191,9 @@ class Dialect(ABC):
         With "package:" before the name, that package's `include` folder is searched too.
         """
         package, _, stem = name.rpartition(":")
-        structs = declarations(tuple(x for x in config.values() if isinstance(x, StructType)))
-        for x in config.values():
-            if isinstance(x, Definition):
-                structs += f'\n\n#include "{x.header}"\n\nnamespace glass {{\n{x.text}\n}}'
-        source = Template(_read("glasshost.kit", "kernel.cpp.in")).substitute(
-            atoms=self.atoms_header,
-            entry=self.entry_header,
-            structs=structs,
-            name=stem,
-            kernel=stem.title().replace("_", ""),
-            config="\n".join(_declare("Config", config)),
-        )
-        packages = (*self.sources, *filter(None, [package]))
-        return Kernel(stem, source, included_headers(tuple(_INCLUDE.findall(source)), packages))
+        source, included = _source(self.atoms_header, self.entry_header, stem, _frozen(config))
+        packages = (*self.sources, package) if package else self.sources
+        return Kernel(stem, source, included_headers(included, packages))
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -213,6 +202,55 @@ class Dialect(ABC):
 
     def headers(self) -> Headers:
         return sum(map(_headers, self.sources), ())
+
+
+class _Frozen(tuple[tuple[Any, ...], ...]):
+    """A `Config` as a key: its names, its values and their types.
+
+    Equal values of other types give other C++, as 1 and True do.
+    """
+
+    __slots__ = ()
+
+
+_MEMBER_TYPES = frozenset({bool, int, Type, Enumerator, StructType, Definition})
+
+
+def _frozen(config: Config) -> _Frozen:
+    values: tuple[object, ...] = tuple(config.values())
+    types = tuple(map(type, values))
+    if not _MEMBER_TYPES.issuperset(types):
+        values = tuple(
+            [x if type(x) in _MEMBER_TYPES else _member(name, x) for name, x in config.items()]
+        )
+    return _Frozen((tuple(config), values, types))
+
+
+def _member(name: str, value: Any) -> object:
+    if isinstance(value, (dict, Mapping)):
+        return _frozen(value)
+    if not isinstance(value, tuple(_MEMBER_TYPES)):
+        raise TypeError(f"{name}: a kernel cannot be configured with {value!r}")
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _source(atoms: str, entry: str, stem: str, config: _Frozen) -> tuple[str, tuple[str, ...]]:
+    """A variant's source, and the headers that it names."""
+    values = config[1]
+    structs = declarations(tuple(x for x in values if isinstance(x, StructType)))
+    for x in values:
+        if isinstance(x, Definition):
+            structs += f'\n\n#include "{x.header}"\n\nnamespace glass {{\n{x.text}\n}}'
+    source = Template(_read("glasshost.kit", "kernel.cpp.in")).substitute(
+        atoms=atoms,
+        entry=entry,
+        structs=structs,
+        name=stem,
+        kernel=stem.title().replace("_", ""),
+        config="\n".join(_declare("Config", config)),
+    )
+    return source, tuple(_INCLUDE.findall(source))
 
 
 @cache
@@ -240,9 +278,10 @@ def _headers(package: str) -> Headers:
 
 
 def _declare(name: str, value: object) -> Iterator[str]:
-    if isinstance(value, Mapping):
+    if isinstance(value, _Frozen):
         yield f"struct {name} {{"
-        yield from (f"  {line}" for item in value.items() for line in _declare(*item))
+        members = zip(*value[:2], strict=True)
+        yield from (f"  {line}" for member in members for line in _declare(*member))
         yield "};"
     elif isinstance(value, StructType | Definition):
         yield f"using {name} = glass::{value.name};"
@@ -250,7 +289,5 @@ def _declare(name: str, value: object) -> Iterator[str]:
         yield f"using {name} = {value};"
     elif isinstance(value, Enumerator):
         yield f"CONST {value.partition('::')[0]} {name} = {value};"
-    elif isinstance(value, int):
-        yield f"CONST {type(value).__name__} {name} = {str(value).lower()};"
     else:
-        raise TypeError(f"{name}: a kernel cannot be configured with {value!r}")
+        yield f"CONST {type(value).__name__} {name} = {str(value).lower()};"

@@ -2,17 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from glasshost.core.kernel import Argument
 
-# The C++ type and the size of each type of `Argument` that is a number.
-_NUMBERS = {
-    "int32": ("int", 4),
-    "int64": ("int64", 8),
-    "float32": ("float", 4),
-    "float64": ("double", 8),
-}
 _POINTER_BYTES = 8
 
 
@@ -30,6 +23,20 @@ class _Scalar(NamedTuple):
     name: str
     nbytes: int
     header: str | None = None
+
+
+# The C++ type and the size of each type of `Argument` that is a number.
+_NUMBERS = {
+    "int32": _Scalar("int", 4),
+    "int64": _Scalar("int64", 8),
+    "float32": _Scalar("float", 4),
+    "float64": _Scalar("double", 8),
+}
+
+
+class _Array(NamedTuple):
+    element: _Scalar
+    length: int
 
 
 class _Field(NamedTuple):
@@ -54,6 +61,7 @@ class StructType(NamedTuple):
         return offset + nbytes + -(offset + nbytes) % (self.alignment or 1)
 
 
+_Kind = _Scalar | _Array | StructType
 # A list is an array field.
 Fields = Mapping[str, "Argument | Pointer | Struct | list[Argument]"]
 
@@ -77,23 +85,42 @@ class Struct:
         enumerators: tuple[str, ...] = (),
         alignment: int | None = None,
     ) -> None:
-        self.arguments: list[Argument] = []
-        declared = []
+        arguments: list[Argument] = []
+        kinds: list[_Kind] = []
         for key, value in fields.items():
             if isinstance(value, Struct):
-                declared.append(_Field(key, value.type, None))
-                self.arguments += value.arguments
+                kinds.append(value.type)
+                arguments += value.arguments
             elif isinstance(value, Pointer):
-                pointer = _Scalar(f"GLOBAL {value.element}*", _POINTER_BYTES, value.header)
-                declared.append(_Field(key, pointer, None))
-                self.arguments.append(value.argument)
+                kinds.append(_pointer(value.element, value.header))
+                arguments.append(value.argument)
             elif isinstance(value, list):
-                declared.append(_Field(key, _number(key, *value), len(value)))
-                self.arguments += value
+                kinds.append(_Array(_number(key, *value), len(value)))
+                arguments += value
             else:
-                declared.append(_Field(key, _number(key, value), None))
-                self.arguments.append(value)
-        self.type: StructType = StructType(name, tuple(declared), header, enumerators, alignment)
+                kinds.append(_NUMBERS.get(getattr(value, "type", "")) or _number(key, value))
+                arguments.append(value)
+        # Structs are shared between launches, so nothing in one can be changed.
+        self.arguments: tuple[Argument, ...] = tuple(arguments)
+        self.type: StructType = _struct_type(
+            name, tuple(fields), tuple(kinds), header, enumerators, alignment
+        )
+
+
+@cache
+def _struct_type(
+    name: str, keys: tuple[str, ...], kinds: tuple[_Kind, ...], *rest: Any
+) -> StructType:
+    fields = (
+        _Field(key, *kind) if isinstance(kind, _Array) else _Field(key, kind, None)
+        for key, kind in zip(keys, kinds, strict=True)
+    )
+    return StructType(name, tuple(fields), *rest)
+
+
+@cache
+def _pointer(element: str, header: str | None) -> _Scalar:
+    return _Scalar(f"GLOBAL {element}*", _POINTER_BYTES, header)
 
 
 @cache
@@ -116,7 +143,7 @@ def _number(name: str, *values: object) -> _Scalar:
     types = {getattr(x, "type", "") for x in values}
     if len(types) != 1 or not types <= _NUMBERS.keys():
         raise TypeError(f"{name}: expected a Pointer, or numbers of one type, not {values!r}")
-    return _Scalar(*_NUMBERS[types.pop()])
+    return _NUMBERS[types.pop()]
 
 
 def _parts(x: _Scalar | StructType) -> Iterator[_Scalar | StructType]:

@@ -1,12 +1,17 @@
 """The configuration and the arguments that all the GEMM kernels share."""
 
-from glasshost.core.kernel import Launch, Value
+from functools import cache
+
+from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.core.matrices import Matrices
 from glasshost.kit import arguments as pack
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
 from glasshost.kit.structs import Fields, Struct
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.quantize.formats import PLAIN_CODES
+
+# The name and the type of the array behind each field of `Operands`.
+_Pointees = tuple[tuple[str | None, str], ...]
 
 
 def launch(
@@ -31,9 +36,9 @@ def launch(
     `untyped` names scratch that stands in for operands. Scratch has no type on Metal, so
     `KernelArrays` then has the fields of `Operands`, with `void` pointers to the scratch.
     """
-    operands, gemm = Struct("Operands", _operands(problem)), gemm_params(problem)
+    operands, gemm = _operands_struct(_pointees(problem)), gemm_params(problem)
     if untyped:
-        arrays, config = _operands(problem, untyped), {**config, "Typed": operands.type}
+        arrays, config = _operands(_pointees(problem), untyped), {**config, "Typed": operands.type}
     elif arrays:
         arrays = {**arrays, "operands": operands}
     return dialect.launch(
@@ -47,29 +52,41 @@ def launch(
     )
 
 
-def _operands(p: GemmProblem, untyped: str | None = None) -> Fields:
+def _pointees(p: GemmProblem) -> _Pointees:
     """`out` stands in for an absent `c` or `bias`, which is never read. `out` may also be `c`."""
+    operands = (*_stored(p), p.c or p.out, p.bias or p.out, p.out)
+    return tuple([(x.name, x.dtype) if x else (None, "uint8") for x in operands])
 
-    def typed(x: Matrices) -> tuple[str, str | None]:
-        return x.name, None if x.name == untyped else x.dtype
 
-    a, b, a_scales, b_scales = _stored(p)
+def _operands(pointees: _Pointees, untyped: str | None = None) -> Fields:
+    a, b, a_scales, b_scales, c, bias, out = (
+        (name, None if name == untyped else dtype) for name, dtype in pointees
+    )
     return {
-        "a": pack.reads(*typed(a)),
-        "b": pack.reads(*typed(b)),
-        "a_scales": pack.reads(a_scales.name if a_scales else None, "uint8"),
-        "b_scales": pack.reads(b_scales.name if b_scales else None, "uint8"),
-        "c": pack.reads(*typed(p.c or p.out)),
-        "bias": pack.reads(*typed(p.bias or p.out)),
-        "out": pack.writes(*typed(p.out)),
+        "a": pack.reads(*a),
+        "b": pack.reads(*b),
+        "a_scales": pack.reads(a_scales[0], "uint8"),
+        "b_scales": pack.reads(b_scales[0], "uint8"),
+        "c": pack.reads(*c),
+        "bias": pack.reads(*bias),
+        "out": pack.writes(*out),
     }
+
+
+@cache
+def _operands_struct(pointees: _Pointees) -> Struct:
+    return Struct("Operands", _operands(pointees))
 
 
 def _stored(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices | None, Matrices | None]:
     """`a` and `b` or their codes, and their scales."""
     a, b = p.a_encoded, p.b_encoded
-    a_scales, b_scales = (x.scales if x else None for x in (a, b))
-    return a.codes if a else p.a, b.codes if b else p.b, a_scales, b_scales
+    return (
+        a.codes if a else p.a,
+        b.codes if b else p.b,
+        a.scales if a else None,
+        b.scales if b else None,
+    )
 
 
 def common_config(p: GemmProblem) -> Config:
@@ -91,16 +108,29 @@ def common_config(p: GemmProblem) -> Config:
 def gemm_params(p: GemmProblem) -> Struct:
     """The strides of an MX operand are those of its codes, as they are stored."""
     a, b, a_scales, b_scales = _stored(p)
-    matrices = {"a": a, "b": b, "a_scales": a_scales, "b_scales": b_scales}
-    matrices |= {"c": p.c, "bias": p.bias, "out": p.out}
-    scalars = {name: Value(name, p.epilogue_dtype) for name in p.scalars}
+    rank = len(p.batch)
+    out = operand_strides(p.out, rank)
     fields: Fields = {
-        "scalars": Struct(f"Scalars<{TYPES[p.epilogue_dtype]}>", scalars, header="batch.h"),
-        "batch": pack.batch(p.count, p.batch, len(p.batch)),
-        **pack.int64s(m=p.m, n=p.n, k=p.k),
-        **{name: operand_strides(x or p.out, len(p.batch)) for name, x in matrices.items()},
+        "scalars": _scalars(p.scalars, p.epilogue_dtype),
+        "batch": pack.batch(p.count, p.batch, rank),
+        "m": Constant(p.m),
+        "n": Constant(p.n),
+        "k": Constant(p.k),
+        "a": operand_strides(a, rank),
+        "b": operand_strides(b, rank),
+        "a_scales": operand_strides(a_scales, rank) if a_scales else out,
+        "b_scales": operand_strides(b_scales, rank) if b_scales else out,
+        "c": operand_strides(p.c, rank) if p.c else out,
+        "bias": operand_strides(p.bias, rank) if p.bias else out,
+        "out": out,
     }
     return Struct("GemmParams", fields)
+
+
+@cache
+def _scalars(names: tuple[str, ...], dtype: str) -> Struct:
+    fields = {name: Value(name, dtype) for name in names}
+    return Struct(f"Scalars<{TYPES[dtype]}>", fields, header="batch.h")
 
 
 def operand_strides(x: Matrices | None, rank: int) -> Struct:
