@@ -13,6 +13,7 @@ from glasshost import verify
 from glasshost.cli import make_app
 from glasshost.cpu.candidate import Numpy
 from glasshost.dispatch import find_device
+from glasshost.dispatch.plugins import forget_decisions
 from glasshost.dispatch.receipts import has_receipt, read_passes
 from glasshost.plugin import Plugin
 from glasshost.verify import receipt
@@ -66,6 +67,7 @@ def ship(folder, file, candidate, arch="cpu", **result):
     text = json.dumps({"format": 1, "arch": arch, "candidates": {candidate.name: result}})
     (folder / file).write_text(text)
     candidate.receipts = folder
+    forget_decisions()  # The folder is listed only once.
 
 
 def test_a_receipt_that_check_writes_is_read_back(check, tmp_path):

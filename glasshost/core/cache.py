@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from glasshost.core.environment import variable
 from glasshost.errors import OpError
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -27,9 +28,9 @@ class Entry(NamedTuple):
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("GLASSHOST_CACHE"):
-        return _named_folder(folder, os.environ.get("HOME"))
-    return _usual_folder(os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
+    if folder := variable("GLASSHOST_CACHE"):
+        return _named_folder(folder, variable("HOME"))
+    return _usual_folder(variable("XDG_CACHE_HOME"), variable("HOME"))
 
 
 # Dispatch asks at each new size, and making a path takes tens of microseconds.
@@ -50,7 +51,7 @@ def kernel_folder() -> Path:
 
 
 def limit_bytes() -> int:
-    text = os.environ.get("GLASSHOST_CACHE_MIB") or str(_DEFAULT_LIMIT_MIB)
+    text = variable("GLASSHOST_CACHE_MIB") or str(_DEFAULT_LIMIT_MIB)
     if not re.fullmatch("[0-9]{1,12}", text):
         raise OpError(f"GLASSHOST_CACHE_MIB: expected a whole number; got {text!r}")
     return int(text) << 20

@@ -1,5 +1,6 @@
 """All that the host needs to know of an op, which a plugin offers through the hook `ops`."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
@@ -16,7 +17,13 @@ class Lazy:
     name: str
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return resolve_name(self.name)(*arguments, **keywords)
+        return self._resolved(*arguments, **keywords)
+
+    @property
+    def _resolved(self) -> Any:
+        # `resolve_name` takes microseconds even if the module is loaded.
+        module, _, attribute = self.name.partition(":")
+        return getattr(sys.modules.get(module), attribute, None) or resolve_name(self.name)
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,14 @@ class Plugin:
         ops: Iterable[OpDefinition] = (),
     ) -> None:
         self.interface_version = interface_version
-        self._candidates = {candidate.name: candidate for candidate in candidates}
+        self._offer({candidate.name: candidate for candidate in candidates})
         self._definitions = list(ops)
+
+    def _offer(self, candidates: dict[str, Candidate[Any]]) -> None:
+        by_platform: dict[str, list[tuple[str, Candidate[Any]]]] = {}
+        for name, candidate in candidates.items():
+            by_platform.setdefault(candidate.platform, []).append((name, candidate))
+        self._candidates, self._by_platform = candidates, by_platform
 
     @hookimpl
     def ops(self) -> Iterable[OpDefinition]:
@@ -42,8 +48,9 @@ class Plugin:
     @hookimpl
     def supports(self, problem: Problem, target: Target) -> dict[str, int | str]:
         verdicts: dict[str, int | str] = {}
-        for name, candidate in self._candidates.items():
-            if candidate.platform != target.platform or problem.op not in candidate.ops:
+        op = problem.op
+        for name, candidate in self._by_platform.get(target.platform, ()):
+            if op not in candidate.ops:
                 continue
             try:
                 verdicts[name] = candidate.excludes(problem, target) or candidate.priority(
@@ -87,7 +94,7 @@ class VendorPlugin(Plugin):
 
     def adopt(self, portable: Iterable[Candidate[Any]]) -> None:
         """Where it has a candidate of the same name, that one stays."""
-        self._candidates = {x.name: x for x in portable} | self._own
+        self._offer({x.name: x for x in portable} | self._own)
 
     @hookimpl
     def devices(self, platform: str | None) -> list[Device | Absent]:

@@ -25,7 +25,7 @@ class Numpy(Candidate[Any]):
         return _features()
 
     def source_hash(self) -> str:
-        return fingerprint([type(self), *((x.op, x.cpu) for x in registry().definitions.values())])
+        return _source_hash(type(self))
 
     def excludes(self, problem: Any, target: Target) -> str | None:
         if reason := super().excludes(problem, target):
@@ -38,7 +38,12 @@ class Numpy(Candidate[Any]):
 
     def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
         recipe: Recipe = registry().definitions[problem.op].cpu(problem)
-        return replace(recipe, candidate=self.name)
+        return recipe if recipe.candidate == self.name else replace(recipe, candidate=self.name)
+
+
+@remembered
+def _source_hash(kind: type) -> str:
+    return fingerprint([kind, *((x.op, x.cpu) for x in registry().definitions.values())])
 
 
 @remembered

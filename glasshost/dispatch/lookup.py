@@ -1,15 +1,17 @@
 """Finding the rows of the tuning tables that speak of a problem."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from glasshost.core.device import Device
 from glasshost.core.target import Target
 from glasshost.dispatch.discovery import find_target
-from glasshost.dispatch.plugins import registry, remembered
+from glasshost.dispatch.plugins import Memo, registry, remembered
 from glasshost.dispatch.settings import local_table
 from glasshost.tables import Row, Table, TableError, TuningKey, default_path, read_table
 from glasshost.tables.key import Vocabulary
@@ -25,6 +27,13 @@ class Found(NamedTuple):
     is_exact: bool
 
 
+class _Shortlist(NamedTuple):
+    # Those that cover a problem's form and its fixed sizes, each with its number.
+    rows: list[tuple[int, Row]]
+    # By place: those whose sizes have other names than the problem's.
+    misnamed: dict[str, str]
+
+
 def tables_for(target: Target) -> list[tuple[str, Path]]:
     """Each with what kind it is. The one that has the last word is last."""
     shipped = [(SHIPPED, path) for path in shipped_tables(target)]
@@ -37,30 +46,65 @@ def shipped_tables(target: Target) -> list[Path]:
     return [Path(str(table)) for table in dict.fromkeys(x.table for x in here) if table]
 
 
-def rows_for(
-    path: Path, key: TuningKey, target: Target, device: Device | None, skipped: dict[str, str]
-) -> Iterator[Found]:
-    """The nearest first. What cannot be used gets a line in `skipped`."""
+class IndexedTable:
+    """One version of a table's file."""
+
+    def __init__(self, path: Path, table: Table) -> None:
+        self._path, self._rows = path, table.rows
+        self.faults = {self._place(number): fault for number, fault in table.faults.items()}
+        self.architectures = {arch for arch, _, _ in table.rows}
+        self._subjects = {(arch, op) for arch, op, _ in table.rows}
+        self._shortlists = Memo()
+
+    def speaks_of(self, arch: str, op: str) -> bool:
+        return (arch, op) in self._subjects
+
+    def rows_for(
+        self, key: TuningKey, target: Target, device: Device | None, skipped: dict[str, str]
+    ) -> Iterator[Found]:
+        """The nearest first. What cannot be used gets a line in `skipped`."""
+        rows, misnamed = self._shortlist(target.arch, key)
+        skipped |= misnamed
+        covering = [(x, number, row) for number, row in rows if (x := row.distance(key))]
+        for distance, number, row in sorted(covering, key=itemgetter(0, 1)):
+            if not (reason := _of_another_machine(row, target, device)):
+                yield Found(row, self._place(number), distance[:2] == (False, 0))
+            elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
+                skipped[self._place(number)] = reason
+
+    def _shortlist(self, arch: str, key: TuningKey) -> _Shortlist:
+        """It is the same for all the growing sizes, which are what changes from call to call."""
+        subject = arch, key.op, key.dtype
+        memo_key = subject, key.form, *key.fixed.items(), *key.growing
+        found: _Shortlist | None = self._shortlists.get(memo_key)
+        if found is None:
+            found, names, fixed = _Shortlist([], {}), key.sizes.keys(), key._replace(growing={})
+            for number, row in self._rows.get(subject, ()):
+                if row.sizes.keys() != names:
+                    found.misnamed[self._place(number)] = f"its sizes should be {', '.join(names)}"
+                elif row.distance(fixed):
+                    found.rows.append((number, row))
+            self._shortlists.remember(memo_key, found)
+        return found
+
+    def _place(self, number: int) -> str:
+        return f"{self._path}, row {number}"
+
+
+_EMPTY = IndexedTable(Path(), Table())
+
+
+def table_at(path: Path, target: Target, skipped: dict[str, str]) -> IndexedTable:
+    """What cannot be used of it gets a line in `skipped`."""
     table = _table(path)
     if isinstance(table, str):
         skipped[str(path)] = table
-        return
-    skipped |= {f"{path}, row {number}": fault for number, fault in table.faults.items()}
-    for arch in {arch for arch, _, _ in table.rows} - {target.arch}:
-        if not find_target(arch, {}):
+        return _EMPTY
+    skipped |= table.faults
+    for arch in table.architectures:
+        if arch != target.arch and not find_target(arch, {}):
             skipped[f"{path}, rows for {arch!r}"] = "no installed plugin knows this architecture"
-    covering, names = [], key.sizes.keys()
-    for number, row in table.rows.get((target.arch, key.op, key.dtype), ()):
-        if row.sizes.keys() != names:
-            skipped[f"{path}, row {number}"] = f"its sizes should be {', '.join(names)}"
-        elif distance := row.distance(key):
-            covering.append((distance, number, row))
-    for distance, number, row in sorted(covering, key=lambda x: x[:2]):
-        place = f"{path}, row {number}"
-        if not (reason := _of_another_machine(row, target, device)):
-            yield Found(row, place, distance[:2] == (False, 0))
-        elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
-            skipped[place] = reason
+    return table
 
 
 def _of_another_machine(row: Row, target: Target, device: Device | None) -> str | None:
@@ -69,12 +113,12 @@ def _of_another_machine(row: Row, target: Target, device: Device | None) -> str 
     return "was measured on a mock" if row.mocked and not (device and device.mocked) else None
 
 
-def _table(path: Path) -> Table | str:
+def _table(path: Path) -> IndexedTable | str:
     """Or why the file is not used. It is read again once it has changed."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        return "does not exist" if default_path() != path == local_table() else Table()
+        return "does not exist" if default_path() != path == local_table() else _EMPTY
     except OSError:
         return _read(path, (), _vocabulary())
     return _read(path, (status.st_ino, status.st_size, status.st_mtime_ns), _vocabulary())
@@ -86,7 +130,7 @@ def _vocabulary() -> Vocabulary:
 
 
 @lru_cache(maxsize=16)
-def _read(path: Path, version: tuple[int, ...], vocabulary: Vocabulary) -> Table | str:
+def _read(path: Path, version: tuple[int, ...], vocabulary: Vocabulary) -> IndexedTable | str:
     try:
         table = read_table(path, vocabulary)
     except TableError as error:
@@ -95,4 +139,4 @@ def _read(path: Path, version: tuple[int, ...], vocabulary: Vocabulary) -> Table
     for number, fault in list(table.faults.items())[:1]:
         message = f"{path}, row {number} is not used: {fault}; `explain` lists all such rows"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return table
+    return IndexedTable(path, table)

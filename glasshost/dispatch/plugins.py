@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from importlib.metadata import entry_points
-from itertools import filterfalse
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -145,16 +144,21 @@ class Registry(pluggy.PluginManager):
     def ask_each(self, hook: str, failures: dict[str, str], **arguments: object) -> Iterator[Any]:
         """Each plugin's answer. One that raises gets a line in `failures` instead."""
         implementations = getattr(self.hook, hook).get_hookimpls()
-        is_wrapped = any(map(_is_wrapper, implementations))
-        for each in filterfalse(_is_wrapper, implementations):
+        plain = [x for x in implementations if not (x.wrapper or x.hookwrapper)]
+        for each in plain:
             try:
-                if is_wrapped:
+                if len(plain) < len(implementations):
                     yield from self._only(hook, each.plugin)(**arguments)
                 elif (answer := each.function(*map(arguments.get, each.argnames))) is not None:
                     yield answer
             except Exception as error:
                 name = f"plugin {each.plugin_name}"
                 failures[name] = f"its {hook} hook failed: {describe(error)}"
+
+    def is_stock(self, hook: str) -> bool:
+        """Whether every implementation of the hook is `Plugin`'s own, and none wraps it."""
+        implementations, method = getattr(self.hook, hook).get_hookimpls(), getattr(Plugin, hook)
+        return all(getattr(x.function, "__func__", None) is method for x in implementations)
 
     def executor(self, recipe: Recipe, runner: Runner) -> Launcher:
         """The owner's `execute` for one recipe, or pluggy's loop if a wrapper must see it."""

@@ -3,12 +3,13 @@
 import json
 import warnings
 from functools import cache
+from importlib.resources.abc import Traversable
 from typing import Any, NamedTuple
 
 from glasshost.core.candidate import Candidate
 from glasshost.core.plugin import VendorPlugin
 from glasshost.core.runner import Runner
-from glasshost.dispatch.plugins import registry
+from glasshost.dispatch.plugins import registry, remembered
 
 FORMAT = 1
 # What `parse_receipt` raises for a file that is not a receipt.
@@ -52,8 +53,15 @@ def has_receipt(candidate: Candidate[Any], arch: str) -> bool:
 
 def current_results(candidate: Candidate[Any], arch: str) -> list[Result]:
     """What its plugin's receipts say of the candidate as it is now."""
-    own = (x for x in shipped_results(candidate) if (x.arch, x.candidate) == (arch, candidate.name))
+    own = _results_in(candidate.receipts, arch, candidate.name)
     return [x for x in own if x.source == candidate.source_hash()]
+
+
+@remembered
+def _results_in(folder: Traversable | None, arch: str, candidate: str) -> list[Result]:
+    """Dispatch asks at each new size, and listing the folder would be a good part of its time."""
+    results = (result for file in _files_in(folder) for result in _read_results(file))
+    return [x for x in results if (x.arch, x.candidate) == (arch, candidate)]
 
 
 def shipped_results(candidate: Candidate[Any]) -> list[Result]:
@@ -62,7 +70,10 @@ def shipped_results(candidate: Candidate[Any]) -> list[Result]:
 
 
 def shipped_files(candidate: Candidate[Any]) -> list[Any]:
-    folder = candidate.receipts
+    return _files_in(candidate.receipts)
+
+
+def _files_in(folder: Traversable | None) -> list[Any]:
     if folder is None or not folder.is_dir():
         return []
     return [x for x in folder.iterdir() if x.name.endswith(".json")]

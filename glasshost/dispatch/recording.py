@@ -9,6 +9,7 @@ from dataclasses import asdict, is_dataclass
 import numpy as np
 
 from glasshost.arrays.dtypes import dtype_name
+from glasshost.core.environment import variable
 from glasshost.core.fields import Setting
 from glasshost.core.op import Op
 from glasshost.dispatch.operands import Operands
@@ -23,7 +24,7 @@ _RECORDED = Memo()
 
 def record(operands: Operands) -> None:
     """Layouts and options only: no operand's values are written."""
-    path, problem = os.environ.get("GLASSHOST_RECORD"), operands.problem
+    path, problem = variable("GLASSHOST_RECORD"), operands.problem
     if not path or is_under_test() or problem.is_empty or problem.numerics.batch_invariant:
         return
     if (key := (path, tuning_key(problem).bucket)) in _RECORDED:

@@ -1,9 +1,9 @@
 """Each new decision, once, to the logger `glasshost.dispatch`."""
 
 import logging
-import os
 from collections.abc import Iterable
 
+from glasshost.core.environment import variable
 from glasshost.dispatch.plugins import Memo
 from glasshost.dispatch.settings import is_under_test
 from glasshost.errors import OpError
@@ -14,7 +14,7 @@ _REPORTED = Memo()
 
 def is_reporting() -> bool:
     """`GLASSHOST_LOG=dispatch` does what a program can do by setting that logger's level."""
-    topic = os.environ.get("GLASSHOST_LOG", "").lower()
+    topic = (variable("GLASSHOST_LOG") or "").lower()
     if topic not in ("", "dispatch"):
         raise OpError(f"GLASSHOST_LOG: expected 'dispatch'; got {topic!r}")
     if topic and not _LOGGER.isEnabledFor(logging.INFO):

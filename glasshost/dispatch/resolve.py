@@ -9,13 +9,16 @@ from glasshost.core.frame import Declined
 from glasshost.core.problem import Problem
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
-from glasshost.dispatch.lookup import Found, rows_for, tables_for
-from glasshost.dispatch.plugins import DECLINED, Registry, describe, registry, remembered
+from glasshost.dispatch.lookup import Found, table_at, tables_for
+from glasshost.dispatch.plugins import DECLINED, describe, registry, remembered
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import is_under_test
 from glasshost.dispatch.trust import switched_off
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.tables import tuning_key
+
+# By candidate: its priority, or its reason to refuse.
+_Verdicts = dict[str, int | str]
 
 
 @dataclass
@@ -48,20 +51,19 @@ def resolve(
         summary = f"no candidate is named {selector.prefix!r}; there are {known}"
         raise UnsupportedError(with_reasons(summary, decision.refused))
 
-    names = by_priority(problem, target, selector, decision.refused)
+    verdicts = _verdicts(problem, target, decision.refused)
+    names = _ranked(problem, target, selector, verdicts, decision.refused)
     measured: dict[str, _Measured] = {}
     if not selector.prefix and not problem.numerics.batch_invariant:
-        measured = _apply_tables(problem, target, device, names, decision.skipped)
+        measured = _apply_tables(problem, target, device, verdicts, names, decision.skipped)
     for name in names:
         if decision.recipe or not selector.names(name):
             decision.outranked.append(name)
         elif name in measured:
             decision.recipe, decision.source, decision.row = measured[name]
-        elif reason := obstacle(name, problem, device):
-            decision.refused[name] = reason
         else:
             try:
-                decision.recipe = _dispatch(plugins, problem, target, name, selector)
+                decision.recipe = _dispatch(problem, target, device, name, selector)
             except Declined as declined:
                 decision.refused[name] = str(declined)
     for name in measured:  # It may have refused only for want of the row's settings.
@@ -77,7 +79,8 @@ def obstacle(name: str, problem: Problem, device: Device | None) -> str | None:
     if device is None:
         return None
     missing = filter(None, map(device.lacks, registry().candidates[name].needs))
-    declined = DECLINED.get((problem, device, name, is_under_test()))
+    # Hashing a problem takes microseconds, and mostly nothing has declined.
+    declined = DECLINED.get((problem, device, name, is_under_test())) if DECLINED else None
     return switched_off(name, device) or declined or next(missing, None)
 
 
@@ -91,20 +94,23 @@ def _apply_tables(
     problem: Problem,
     target: Target,
     device: Device | None,
+    verdicts: _Verdicts,
     names: list[str],
     skipped: dict[str, str],
 ) -> dict[str, _Measured]:
     """Each table moves its winner ahead of those in `names` that it measured, and of no other."""
-    key, measured = tuning_key(problem), {}
+    measured = {}
     for source, path in tables_for(target):
+        if not (table := table_at(path, target, skipped)).speaks_of(target.arch, problem.op):
+            continue
         failed: set[str] = set()
-        for found in rows_for(path, key, target, device, skipped):
+        for found in table.rows_for(tuning_key(problem), target, device, skipped):
             # Whether or not its winner can run, what it found wrong is the last resort.
             names.sort(key=found.row.rejected.__contains__)
             if found.row.winner in failed:
                 continue
             try:
-                recipe = _recipe_of(found.row.winner, problem, target, device)
+                recipe = _recipe_of(found.row.winner, problem, target, device, verdicts)
             except Declined as declined:
                 failed.add(found.row.winner)
                 skipped[found.place] = str(declined)
@@ -118,41 +124,94 @@ def _apply_tables(
     return measured
 
 
-def _recipe_of(winner: str, problem: Problem, target: Target, device: Device | None) -> Recipe:
+def _recipe_of(
+    winner: str, problem: Problem, target: Target, device: Device | None, verdicts: _Verdicts
+) -> Recipe:
+    name, selector = _parsed_winner(winner)
+    try:
+        if reason := _candidates_for(problem.op, target)[1].get(name):
+            raise Declined(reason)
+        if isinstance(verdict := _verdict(name, problem, target, selector, verdicts), str):
+            raise Declined(verdict)
+        return _dispatch(problem, target, device, name, selector)
+    except Declined as declined:
+        raise Declined(f"its winner, {winner}, refuses: {declined}") from None
+
+
+@remembered
+def _parsed_winner(winner: str) -> tuple[str, Selector]:
     try:
         selector = Selector.parse(winner)
     except OpError:
         raise Declined(f"its winner, {winner!r}, is not a selector") from None
     if not (name := next((x for x in registry().candidates if x.lower() == selector.prefix), None)):
         raise Declined(f"its winner, {selector.prefix}, is no installed candidate")
-    forced = resolve(problem, target, device, selector)
-    if forced.recipe is None:
-        raise Declined(f"its winner, {winner}, refuses: {forced.refused[name]}")
-    return forced.recipe
+    return name, selector
 
 
 def by_priority(
     problem: Problem, target: Target, selector: Selector, refused: dict[str, str]
 ) -> list[str]:
     """The willing candidates, best first. The others' reasons go into `refused`."""
-    plugins = registry()
-    verdicts: dict[str, object] = {}
-    for answer in plugins.ask_each("supports", refused, problem=problem, target=target):
-        verdicts.update(answer)
-    own, others = _candidates_for(problem.op, target)
-    refused |= others
-    ranks = {}
-    for name, candidate in own.items():
-        verdict: object = candidate.excludes(problem, target)
-        if verdict is None and selector.demands and selector.names(name):
+    return _ranked(problem, target, selector, _verdicts(problem, target, refused), refused)
+
+
+def _verdicts(problem: Problem, target: Target, failures: dict[str, str]) -> _Verdicts:
+    """What the plugins answer, except where a candidate's declarations rule the problem out."""
+    answers: dict[str, object] = {}
+    for answer in registry().ask_each("supports", failures, problem=problem, target=target):
+        answers.update(answer)
+    # `Plugin.supports` has asked `excludes` already, but a plugin's own hook may not have.
+    is_screened = _has_stock_supports()
+    verdicts: _Verdicts = {}
+    for name, candidate in _candidates_for(problem.op, target)[0].items():
+        verdict = answers.get(name)
+        if not (is_screened and verdict):
+            verdict = candidate.excludes(problem, target) or verdict
+        verdicts[name] = _valid(verdict)
+    return verdicts
+
+
+def _valid(verdict: object) -> int | str:
+    if isinstance(verdict, (int, str)) and not isinstance(verdict, bool):
+        return verdict
+    return "its plugin gave no priority"
+
+
+def _verdict(
+    name: str, problem: Problem, target: Target, selector: Selector, verdicts: _Verdicts
+) -> int | str:
+    """A selector's settings may change a candidate's mind."""
+    if selector.demands and selector.names(name):
+        candidate = registry().candidates[name]
+        if candidate.excludes(problem, target) is None:
             verdict = candidate.priority_under(problem, target, selector.demands)
-        if verdict is None:
-            verdict = verdicts.get(name)
-        if isinstance(verdict, int) and not isinstance(verdict, bool):
-            ranks[name] = verdict
+            return verdicts[name] if verdict is None else _valid(verdict)
+    return verdicts[name]
+
+
+def _ranked(
+    problem: Problem,
+    target: Target,
+    selector: Selector,
+    verdicts: _Verdicts,
+    refused: dict[str, str],
+) -> list[str]:
+    refused |= _candidates_for(problem.op, target)[1]
+    if selector.demands:
+        verdicts = {x: _verdict(x, problem, target, selector, verdicts) for x in verdicts}
+    ranks = []
+    for name, verdict in verdicts.items():
+        if isinstance(verdict, str):
+            refused[name] = verdict
         else:
-            refused[name] = verdict if isinstance(verdict, str) else "its plugin gave no priority"
-    return sorted(ranks, key=lambda name: (ranks[name], name))
+            ranks.append((verdict, name))
+    return [name for _, name in sorted(ranks)]
+
+
+@remembered
+def _has_stock_supports() -> bool:
+    return registry().is_stock("supports")
 
 
 @remembered
@@ -164,11 +223,13 @@ def _candidates_for(op: str, target: Target) -> tuple[dict[str, Candidate[Any]],
 
 
 def _dispatch(
-    plugins: Registry, problem: Problem, target: Target, name: str, selector: Selector
+    problem: Problem, target: Target, device: Device | None, name: str, selector: Selector
 ) -> Recipe:
+    if reason := obstacle(name, problem, device):
+        raise Declined(reason)
     choice = Choice(name, selector.demands)
     try:
-        recipe = plugins.hook.dispatch(problem=problem, target=target, candidate=choice)
+        recipe = registry().hook.dispatch(problem=problem, target=target, candidate=choice)
     except Declined:
         raise
     except Exception as error:

@@ -1,6 +1,7 @@
 """What `candidate=` says: `nvidia.simt`, `nvidia`, `nvidia.simt:tier=warp`."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from glasshost.core.recipe import Recipe
 from glasshost.errors import OpError
@@ -15,7 +16,7 @@ class Selector:
     @classmethod
     def parse(cls, text: str | None) -> "Selector":
         if text is None:
-            return cls()
+            return ANY
         if isinstance(text, str):
             prefix, colon, rest = text.lower().partition(":")
             pairs = [item.partition("=") for item in rest.split(",")] if colon else []
@@ -26,16 +27,20 @@ class Selector:
             f"candidate: expected a name or a selector like 'nvidia.simt:tier=warp'; got {text!r}"
         )
 
-    @property
+    @cached_property
     def demands(self) -> dict[str, str]:
         """The settings that are not left to the candidate."""
         return {key: value for key, value in self.settings.items() if value != "auto"}
 
     def names(self, candidate: str) -> bool:
-        return self.prefix in ("", candidate.lower(), candidate.lower().partition(".")[0])
+        if not self.prefix:
+            return True
+        return self.prefix in (candidate.lower(), candidate.lower().partition(".")[0])
 
     def mismatch(self, recipe: Recipe) -> str | None:
         """How the recipe falls short of the settings, so that none is silently ignored."""
+        if not self.settings:
+            return None
         actual = {**recipe.knobs, **recipe.details}
         for key, wanted in self.settings.items():
             if key not in actual:
@@ -43,3 +48,6 @@ class Selector:
             if wanted not in ("auto", str(actual[key]).lower()):
                 return f"has {key}={actual[key]}, not {wanted}"
         return None
+
+
+ANY = Selector()

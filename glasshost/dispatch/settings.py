@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from glasshost.core.environment import encoded_name, encoded_value, variable
 from glasshost.core.error_flags import own_errors_only
 from glasshost.core.problem import Numerics
 from glasshost.errors import OpError
@@ -26,12 +27,10 @@ class _Chosen(NamedTuple):
 
 _chosen = ContextVar("glasshost.options", default=_Chosen())  # noqa: B039 (it is immutable)
 
-# A miss in `os.environ` costs a microsecond, and one in the dictionary behind it a twentieth.
-_lookup = os.environ._data.get  # type: ignore[attr-defined]
-_PRECISION = os.environ.encodekey("GLASSHOST_PRECISION")
-_BATCH_INVARIANT = os.environ.encodekey("GLASSHOST_BATCH_INVARIANT")
-_CHECKED = os.environ.encodekey("GLASSHOST_CHECKED")
-_TUNING = os.environ.encodekey("GLASSHOST_TUNING")
+_PRECISION = encoded_name("GLASSHOST_PRECISION")
+_BATCH_INVARIANT = encoded_name("GLASSHOST_BATCH_INVARIANT")
+_CHECKED = encoded_name("GLASSHOST_CHECKED")
+_TUNING = encoded_name("GLASSHOST_TUNING")
 # Those that turn candidates on.
 _switches: list[Hashable] = []
 
@@ -94,26 +93,26 @@ def options_key() -> Hashable:
     """Equal whenever the options in force are, and cheap enough for every call."""
     key = (
         _chosen.get(),
-        _lookup(_PRECISION),
-        _lookup(_BATCH_INVARIANT),
-        _lookup(_CHECKED),
-        _lookup(_TUNING),
+        encoded_value(_PRECISION),
+        encoded_value(_BATCH_INVARIANT),
+        encoded_value(_CHECKED),
+        encoded_value(_TUNING),
     )
     for switch in _switches:
-        if _lookup(switch):
-            return key, *map(_lookup, _switches)
+        if encoded_value(switch):
+            return key, *map(encoded_value, _switches)
     return key
 
 
 def watch_variable(name: str) -> None:
     """Make it a part of `options_key`, so that no remembered call outlives a change of it."""
-    if (switch := os.environ.encodekey(name)) not in _switches:
+    if (switch := encoded_name(name)) not in _switches:
         _switches.append(switch)
 
 
 def current_numerics() -> Numerics:
     chosen = _chosen.get()
-    precision = chosen.precision or os.environ.get("GLASSHOST_PRECISION") or "exact"
+    precision = chosen.precision or variable("GLASSHOST_PRECISION") or "exact"
     if precision not in _PRECISIONS:
         raise OpError(f"GLASSHOST_PRECISION: expected 'exact' or 'fast'; got {precision!r}")
     return Numerics(precision, _flag(chosen.batch_invariant, "GLASSHOST_BATCH_INVARIANT"))
@@ -127,16 +126,16 @@ def local_table() -> Path | None:
     chosen = _chosen.get().tuning
     if chosen is not None:
         return Path(chosen) if chosen else None
-    text = os.environ.get("GLASSHOST_TUNING") or "1"
+    text = variable("GLASSHOST_TUNING") or "1"
     if (is_on := _FLAGS.get(text.lower())) is None:
         return table_path("GLASSHOST_TUNING", text)
     return default_path() if is_on else None
 
 
-def _flag(chosen: bool | None, variable: str) -> bool:
+def _flag(chosen: bool | None, name: str) -> bool:
     if chosen is not None:
         return chosen
-    text = os.environ.get(variable) or "0"
+    text = variable(name) or "0"
     if (flag := _FLAGS.get(text.lower())) is None:
-        raise OpError(f"{variable}: expected 1 or 0; got {text!r}")
+        raise OpError(f"{name}: expected 1 or 0; got {text!r}")
     return flag

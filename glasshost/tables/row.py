@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 from glasshost.arrays.dtypes import ITEMSIZE
@@ -79,25 +80,30 @@ class Row:
     def decides_for(self, candidate: str) -> bool:
         """Those that it measured. With no measurements it is somebody's order, and binds all."""
         selectors = (self.winner, *self.microseconds, *self.rejected)
-        names = {x.partition(":")[0].strip().lower() for x in selectors}
-        return not self.microseconds or candidate.lower() in names
+        return not self.microseconds or candidate.lower() in _names_in(selectors)
 
     def distance(self, key: TuningKey) -> tuple[bool, float, float] | None:
         """How far it is from a key with the same sizes' names; None if that is not covered."""
         is_other_form = self.form != key.form
         if is_other_form and self.covers.get("form") != ANY_FORM:
             return None
-        for name, size in key.sizes.items():
-            low, high = self.covers.get(name, (self.sizes[name],) * 2)
+        fixed, growing = self._apart(key.fixed), self._apart(key.growing)
+        return None if fixed is None or growing is None else (is_other_form, fixed, growing)
+
+    def _apart(self, sizes: Sizes) -> float | None:
+        total = 0.0
+        for name, size in sizes.items():
+            own = self.sizes[name]
+            low, high = self.covers.get(name, (own, own))
             if size < low or (high is not None and size > high):
                 return None
+            total += abs(math.log(size + 1) - math.log(own + 1))
+        return total
 
-        def apart(some: Sizes) -> float:
-            return sum(
-                abs(math.log(x + 1) - math.log(self.sizes[name] + 1)) for name, x in some.items()
-            )
 
-        return is_other_form, apart(key.fixed), apart(key.growing)
+@lru_cache(maxsize=1024)
+def _names_in(selectors: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(x.partition(":")[0].strip().lower() for x in selectors)
 
 
 def _arch_name(text: str) -> str:
