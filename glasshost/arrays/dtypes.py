@@ -23,10 +23,14 @@ ITEMSIZE = {
 }
 
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_NUMPY_NAMES = {np.dtype(x): x for x in ("float64", "float32", "float16", "int32", "int64")}
 
 
 def dtype_name(dtype: Any, role: str) -> str:
     """The name of a type given as a string or as a NumPy, torch, CuPy, MLX or JAX type."""
+    # NumPy works a type's name out each time that it is asked, which takes microseconds.
+    if isinstance(dtype, np.dtype) and (name := _NUMPY_NAMES.get(dtype)):
+        return name
     if isinstance(dtype, str):
         name = _SHORT_NAMES.get(dtype, dtype)
     elif type(dtype).__module__ in ("torch", "mlx.core"):

@@ -29,7 +29,11 @@ class Layout:
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], dtype: str) -> "Layout":
-        return cls(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype)
+        strides, step = [], 1
+        for n in reversed(shape):
+            strides.append(step)
+            step *= n
+        return cls(shape, tuple(reversed(strides)), dtype)
 
     @property
     def itemsize(self) -> int:
@@ -41,11 +45,16 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
     @property
     def is_contiguous(self) -> bool:
-        return self.same_elements(Layout.contiguous(self.shape, self.dtype))
+        step = 1
+        for n, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if n != 1 and stride != step:
+                return False
+            step *= n
+        return True
 
     @property
     def axis_order(self) -> list[int]:
@@ -57,7 +66,7 @@ class Layout:
         """The bytes from the lowest element to just past the highest, relative to the first."""
         if 0 in self.shape:
             return 0, 0
-        low, high, itemsize = 0, 1, self.itemsize
+        low, high, itemsize = 0, 1, ITEMSIZE[self.dtype]
         for n, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
                 low += (n - 1) * stride
@@ -83,12 +92,13 @@ class Layout:
 
         Over device memory it serves for index arithmetic only, and must never be read.
         """
+        itemsize = ITEMSIZE[self.dtype]
         interface = {
             "version": 3,
             "data": (address or MAX_ALIGNMENT, False),  # NumPy takes no null, even when empty.
             "shape": self.shape,
-            "strides": tuple(stride * self.itemsize for stride in self.strides),
-            "typestr": f"=u{self.itemsize}",
+            "strides": tuple([stride * itemsize for stride in self.strides]),
+            "typestr": f"=u{itemsize}",
         }
         holder = SimpleNamespace(__array_interface__=interface, owner=owner)
         return np.asarray(holder).view(numpy_dtype(self.dtype))
@@ -107,15 +117,20 @@ def layout_of(array: Any, address: int, role: str) -> Layout:
     """The layout of an array whose strides count bytes, as NumPy's and CuPy's do."""
     dtype = dtype_name(array.dtype, role)
     size = ITEMSIZE[dtype]
-    if any(n > 1 and stride % size for n, stride in zip(array.shape, array.strides, strict=True)):
-        raise OpError(f"{role}: strides {array.strides} are not multiples of {size} bytes")
-    strides = tuple(stride // size for stride in array.strides)
-    return Layout(tuple(array.shape), strides, dtype, alignment_of(address))
+    shape, strides = tuple(array.shape), []
+    for n, stride in zip(shape, array.strides, strict=True):
+        if n > 1 and stride % size:
+            raise OpError(f"{role}: strides {array.strides} are not multiples of {size} bytes")
+        strides.append(stride // size)
+    return Layout(shape, tuple(strides), dtype, alignment_of(address))
 
 
 def addressable(layout: Layout, role: str) -> Layout:
     """The layout, if some memory could hold it. A wild stride that is never used becomes 0."""
     shape, strides = layout.shape, layout.strides
+    # A bound that nearly every array meets, and that is quicker to find than the span.
+    if 0 < sum(map(abs, strides)) * math.prod(shape) < _MAX_ELEMENTS:
+        return layout
     low, high = layout.span
     if high - low > _MAX_ELEMENTS * layout.itemsize or math.prod(filter(None, shape)) > 2**59:
         raise OpError(f"{role}: shape {shape} with strides {strides} is beyond any memory")

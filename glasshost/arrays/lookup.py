@@ -14,7 +14,8 @@ from glasshost.errors import OpError
 
 
 def _derives_from(kind: type, module: str, name: str) -> bool:
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+    loaded = sys.modules.get(module)
+    return loaded is not None and issubclass(kind, getattr(loaded, name, ()))
 
 
 @cache
@@ -22,19 +23,26 @@ def _instance(library: type[ArrayLibrary]) -> ArrayLibrary:
     return library()
 
 
+@cache
+def _torch_libraries() -> tuple[ArrayLibrary, ArrayLibrary]:
+    from glasshost.arrays.torch_arrays import Torch, TorchOnMetal
+
+    return Torch(), TorchOnMetal()
+
+
 def library_of(array: Array) -> ArrayLibrary | None:
     """The library, or None for a type that we know only through DLPack, if at all."""
     kind = type(array)
     if issubclass(kind, OwnArray):
         return _instance(kind.library)
+    if kind is np.ndarray:
+        return _instance(NumPy)
+    if _derives_from(kind, "torch", "Tensor"):
+        return _torch_libraries()[array.is_mps]
     if issubclass(kind, np.ndarray):
         return None if _derives_from(kind, "numpy.ma", "MaskedArray") else _instance(NumPy)
     if _derives_from(kind, "cupy", "ndarray"):
         return _instance(CuPy)
-    if _derives_from(kind, "torch", "Tensor"):
-        from glasshost.arrays.torch_arrays import Torch, TorchOnMetal
-
-        return _instance(TorchOnMetal if array.is_mps else Torch)
     if is_mlx(array) and sys.modules["mlx.core"].metal.is_available():
         from glasshost.arrays.mlx_arrays import Mlx
 
@@ -48,7 +56,9 @@ def is_mlx(array: Array) -> bool:
 
 def matcher_for(arrays: Sequence[Array]) -> Matcher:
     """Recognises operands like these. The caller sees to it that the same ones are None."""
-    libraries = {i: library for i, x in enumerate(arrays) if (library := library_of(x))}
+    libraries = {
+        i: library for i, x in enumerate(arrays) if x is not None and (library := library_of(x))
+    }
     if len(set(libraries.values())) == 1 and (quick := libraries[0].matcher(arrays)):
         return quick
     checks = [
@@ -96,6 +106,7 @@ def view_of(array: Array, role: str) -> tuple[View, object]:
     else:
         kind = type(array).__name__
         raise OpError(f"{role}: expected a NumPy, torch, CuPy, MLX or DLPack array; got {kind}")
-    if view.layout.size and view.address % view.layout.itemsize:
+    if view.address % view.layout.itemsize and view.layout.size:
         raise OpError(f"{role}: its address is not a multiple of {view.layout.itemsize} bytes")
-    return view._replace(layout=addressable(view.layout, role)), owner
+    layout = addressable(view.layout, role)
+    return view if layout is view.layout else view._replace(layout=layout), owner

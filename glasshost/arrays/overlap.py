@@ -25,7 +25,7 @@ def share_elements(first: Layout, second: Layout, distance: int) -> bool:
 
 def overlaps_itself(layout: Layout) -> bool:
     """Whether two indices name one element."""
-    if layout.size == 0 or layout.is_contiguous:
+    if layout.is_contiguous or layout.size == 0:
         return False
     # Two such indices first differ on some axis, and shifting both puts one of them at 0 there.
     for axis, (n, stride) in enumerate(zip(layout.shape, layout.strides, strict=True)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 
 import torch
@@ -162,9 +162,9 @@ class Torch(ArrayLibrary):
         return array.untyped_storage()  # Module.to and `.data =` give the tensor another.
 
     def allocator(self, layout: Layout, memory: Memory) -> Callable[[], Array]:
-        device = torch_device(memory.place)
-        template = torch.empty(0, dtype=getattr(torch, layout.dtype), device=device)
-        return partial(template.new_empty, layout.shape)
+        # What torch makes under a mode may be of use only there, so it is not kept.
+        make = _template.__wrapped__ if _has_modes() else _template
+        return partial(make(layout.dtype, memory.place).new_empty, layout.shape)
 
     def stream_getter(self, place: Place) -> Callable[[], int]:
         if place in (HOST, METAL):
@@ -193,6 +193,11 @@ class TorchOnMetal(Torch):
 
 def torch_device(place: Place) -> str:
     return {HOST: "cpu", METAL: "mps"}.get(place, f"cuda:{place.ordinal}")
+
+
+@cache
+def _template(dtype: str, place: Place) -> Array:
+    return torch.empty(0, dtype=getattr(torch, dtype), device=torch_device(place))
 
 
 def _span(tensor: Array) -> int:
@@ -224,10 +229,11 @@ def _compiled_guard(tensors: Sequence[Array]) -> Callable[..., bool] | None:
 
 
 def _place(device: torch.device, role: str) -> Place:
-    if device.type == "cpu":
+    kind = device.type
+    if kind == "cpu":
         return HOST
-    if device.type == "cuda":
+    if kind == "cuda":
         return Place("hip" if torch.version.hip else "cuda", device.index)
-    if device.type == "mps":
+    if kind == "mps":
         return METAL
     raise OpError(f"{role}: is on torch device '{device}'; expected 'cpu', 'cuda' or 'mps'")

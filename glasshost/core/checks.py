@@ -24,13 +24,19 @@ def require(
     """The operand's layout. A word in `shape` stands for any size."""
     if (layout := layouts.get(name)) is None:
         raise OpError(f"{name}: expected an array; got None")
-    pairs = zip(layout.shape, shape, strict=False)
-    if len(layout.shape) != len(shape) or any(x != y for x, y in pairs if isinstance(y, int)):
+    if not _fits(layout.shape, shape):
         expected = ", ".join(map(str, shape)) + "," * (len(shape) == 1)
         raise OpError(f"{name}: has shape {layout.shape}; expected ({expected})")
     if layout.dtype not in (allowed := dict.fromkeys(dtypes)):
         raise OpError(f"{name}: has type {layout.dtype}; expected {' or '.join(allowed)}")
     return layout
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
+    if len(shape) != len(wanted):
+        return False
+    pairs = zip(shape, wanted, strict=True)
+    return shape == wanted or not any(x != y for x, y in pairs if isinstance(y, int))
 
 
 def require_matrices(layouts: Mapping[str, Layout], name: str) -> tuple[int, ...]:
@@ -98,6 +104,8 @@ def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
 
 def broadcast(role: str, batch: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
     """A size may be a tracer's symbol, which is not compared with a plain 1."""
+    if not batch or not other:
+        return tuple(batch or other)
 
     def is_one(size: object) -> bool:
         return isinstance(size, int) and size == 1

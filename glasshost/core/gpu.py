@@ -187,6 +187,8 @@ class GpuDevice(Device):
             return self._checked(function, *arguments)
 
     def function(self, kernel: Kernel) -> object:
+        if (function := self._functions.get(kernel)) is not None:
+            return function
         with self._kernel_locks.setdefault(kernel, threading.Lock()):
             if kernel not in self._functions:
                 binary = self.compile(kernel)

@@ -29,10 +29,12 @@ class Matrices:
     @classmethod
     def of(cls, name: str, x: Layout, batch_rank: int) -> "Matrices":
         """An array, broadcast to that many batch dimensions."""
-        own = [0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True)]
-        *steps, row, column = [0] * (batch_rank + 2 - len(own)) + own
-        rows, columns = (1, 1, *x.shape)[-2:]
-        return cls(name, x.dtype, rows, columns, row, column, tuple(steps), x.alignment)
+        shape, own = x.shape, x.strides
+        if 1 in shape:
+            own = tuple([0 if n == 1 else stride for n, stride in zip(shape, own, strict=True)])
+        own = (0,) * (batch_rank + 2 - len(own)) + own
+        rows, columns = (1, 1, *shape)[-2:]
+        return cls(name, x.dtype, rows, columns, own[-2], own[-1], own[:-2], x.alignment)
 
     @property
     def itemsize(self) -> int:
@@ -40,13 +42,8 @@ class Matrices:
 
     @property
     def T(self) -> "Matrices":
-        return replace(
-            self,
-            rows=self.columns,
-            columns=self.rows,
-            row_stride=self.column_stride,
-            column_stride=self.row_stride,
-        )
+        sides, strides = (self.columns, self.rows), (self.column_stride, self.row_stride)
+        return Matrices(self.name, self.dtype, *sides, *strides, self.batch_strides, self.alignment)
 
     @property
     def column_major(self) -> bool:
@@ -73,17 +70,19 @@ class Matrices:
     @property
     def leading_dimension(self) -> int:
         """The line stride as BLAS wants it: a lone line gets one that is valid and aligned."""
+        if self.lines > 1:
+            return self.line_stride
         unit = MAX_ALIGNMENT // self.itemsize
-        return self.line_stride if self.lines > 1 else -(-self.length // unit) * unit
+        return -(-self.length // unit) * unit
 
     @property
     def has_dense_lines(self) -> bool:
-        return self.length == 1 or self.element_stride == 1
+        return self.element_stride == 1 or self.length == 1
 
     @property
     def is_dense(self) -> bool:
         """Whether each matrix fills one stretch of memory, in order."""
-        return self.has_dense_lines and (self.lines == 1 or self.line_stride == self.length)
+        return self.has_dense_lines and (self.line_stride == self.length or self.lines == 1)
 
     @property
     def is_shared(self) -> bool:
@@ -98,12 +97,14 @@ class Matrices:
     @property
     def line_alignment(self) -> int:
         """The alignment, in bytes, that the start of every line has."""
-        steps = (self.line_stride, *self.batch_strides)
-        return alignment_of(self.alignment, *(step * self.itemsize for step in steps))
+        step = math.gcd(self.line_stride, *self.batch_strides)
+        return alignment_of(self.alignment, step * self.itemsize)
 
     def flat_stride(self, batch: Sequence[int]) -> int | None:
         """The one stride that walks the whole batch, if there is one."""
         stride = self.batch_strides[-1] if batch else 0
+        if len(batch) == len(self.batch_strides) <= 1:
+            return stride
         expected = tuple(stride * math.prod(batch[axis + 1 :]) for axis in range(len(batch)))
         return stride if self.batch_strides == expected else None
 
@@ -113,11 +114,14 @@ class Matrices:
 
     def layout(self, batch: Sequence[int]) -> Layout:
         """As an array that broadcasts against the others: a repeated batch axis has size 1."""
-        sizes = (
-            n if step else min(n, 1) for n, step in zip(batch, self.batch_strides, strict=True)
+        shape: tuple[int, ...] = (self.rows, self.columns)
+        steps = self.batch_strides
+        if batch or steps:
+            sizes = [n if step else min(n, 1) for n, step in zip(batch, steps, strict=True)]
+            shape = (*sizes, *shape)
+        return Layout(
+            shape, (*steps, self.row_stride, self.column_stride), self.dtype, self.alignment
         )
-        strides = (*self.batch_strides, self.row_stride, self.column_stride)
-        return Layout((*sizes, self.rows, self.columns), strides, self.dtype, self.alignment)
 
 
 def merge_batch_axes(

@@ -55,6 +55,14 @@ class Op(ABC):
     # The operands that nested ops add, and for each nested op the places of its own among all.
     nested_operands: ClassVar[tuple[str, ...]]
     nested_places: ClassVar[Mapping[str, tuple[int, ...]]]
+    # What every new size would otherwise work out again: the names in `own_operands`, those that
+    # are updated and those for which a number may stand; the class that may be nested in each
+    # field; and the fields that are tuples.
+    _own_names: ClassVar[tuple[str, ...]]
+    _updated: ClassVar[tuple[str, ...]]
+    _numbers: ClassVar[frozenset[str]]
+    _nestable: ClassVar[tuple[tuple[str, type], ...]]
+    _tuples: ClassVar[tuple[tuple[str, tuple[str, ...]], ...]]
 
     def validate(self, layouts: Mapping[str, Layout]) -> None:  # noqa: B027
         """Raise `OpError` unless the operands that are present, and the settings, make sense."""
@@ -85,7 +93,7 @@ class Op(ABC):
         """A cached call skips validation, so that must not read what the cache's key leaves out."""
         scalars = self.scalar_settings
         hidden = [x for x, y in scalars.items() if y.split(self, getattr(self, x))[0] is None]
-        without = copy.copy(self)
+        without = copy.copy(self) if hidden else self
         for name in hidden:
             delattr(without, name)
         try:
@@ -125,18 +133,20 @@ class Op(ABC):
     def nested(self) -> dict[str, Any]:
         """The ops that stand for operands, by those operands' names."""
         found = {}
-        for name in self.nested_places:
-            if type(x := getattr(self, name)) is self.kinds[name].nested.op:
+        for name, kind in self._nestable:
+            if type(x := getattr(self, name)) is kind:
                 found[name] = x
         return found
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return (*self.own_operands, *(self.nested_operands if self.nested else ()))
+        return self._own_names + self.nested_operands if self.nested else self._own_names
 
     @property
     def written(self) -> tuple[str, ...]:
         """The operands that it writes: the results, then the others that are given."""
+        if not self.optional_outputs and not self.nested:
+            return self.results
         optional = (name for name in self.optional_outputs if self.operand(name) is not None)
         more = (
             name + self.kinds[name].nested.suffixes[result]
@@ -149,11 +159,12 @@ class Op(ABC):
     @property
     def outputs(self) -> tuple[str, ...]:
         """Those of them whose old values do not count."""
-        return tuple(x for x in self.written if x not in self.updated)
+        written, updated = self.written, self._updated
+        return tuple(x for x in written if x not in updated) if updated else written
 
     @property
     def updated(self) -> tuple[str, ...]:
-        return tuple(x for x in self.results if self._kind_of(x).access == "updated")
+        return self._updated
 
     def may_be(self, name: str) -> tuple[str, ...]:
         """The inputs that a written operand may be, exactly."""
@@ -185,10 +196,12 @@ class Op(ABC):
 
     def arrays(self) -> dict[str, Array]:
         """The operands that are present, by name."""
-        numbers = {x for x, field in self.own_operands.items() if self.kinds[field].number}
-        read = self.operand if self.nested else self._own_operand
-        given = ((name, read(name)) for name in self.operands)
-        return {name: x for name, x in given if (is_array(x) if name in numbers else x is not None)}
+        found, read = {}, self.operand if self.nested else self._own_operand
+        for name in self.operands:
+            x = read(name)
+            if x is not None and (name not in self._numbers or is_array(x)):
+                found[name] = x
+        return found
 
     def replacing(self, values: Mapping[str, Any]) -> Self:
         """The same op with other operands or settings."""
@@ -198,9 +211,9 @@ class Op(ABC):
             setattr(
                 other, outer, x.replacing({x: rest.pop(y) for x, y in names.items() if y in rest})
             )
-        for name, kind, _ in self.fields:
-            if isinstance(kind, Operand) and rest.keys() & kind.parts:
-                parts = tuple(rest.pop(x, self.operand(x)) for x in kind.parts)
+        for name, names in self._tuples:
+            if rest.keys() & names:
+                parts = tuple(rest.pop(x, self.operand(x)) for x in names)
                 setattr(other, name, None if all(x is None for x in parts) else parts)
         for name, value in rest.items():
             setattr(other, name, value)
@@ -247,6 +260,11 @@ def declared(plain: type[T]) -> type[T]:
     op.nested_operands = tuple(name + suffix for suffix in suffixes for name in nested)
     names = (*op.own_operands, *op.nested_operands)
     op.nested_places = {x: tuple(names.index(x + y) for y in each) for x, each in nested.items()}
+    op._own_names = tuple(op.own_operands)
+    op._updated = tuple(x for x in op.results if written[x].access == "updated")
+    op._numbers = frozenset(x for x, field in op.own_operands.items() if operands[field].number)
+    op._nestable = tuple((name, x.nested.op) for name, x in operands.items() if x.nested)
+    op._tuples = tuple((name, x.parts) for name, x in operands.items() if x.parts)
     op.unpack = Op.unpack  # Not that which was written for a base class.
     return op  # type: ignore[no-any-return]
 

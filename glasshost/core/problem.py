@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from glasshost.arrays import Array, Layout
@@ -51,7 +52,7 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return not any(x.size for x in self.outputs.values())
+        return all(0 in x.shape for x in self.outputs.values())
 
     @property
     def features(self) -> frozenset[str]:
@@ -95,7 +96,7 @@ class LayoutProblem(Problem):
     # The operands that are present, by their names in `operands`.
     given: tuple[tuple[str, Layout], ...]
 
-    @property
+    @cached_property
     def layouts(self) -> dict[str, Layout]:
         return dict(self.given)
 
@@ -133,7 +134,7 @@ class PlainProblem(LayoutProblem):
     def scalars(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.declaration[1]
 
-    @property
+    @cached_property
     def outputs(self) -> dict[str, Layout]:
         return {name: self.layouts[name] for name in self.declaration[2]}
 
@@ -154,7 +155,7 @@ class PlainProblem(LayoutProblem):
     def kind(self) -> str:
         return " ".join([super().kind, str(self.constants), *self._absent])
 
-    @property
+    @cached_property
     def features(self) -> frozenset[str]:
         is_strided = not all(x.is_contiguous for _, x in self.given if x.size)
         return super().features | {self.dtype, *["strided"] * is_strided}

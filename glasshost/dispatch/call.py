@@ -31,13 +31,12 @@ class Call(ABC):
     def __init__(self, operands: Operands, device: Device, selector: Selector) -> None:
         op = operands.op
         self.problem, self.device = operands.problem_on(device.target), device
-        self.match = matcher_for(op.unpack()[0])
+        self.match = matcher_for(operands.unpacked[0])
         self._checks_failures = is_checked()
-        self._checks_indices = is_checked() or not _reports_bad_indices(operands, device)
+        self._checks_indices = self._checks_failures or not _reports_bad_indices(operands, device)
 
-        libraries = {name: known_library(array) for name, array in operands.arrays.items()}
-        self.libraries = list(dict.fromkeys(libraries.values()))
-        self._lead = lead = libraries[op.operands[0]]
+        self.libraries = list(dict.fromkeys(filter(None, operands.libraries.values())))
+        self._lead = lead = known_library(operands.arrays[op.operands[0]])
         self.allocators = {
             name: lead.allocator(layout, device) for name, layout in self.problem.outputs.items()
         }
@@ -45,7 +44,7 @@ class Call(ABC):
         self.mark_written = lead.mark_written if len(self.libraries) == 1 else _mark_each_written
         self.current_stream = lead.stream_getter(device.place)
 
-        on_specs = op.replacing(operands.layouts)
+        on_specs = partial(op.replacing, operands.layouts)
         prepared = prepare(on_specs, self.problem, device, selector, self.current_stream())
         self.source, self.recipe, self.runner = prepared
         self._execute = self._executor(self.runner)

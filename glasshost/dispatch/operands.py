@@ -1,7 +1,6 @@
 """An op's arrays, inspected: where they are, what problem they make, and whether `out` is safe."""
 
 from collections.abc import Iterable, Mapping
-from itertools import permutations
 
 from glasshost.arrays import HOST, DeviceArray, Layout, Place, View
 from glasshost.arrays.lookup import is_mlx, library_of, view_of
@@ -25,13 +24,13 @@ class OverlapGuard:
     def __init__(self, op: Op, layouts: Mapping[str, Layout]) -> None:
         self._layouts, self._pairs = layouts, []
         self._may_be = {name: op.may_be(name) for name in op.written}
-        names = [name for name, layout in layouts.items() if layout.size]
-        for written, other in permutations(names, 2):
-            if written in op.written:
-                (start, end), (low, high) = layouts[written].span, layouts[other].span
-                places = op.operands.index(written), op.operands.index(other)
-                # The two spans meet if the other starts strictly between these distances.
-                self._pairs.append((*places, start - high, end - low, (written, other)))
+        place = op.operands.index
+        spans = {name: (place(name), *x.span) for name, x in layouts.items() if 0 not in x.shape}
+        for written, (ours, start, end) in spans.items():
+            for other, (theirs, low, high) in spans.items() if written in self._may_be else ():
+                if other != written:
+                    # The two spans meet if the other starts strictly between these distances.
+                    self._pairs.append((ours, theirs, start - high, end - low, (written, other)))
 
     def check(self, values: Values) -> None:
         for written, other, nearest, farthest, names in self._pairs:
@@ -59,6 +58,8 @@ class Operands:
         self.definition = definition_of(op)
         self.op = op
         self.arrays = op.arrays()
+        # None for an array that is known only through DLPack, and for a spec.
+        self.libraries = {name: library_of(x) for name, x in self.arrays.items()}
         self.is_lazy = self._check_laziness()
         self.views: dict[str, View] = {}
         self.owners: dict[str, object] = {}
@@ -70,7 +71,8 @@ class Operands:
                 self.views[name], self.owners[name] = view_of(array, name)
                 self.layouts[name] = self.views[name].layout
         self.problem = op.problem(self.layouts, current_numerics())
-        _require_hashable(op)
+        self.unpacked = op.unpack()
+        _require_hashable(self.unpacked[1])
         self.guard = None if self.is_lazy else self._guard_written()
 
     def device(self, wanted: str | Device | None = None) -> Device:
@@ -108,7 +110,7 @@ class Operands:
         return {
             name: DeviceArray(device, view.layout, view.address, self.owners[name], view.writable)
             for name, view in self.views.items()
-            if view.place == device.place and not library_of(self.arrays[name])
+            if view.place == device.place and not self.libraries[name]
         }
 
     @property
@@ -119,12 +121,14 @@ class Operands:
 
     def values(self) -> Values:
         addresses = [self.views[x].address if x in self.views else 0 for x in self.op.operands]
-        return (*addresses, *self.op.unpack()[2])
+        return (*addresses, *self.unpacked[2])
 
     def _check_laziness(self) -> bool:
         """A lazy result must not depend on memory that can change before it is evaluated."""
+        lazy = [name for name, x in self.libraries.items() if x and x.is_lazy]
+        if not lazy and all(self.libraries.values()):
+            return False
         written = [name for name in self.op.written if name in self.arrays]
-        lazy = [name for name, x in self.arrays.items() if (y := library_of(x)) and y.is_lazy]
         gives_new_arrays = lazy and set(written) <= set(self.op.updated)
         if written and not gives_new_arrays and any(map(is_mlx, self.arrays.values())):
             raise UnsupportedError(f"{written[0]}: MLX cannot write in place")
@@ -160,8 +164,8 @@ def _common_place(places: Iterable[tuple[str, Place]]) -> Place | None:
     return expected
 
 
-def _require_hashable(op: Op) -> None:
+def _require_hashable(key: object) -> None:
     try:
-        hash(op.unpack()[1])
+        hash(key)
     except TypeError as error:
         raise OpError(f"op: a setting cannot key the call cache ({error})") from None

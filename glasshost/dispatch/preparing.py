@@ -1,5 +1,6 @@
 """Going down the candidates until one is compiled, tested and ready to launch."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 from glasshost.core.device import Device
@@ -17,9 +18,12 @@ from glasshost.errors import CompileError, DeviceError, LimitError, UnsupportedE
 
 
 def prepare(
-    op: Op, problem: Problem, device: Device, selector: Selector, stream: int
+    on_specs: Callable[[], Op], problem: Problem, device: Device, selector: Selector, stream: int
 ) -> tuple[str, Recipe, Runner]:
-    """What decided, the winner's recipe and its runner. `op` is the problem's, on specs."""
+    """What decided, the winner's recipe and its runner.
+
+    `on_specs` makes the problem's op on specs, which only a first-use test needs.
+    """
     short_of_memory: list[str] = []
     while True:
         decision = resolve(problem, device.target, device, selector)
@@ -29,7 +33,7 @@ def prepare(
             _refuse(problem, device, selector, decision.refused)
         while True:
             try:
-                return decision.source, recipe, _runner(op, recipe, device, stream)
+                return decision.source, recipe, _runner(on_specs, recipe, device, stream)
             except Declined as declined:
                 if (fallback := recipe.next_try()) is None or selector.mismatch(fallback):
                     note_declined(problem, device, recipe.candidate, declined)
@@ -45,16 +49,18 @@ def dispatcher(recipe: Recipe, device: Device, stream: int) -> Dispatch:
     def dispatch(op: Op) -> Runner:
         try:
             problem = op.problem(op.arrays(), recipe.problem.numerics)
-            return prepare(op, problem, device, Selector(), stream)[2]
+            return prepare(lambda: op, problem, device, Selector(), stream)[2]
         except UnsupportedError as error:
             raise Declined(str(error)) from None
 
     return dispatch
 
 
-def _runner(op: Op, recipe: Recipe, device: Device, stream: int) -> Runner:
+def _runner(on_specs: Callable[[], Op], recipe: Recipe, device: Device, stream: int) -> Runner:
     try:
-        return trust.tested_runner(op, recipe, device, stream, dispatcher(recipe, device, stream))
+        return trust.tested_runner(
+            on_specs, recipe, device, stream, dispatcher(recipe, device, stream)
+        )
     except DeviceError as error:
         # Elsewhere a kernel's fault lasts, and the next candidate would fare no better.
         if not isinstance(error, CompileError) and not device.target.is_functional:

@@ -72,9 +72,9 @@ def _run_uncached(op: Op, wanted: str | Device | None, candidate: str | None) ->
     selector = Selector.parse(candidate)
     operands = Operands(op)
     device = operands.device(wanted)
-    if operands.on_host(device) or not all(map(library_of, operands.arrays.values())):
+    if operands.on_host(device) or not all(operands.libraries.values()):
         return _run_staged(operands, device, candidate)
-    arrays, own_key, scalars = op.unpack()
+    arrays, own_key, scalars = operands.unpacked
     key = type(op), own_key, candidate, options_key()
     while True:
         calls = CALLS.get(key, ())

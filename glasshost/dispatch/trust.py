@@ -62,11 +62,11 @@ def switched_off(name: str, device: Device) -> str | None:
 
 
 def tested_runner(
-    op: Op, recipe: Recipe, device: Device, stream: int, dispatch: Dispatch
+    on_specs: Callable[[], Op], recipe: Recipe, device: Device, stream: int, dispatch: Dispatch
 ) -> Runner:
     """The recipe's runner, once it is trusted or has passed. Otherwise it raises `Declined`.
 
-    `op` is the user's, on specs.
+    `on_specs` makes the user's op on specs.
     """
     candidate, problem = registry().candidates[recipe.candidate], recipe.problem
     is_trusted = device.trusted and not candidate.is_always_tested
@@ -85,9 +85,11 @@ def tested_runner(
     # A library's choice of code follows the sizes, so they stand in for it where it is not told.
     is_told = bool(runner.algorithms) and all(runner.algorithms)
     by_size = not is_told and (candidate.is_vendor_code or small == _REFUSED)
-    choice = _size_classes(op) if by_size else runner.algorithms
+    choice = _size_classes(on_specs()) if by_size else runner.algorithms
     subject = ("at the real size", *variant, str(problem.dtypes), *choice)
-    _verdict(recipe, device, stream, subject, lambda: _test_real_size(op, recipe, runner, device))
+    _verdict(
+        recipe, device, stream, subject, lambda: _test_real_size(on_specs(), recipe, runner, device)
+    )
     return runner
 
 

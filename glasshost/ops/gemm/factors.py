@@ -81,15 +81,18 @@ class Product(Op):
 
     def _result(self, operands: Shapes, shape: tuple[Any, ...]) -> dict[str, Shaped]:
         """It has the type of a factor that is not MX, unless it is told another."""
-        plain = (operands[x].dtype for x in self.operands[:2] if x not in self.nested)
-        dtype = chosen_dtype("out", operands.get("out"), self.out_dtype, next(plain, "float32"))
+        nested = self.nested
+        plain = [operands[x].dtype for x in self.operands[:2] if x not in nested] or ["float32"]
+        dtype = chosen_dtype("out", operands.get("out"), self.out_dtype, plain[0])
         return {"out": Shaped(shape, dtype)}
 
     def _factors(self, layouts: Mapping[str, Layout], numerics: Numerics) -> Factors:
         plain = {name: x for name, x in layouts.items() if name in self.own_operands}
-        factors, stored, expansions, dtype = self.mx_factors, {}, [], "bfloat16"
+        if not (factors := self.mx_factors):
+            return Factors(plain, {}, ())
+        stored, expansions, dtype = {}, [], "bfloat16"
         for name in self.operands[:2]:
-            if factors and name not in factors and name in layouts:
+            if name not in factors and name in layouts:
                 dtype = require(layouts, name, layouts[name].shape, _BESIDE_MX).dtype
         for name, role, depth in zip(self.operands, "ab", (-1, -2), strict=False):
             if x := factors.get(name):

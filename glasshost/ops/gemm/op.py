@@ -72,7 +72,9 @@ class _Dense(Product):
         for name, x in (("alpha", alpha), ("beta", beta)):
             if _kind(x) in ("tiny", "huge") and "float64" not in (layouts["a"].dtype, result.dtype):
                 raise OpError(f"{name}: is {x}; expected a number in float32's normal range")
-        merged, operands = _as_matrices(given | factors.stored_layouts, batch)
+        if factors.stored:
+            given |= factors.stored_layouts
+        merged, operands = _as_matrices(given, batch)
         fields = factors.fields(operands, layouts["a"].dtype, layouts["a"].shape[-1])
         if factors.stored:
             fields["expansions"] = factors.expansions
@@ -150,10 +152,12 @@ def _as_matrices(
 ) -> tuple[tuple[int, ...], dict[str, Matrices]]:
     operands = []
     for name, x in layouts.items():
-        operands.append(Matrices.of(name, x, len(batch)))
+        each = Matrices.of(name, x, len(batch))
         if name in ("c", "bias"):
+            strides = each.row_stride, each.column_stride, each.batch_strides
             rows, columns = layouts["out"].shape[-2:]
-            operands[-1] = replace(operands[-1], rows=rows, columns=columns)
+            each = Matrices(name, x.dtype, rows, columns, *strides, x.alignment)
+        operands.append(each)
     merged, operands = merge_batch_axes(batch, operands)
     if batch and not merged:
         # A batch of one looks like its longer kin, so that it shares their compiled kernel.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import ClassVar, Literal
 
 from glasshost.arrays.dtypes import FLOATS
@@ -63,7 +64,7 @@ class GemmProblem(Problem):
 
     @property
     def has_no_products(self) -> bool:
-        return self.k == 0 or self.result.size == 0
+        return self.k == 0 or 0 in self.result.shape
 
     @property
     def dtype(self) -> str:
@@ -99,21 +100,20 @@ class GemmProblem(Problem):
 
     @cached_property
     def features(self) -> frozenset[str]:
-        full = [x for x in (*self.stored, self.c, self.out) if x]
-        used: dict[str | None, bool] = {
-            self.dtype: True,
-            "batch": self.count != 1,
-            "strided": not all(self._is_plain(x) for x in full)
-            or bool(self.bias and max(self.bias.row_stride, self.bias.column_stride, key=abs) != 1),
-            "mixed_types": any(x.dtype != self.dtype for x in (self.c, self.bias, self.out) if x),
-            "alpha": self.alpha != "one",
-            "c": self.c is not None,
-            "bias": self.bias is not None,
-            self.activation: True,
-            "mx": bool(self.encoded),
-        }
-        formats = {x.format for x in self.encoded}
-        return super().features | formats | {name for name, on in used.items() if name and on}
+        dtype, c, bias = self.dtype, self.c, self.bias
+        used = {dtype}
+        for x in (*self.stored, c, self.out):
+            if x and not self._is_plain(x):
+                used.add("strided")
+        if bias and max(bias.row_stride, bias.column_stride, key=abs) != 1:
+            used.add("strided")
+        if self.out.dtype != dtype or (c and c.dtype != dtype) or (bias and bias.dtype != dtype):
+            used.add("mixed_types")
+        for encoded in self.encoded:
+            used |= {"mx", encoded.format}
+        others = ("batch", "alpha", "c", "bias", self.activation or "")
+        are_used = (self.count != 1, self.alpha != "one", c, bias, self.activation)
+        return super().features.union(used, compress(others, are_used))
 
     @property
     def form_words(self) -> set[str]:
@@ -140,7 +140,7 @@ class GemmProblem(Problem):
         return {"m": self.m, "n": self.n, "k": self.k}, {"batch": self.count}
 
     def _is_plain(self, x: Matrices) -> bool:
-        return x.is_packed(self.batch) and (x.columns == 1 or not x.column_major)
+        return (x.columns == 1 or not x.column_major) and x.is_packed(self.batch)
 
     def map_outputs(self, change: Callable[[Matrices], Matrices]) -> "GemmProblem":
         """The problem with `change` applied to `c`, `bias` and `out`, which all are `[m, n]`."""

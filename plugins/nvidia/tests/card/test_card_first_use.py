@@ -39,7 +39,7 @@ def tested(monkeypatch, tmp_path):
 def first_use(op, candidate=None):
     """All that comes before an op's first launch."""
     problem = Operands(op, allow_specs=True).problem
-    return prepare(op, problem, find_device("cuda:0"), Selector.parse(candidate), 0)[2]
+    return prepare(lambda: op, problem, find_device("cuda:0"), Selector.parse(candidate), 0)[2]
 
 
 def halves(*shape):
