@@ -30,6 +30,11 @@ def library_operands(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices, Matr
     return p.b, p.a, p.c or p.out, p.out
 
 
+def _destroy(owned: list[tuple[Callable[[Any], object], Any]]) -> None:
+    for destroy, handle in owned:
+        destroy(handle)
+
+
 class LibraryCall(ABC):
     """The descriptors and the algorithm for `count` GEMMs. Making one may raise `Declined`."""
 
@@ -44,12 +49,15 @@ class LibraryCall(ABC):
         self._alpha = ctypes.addressof(self._scalars)
         self._beta = self._alpha + ctypes.sizeof(self._scalars) // 2
         self._epilogue: tuple[Any, ...] | None = None
+        self._owned: list[tuple[Callable[[Any], object], Any]] = []
+        weakref.finalize(self, _destroy, self._owned).atexit = False
 
         self.descriptor = self.describe()
         if problem.bias:
             # The heuristic wants a pointer, of which it reads only the alignment.
             self.set_epilogue(256 + problem.bias.alignment, 0, 0)
-        self.layouts = [self.lay_out(x) for x in library_operands(problem)]
+        a, b, out = self.lay_out(problem.b), self.lay_out(problem.a), self.lay_out(problem.out)
+        self.layouts = [a, b, self.lay_out(problem.c) if problem.c else out, out]
         self.algorithm, self.workspace_bytes = self.choose_algorithm()
 
     @classmethod  # noqa: B027 (most libraries need nothing)
@@ -82,7 +90,7 @@ class LibraryCall(ABC):
         """Call the library with a handle, `arguments` and the stream."""
 
     def own(self, handle: Handle, destroy: Callable[[Handle], object]) -> Handle:
-        weakref.finalize(self, destroy, handle).atexit = False
+        self._owned.append((destroy, handle))
         return handle
 
     def run(

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from glasshost.ops.gemm.kernels.library_call import LibraryCall, library_operands
@@ -19,6 +19,8 @@ _FIRST_WITH_ROW_SCALES = 120900
 _MAX_WORKSPACE_BYTES = 32 << 20
 # The family of Hopper's main kernels: the only one seen to add a bias before it rounds, always.
 _ROUNDS_ONCE_ALGORITHM = 66
+# A cublasLtMatmulAlgo_t is plain data, which the library lets a program copy.
+_ALGORITHM_BYTES = 64
 # An algorithm's whole configuration, and the type of each setting.
 _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("ID", "SPLITK_NUM"), ctypes.c_int32),
@@ -63,6 +65,40 @@ def _handle(device: GpuDevice) -> int:
 
 def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
     setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+@cache
+def _preference(*alignments: int) -> int:
+    """For those of A, B, C and D. The library only reads it, so all calls can share it."""
+    lt = _bindings()
+    names, preference = lt.MatmulPreferenceAttribute, int(lt.matmul_preference_create())
+    wishes: dict[int, Any] = {
+        names.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MAX_WORKSPACE_BYTES),
+        # The other schemes keep a split sum's parts in the output's type.
+        names.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),
+    }
+    for letter, alignment in zip("ABCD", alignments, strict=True):
+        wishes[names[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
+    for name, value in wishes.items():
+        _set(lt.matmul_preference_set_attribute, preference, name, value)
+    return preference
+
+
+@lru_cache(maxsize=4096)
+def _setting(algorithm: bytes, name: str) -> int:
+    lt, value, written = _bindings(), _SETTINGS[name](), ctypes.c_size_t()
+    copy = (ctypes.c_uint64 * (_ALGORITHM_BYTES // 8)).from_buffer_copy(algorithm)
+    place = ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)
+    attribute = lt.MatmulAlgoConfigAttribute[name]
+    lt.matmul_algo_config_get_attribute(ctypes.addressof(copy), attribute, *place)
+    return int(value.value)
+
+
+@lru_cache(maxsize=1024)
+def _algorithm_name(algorithm: bytes) -> str:
+    settings = {name: _setting(algorithm, name) for name in _SETTINGS}
+    # How many parts k is split into is only an argument of the kernels.
+    return str(settings | {"SPLITK_NUM": settings["SPLITK_NUM"] not in (0, 1)})
 
 
 class CublasLtCall(LibraryCall):
@@ -122,42 +158,24 @@ class CublasLtCall(LibraryCall):
         lt = self._lt
         self._result, found = lt.MatmulHeuristicResult(), ctypes.c_int32()
         algorithm = self._result.ptr  # It is the first member.
-        query = (self._handle, self.descriptor, *self.layouts, self._preference())
+        alignments = [x.line_alignment for x in library_operands(self.problem)]
+        query = (self._handle, self.descriptor, *self.layouts, _preference(*alignments))
         lt.matmul_algo_get_heuristic(*query, 1, algorithm, ctypes.addressof(found))
         if not found.value or self._result.state:
             raise Declined("cuBLASLt has no algorithm for it")
-        if may_round_twice(self.problem) and self._setting("ID") != _ROUNDS_ONCE_ALGORITHM:
+        self._algorithm_bytes = ctypes.string_at(algorithm, _ALGORITHM_BYTES)
+        if (
+            may_round_twice(self.problem)
+            and _setting(self._algorithm_bytes, "ID") != _ROUNDS_ONCE_ALGORITHM
+        ):
             raise Declined("cuBLASLt's algorithm for it may round twice")
         return algorithm, int(self._result.workspace_size)
 
-    def _preference(self) -> int:
-        lt, names = self._lt, self._lt.MatmulPreferenceAttribute
-        preference: int = self.own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
-        wishes: dict[int, Any] = {
-            names.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MAX_WORKSPACE_BYTES),
-            # The other schemes keep a split sum's parts in the output's type.
-            names.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),
-        }
-        for letter, x in zip("ABCD", library_operands(self.problem), strict=True):
-            wishes[names[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(x.line_alignment)
-        for name, value in wishes.items():
-            _set(lt.matmul_preference_set_attribute, preference, name, value)
-        return preference
-
     def algorithm_name(self) -> str:
         try:
-            settings = {name: self._setting(name) for name in _SETTINGS}
+            return _algorithm_name(self._algorithm_bytes)
         except self._lt.cuBLASLtError:
             return ""
-        # How many parts k is split into is only an argument of the kernels.
-        return str(settings | {"SPLITK_NUM": settings["SPLITK_NUM"] not in (0, 1)})
-
-    def _setting(self, name: str) -> int:
-        value, written = _SETTINGS[name](), ctypes.c_size_t()
-        place = ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)
-        attribute = self._lt.MatmulAlgoConfigAttribute[name]
-        self._lt.matmul_algo_config_get_attribute(self._result.ptr, attribute, *place)
-        return int(value.value)
 
 
 class ScaledCall(CublasLtCall):
