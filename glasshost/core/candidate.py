@@ -70,12 +70,12 @@ class Candidate(ABC, Generic[P]):
         """Why the declarations above rule the problem out, if they do."""
         if reason := self.mismatch(problem.op, target):
             return reason
-        if self.enabled_by and self.is_off:
+        if self.is_off:
             return f"is off by default; set {self.enabled_by}=1 to turn it on"
         if not target.has_types_of(problem):
             return f"{target.platform} devices have no float64; use float32, or the CPU"
-        if not problem.features <= self.features:
-            return f"does not handle {', '.join(sorted(problem.features - self.features))}"
+        if unknown := problem.features - self.features:
+            return f"does not handle {', '.join(sorted(unknown))}"
         return None
 
     @abstractmethod

@@ -47,7 +47,7 @@ class Matrices:
 
     @property
     def column_major(self) -> bool:
-        if self.rows == 1 or self.column_stride == 1:
+        if self.column_stride == 1 or self.rows == 1:
             return False
         return self.columns == 1 or 0 < abs(self.row_stride) < (abs(self.column_stride) or math.inf)
 
@@ -98,7 +98,7 @@ class Matrices:
     def line_alignment(self) -> int:
         """The alignment, in bytes, that the start of every line has."""
         step = math.gcd(self.line_stride, *self.batch_strides)
-        return alignment_of(self.alignment, step * self.itemsize)
+        return alignment_of(self.alignment, step * ITEMSIZE[self.dtype])
 
     def flat_stride(self, batch: Sequence[int]) -> int | None:
         """The one stride that walks the whole batch, if there is one."""
@@ -128,6 +128,8 @@ def merge_batch_axes(
     batch: Sequence[int], operands: Sequence[Matrices]
 ) -> tuple[tuple[int, ...], list[Matrices]]:
     """Drop axes of size 1, and join neighbours that every operand walks as one."""
+    if len(batch) <= 1 and 1 not in batch:
+        return tuple(batch), list(operands)
     sizes: list[int] = []
     kept: list[int] = []
     for axis, n in enumerate(batch):

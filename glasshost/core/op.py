@@ -196,9 +196,10 @@ class Op(ABC):
 
     def arrays(self) -> dict[str, Array]:
         """The operands that are present, by name."""
-        found, read = {}, self.operand if self.nested else self._own_operand
-        for name in self.operands:
-            x = read(name)
+        found, names = {}, self.operands
+        are_fields = not self._tuples and names == self._own_names
+        for name in names:
+            x = getattr(self, name) if are_fields else self.operand(name)
             if x is not None and (name not in self._numbers or is_array(x)):
                 found[name] = x
         return found

@@ -4,17 +4,17 @@ import os
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from glasshost.core.device import Device
+from glasshost.core.problem import Problem
 from glasshost.core.target import Target
 from glasshost.dispatch.discovery import find_target
 from glasshost.dispatch.plugins import Memo, registry, remembered
 from glasshost.dispatch.settings import local_table
 from glasshost.tables import Row, Table, TableError, TuningKey, default_path, read_table
-from glasshost.tables.key import Vocabulary
+from glasshost.tables.key import Vocabulary, tuning_dtype
 
 LOCAL, SHIPPED = "local table", "shipped table"
 
@@ -28,8 +28,9 @@ class Found(NamedTuple):
 
 
 class _Shortlist(NamedTuple):
-    # Those that cover a problem's form and its fixed sizes, each with its number.
-    rows: list[tuple[int, Row]]
+    # Those that cover a problem's form and fixed sizes, each with its number. They are grouped by
+    # their distance from these, nearest first.
+    groups: list[tuple[tuple[bool, float], list[tuple[int, Row]]]]
     # By place: those whose sizes have other names than the problem's.
     misnamed: dict[str, str]
 
@@ -53,24 +54,25 @@ class IndexedTable:
         self._path, self._rows = path, table.rows
         self.faults = {self._place(number): fault for number, fault in table.faults.items()}
         self.architectures = {arch for arch, _, _ in table.rows}
-        self._subjects = {(arch, op) for arch, op, _ in table.rows}
         self._shortlists = Memo()
 
-    def speaks_of(self, arch: str, op: str) -> bool:
-        return (arch, op) in self._subjects
+    def speaks_of(self, problem: Problem, target: Target) -> bool:
+        """It costs much less than making the problem's key."""
+        return bool(self._rows) and (target.arch, problem.op, tuning_dtype(problem)) in self._rows
 
     def rows_for(
         self, key: TuningKey, target: Target, device: Device | None, skipped: dict[str, str]
     ) -> Iterator[Found]:
         """The nearest first. What cannot be used gets a line in `skipped`."""
-        rows, misnamed = self._shortlist(target.arch, key)
+        groups, misnamed = self._shortlist(target.arch, key)
         skipped |= misnamed
-        covering = [(x, number, row) for number, row in rows if (x := row.distance(key))]
-        for distance, number, row in sorted(covering, key=itemgetter(0, 1)):
-            if not (reason := _of_another_machine(row, target, device)):
-                yield Found(row, self._place(number), distance[:2] == (False, 0))
-            elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
-                skipped[self._place(number)] = reason
+        for distance, rows in groups:
+            each = ((row.apart(key.growing), number, row) for number, row in rows)
+            for _, number, row in sorted(x for x in each if x[0] is not None):
+                if not (reason := _of_another_machine(row, target, device)):
+                    yield Found(row, self._place(number), distance == (False, 0))
+                elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
+                    skipped[self._place(number)] = reason
 
     def _shortlist(self, arch: str, key: TuningKey) -> _Shortlist:
         """It is the same for all the growing sizes, which are what changes from call to call."""
@@ -78,12 +80,14 @@ class IndexedTable:
         memo_key = subject, key.form, *key.fixed.items(), *key.growing
         found: _Shortlist | None = self._shortlists.get(memo_key)
         if found is None:
-            found, names, fixed = _Shortlist([], {}), key.sizes.keys(), key._replace(growing={})
+            names, fixed, misnamed = key.sizes.keys(), key._replace(growing={}), {}
+            groups: dict[tuple[bool, float], list[tuple[int, Row]]] = {}
             for number, row in self._rows.get(subject, ()):
                 if row.sizes.keys() != names:
-                    found.misnamed[self._place(number)] = f"its sizes should be {', '.join(names)}"
-                elif row.distance(fixed):
-                    found.rows.append((number, row))
+                    misnamed[self._place(number)] = f"its sizes should be {', '.join(names)}"
+                elif distance := row.distance(fixed):
+                    groups.setdefault(distance[:2], []).append((number, row))
+            found = _Shortlist(sorted(groups.items()), misnamed)
             self._shortlists.remember(memo_key, found)
         return found
 

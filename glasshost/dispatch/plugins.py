@@ -244,12 +244,15 @@ def describe(error: BaseException) -> str:
 
 
 _registry: Registry | None = None
+_is_loaded = False
 _loading = threading.RLock()
 
 
 def registry() -> Registry:
     """The process's plugins, loaded on first use. `register` and `unregister` are pluggy's."""
-    global _registry
+    global _registry, _is_loaded
+    if _is_loaded and _registry:
+        return _registry
     with _loading:
         if _registry is None:
             _registry = Registry()  # Set first: a plugin may ask for it while it loads.
@@ -258,6 +261,7 @@ def registry() -> Registry:
             except BaseException:  # Such as Ctrl-C. The next call starts again.
                 _registry = None
                 raise
+            _is_loaded = True
         return _registry
 
 

@@ -48,8 +48,12 @@ class TuningKey(NamedTuple):
         return self.op, self.dtype, self.form, *self.fixed.values(), *lengths
 
 
+def tuning_dtype(problem: Problem) -> str:
+    return getattr(problem, "dtype", problem.result.dtype)
+
+
 def tuning_key(problem: Problem) -> TuningKey:
-    dtype = getattr(problem, "dtype", problem.result.dtype)
+    dtype = tuning_dtype(problem)
     words = {*problem.features, *problem.form_words} - {dtype, "batch"}
     if problem.result.dtype != dtype:
         words.add(f"to_{problem.result.dtype}")

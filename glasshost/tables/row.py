@@ -87,10 +87,11 @@ class Row:
         is_other_form = self.form != key.form
         if is_other_form and self.covers.get("form") != ANY_FORM:
             return None
-        fixed, growing = self._apart(key.fixed), self._apart(key.growing)
+        fixed, growing = self.apart(key.fixed), self.apart(key.growing)
         return None if fixed is None or growing is None else (is_other_form, fixed, growing)
 
-    def _apart(self, sizes: Sizes) -> float | None:
+    def apart(self, sizes: Sizes) -> float | None:
+        """How far it is from some of those sizes; None if one is not covered."""
         total = 0.0
         for name, size in sizes.items():
             own = self.sizes[name]

@@ -133,11 +133,12 @@ class Matmul:
         workspace_bytes = max(call.workspace_bytes for call in calls.values())
         workspace = frame.reserve("workspace", workspace_bytes) if workspace_bytes else None
 
-        addresses = itemgetter(*(frame.index(x.name) for x in library_operands(p)))
+        operands = library_operands(p)
+        addresses = itemgetter(*[frame.index(x.name) for x in operands])
         described = (p.bias.name if p.bias else "bias", "low", "high", *self.call.scales)
         epilogue = itemgetter(*map(frame.index, described))
         alpha, beta = frame.index("alpha"), frame.index("beta")
-        steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in library_operands(p)]
+        steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in operands]
         parts = [
             (calls[min(p.count - first, _MAX_BATCH)], [first * step for step in steps])
             for first in range(0, p.count, _MAX_BATCH)

@@ -99,13 +99,14 @@ def _can_fuse(p: GemmProblem, rules: LibraryRules) -> bool:
         return x.dtype == p.out.dtype and not x.column_major and is_readable(x, p.batch)
 
     operands = (p.a, p.b, p.out, *filter(None, [p.bias]))
-    aligned = _is_worth_padding(p) or all(map(has_vector_lines, operands))
+    pads = _is_worth_padding(p)
+    aligned = pads or all(map(has_vector_lines, operands))
     return (
         p.dtype not in rules.lacking
         and (p.out.dtype in (p.dtype, p.sum_dtype) or (p.a.itemsize, p.out.itemsize) == (1, 2))
         and p.alpha != "zero"  # BLAS would not read a and b, and so hide their NaNs.
         and not would_drop_nan(p)
-        and (not p.c or (is_like_out(p.c) and not _is_worth_padding(p)))
+        and (not p.c or (is_like_out(p.c) and not pads))
         and (not p.bias or (p.bias.dtype == p.out.dtype and is_row_vector(p.bias)))
         and rules.fuses(p, aligned)
     )

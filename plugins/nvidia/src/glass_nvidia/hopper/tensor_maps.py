@@ -1,5 +1,6 @@
 """Arrays as TMA reads them, and launches that take them. This is pure data: no driver is loaded."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,14 +37,14 @@ class TensorMap:
     @property
     def refusal(self) -> str | None:
         elements, *outer = self.axes
-        strides = [x.stride for x in outer if x.size > 1]
-        if not all(0 < x.size <= _MAX_SIZE for x in self.axes):
+        sizes, strides = [x.size for x in self.axes], [x.stride for x in outer if x.size > 1]
+        if min(sizes) <= 0 or max(sizes) > _MAX_SIZE:
             return f"TMA cannot read {self.operand}: it is empty, or too long"
         if elements.size > 1 and elements.stride != ELEMENT_BYTES:
             return f"TMA cannot read {self.operand}: its elements are not neighbours"
-        if any(x % VECTOR_BYTES for x in (self.alignment, *strides)):
+        if math.gcd(self.alignment, *strides) % VECTOR_BYTES:
             return f"TMA cannot read {self.operand}: its lines are not aligned to 16 bytes"
-        if not all(0 < x < _MAX_STRIDE_BYTES for x in strides):
+        if strides and (min(strides) <= 0 or max(strides) >= _MAX_STRIDE_BYTES):
             return f"TMA cannot read {self.operand}: a stride is negative, zero or too long"
         return None
 
