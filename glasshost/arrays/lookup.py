@@ -33,10 +33,10 @@ def _torch_libraries() -> tuple[ArrayLibrary, ArrayLibrary]:
 def library_of(array: Array) -> ArrayLibrary | None:
     """The library, or None for a type that we know only through DLPack, if at all."""
     kind = type(array)
-    if issubclass(kind, OwnArray):
-        return _instance(kind.library)
     if kind is np.ndarray:
         return _instance(NumPy)
+    if issubclass(kind, OwnArray):
+        return _instance(kind.library)
     if _derives_from(kind, "torch", "Tensor"):
         return _torch_libraries()[array.is_mps]
     if issubclass(kind, np.ndarray):

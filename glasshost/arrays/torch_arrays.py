@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import torch
 from torch.autograd import forward_ad
 
-from glasshost.arrays.dtypes import dtype_name
+from glasshost.arrays.dtypes import FLOATS, dtype_name
 from glasshost.arrays.layout import MAX_ALIGNMENT, Layout, alignment_of
 from glasshost.arrays.library import Array, ArrayLibrary, Matcher, Probe, View, default_stream
 from glasshost.arrays.memory import HOST, METAL, Memory, Place
@@ -20,6 +20,8 @@ _TRACING_MODES = {
     _ModeKey.FAKE: "FakeTensorMode",
     _ModeKey.FUNCTIONAL: "functionalization",
 }
+_DTYPE_NAMES = {getattr(torch, name): name for name in FLOATS}
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def _has_modes() -> bool:
@@ -79,19 +81,26 @@ class Torch(ArrayLibrary):
     def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
         """torch.compile's guard compares all the tensors in the time that Python takes for one."""
         # The guard refuses a tensor that it is given twice, so it gets each at its first place.
-        firsts: dict[int, int] = {}
-        places = {i: firsts.setdefault(id(x), i) for i, x in enumerate(arrays) if x is not None}
-        present, repeats = list(firsts.values()), [x for x in places.items() if x[0] != x[1]]
-        tensors = [arrays[i] for i in present]
-        if len(tensors) < 2 or _has_modes() or (same_metadata := _compiled_guard(tensors)) is None:
+        ranks: dict[int, int] = {}
+        present: list[int] = []
+        repeats, sources = [], [-1] * len(arrays)
+        for place, x in enumerate(arrays):
+            if x is not None:
+                sources[place] = rank = ranks.setdefault(id(x), len(present))
+                if rank == len(present):
+                    present.append(place)
+                else:
+                    repeats.append((place, present[rank]))
+        if len(present) < 2 or _has_modes():
             return None
-        pick, has_parameters = itemgetter(*present), any(x.requires_grad for x in tensors)
+        pick = itemgetter(*present)
+        if (same_metadata := _compiled_guard(tensors := pick(arrays))) is None:
+            return None
+        has_parameters = any(map(_REQUIRES_GRAD, tensors))
         # Puts each address in its operand's place, and the 0 that follows them in the others'.
-        spread = itemgetter(
-            *(present.index(places[i]) if i in places else -1 for i in range(len(arrays)))
-        )
+        spread = itemgetter(*sources)
         address_of, modes = torch.Tensor.data_ptr, torch._C._len_torch_dispatch_stack
-        spans = [_span(x) for x in tensors]
+        spans = list(map(_span, tensors))
         latest: tuple[list[int], tuple[int, ...]] = [], ()  # Loops mostly reuse their buffers.
 
         def match(arrays: Sequence[Array]) -> tuple[int, ...] | None:
@@ -143,7 +152,8 @@ class Torch(ArrayLibrary):
                 "use the operators of glasshost.integrations.torch"
             )
         refuse_gradient(array, role)
-        dtype, place = dtype_name(array.dtype, role), _place(array.device, role)
+        dtype = _DTYPE_NAMES.get(array.dtype) or dtype_name(array.dtype, role)
+        place = _place(array.device, role)
         if array.is_neg():
             raise OpError(f"{role}: is lazily negated; call resolve_neg() first")
         try:

@@ -82,7 +82,9 @@ class Matrices:
     @property
     def is_dense(self) -> bool:
         """Whether each matrix fills one stretch of memory, in order."""
-        return self.has_dense_lines and (self.line_stride == self.length or self.lines == 1)
+        if self.column_stride == 1 and self.row_stride == self.columns:  # As most are.
+            return True
+        return self.has_dense_lines and (self.lines == 1 or self.line_stride == self.length)
 
     @property
     def is_shared(self) -> bool:

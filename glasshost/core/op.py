@@ -212,9 +212,9 @@ class Op(ABC):
             setattr(
                 other, outer, x.replacing({x: rest.pop(y) for x, y in names.items() if y in rest})
             )
-        for name, names in self._tuples:
-            if rest.keys() & names:
-                parts = tuple(rest.pop(x, self.operand(x)) for x in names)
+        for name, own in self._tuples:
+            if rest.keys() & own:
+                parts = tuple(rest.pop(x, self.operand(x)) for x in own)
                 setattr(other, name, None if all(x is None for x in parts) else parts)
         for name, value in rest.items():
             setattr(other, name, value)

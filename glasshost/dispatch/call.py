@@ -36,7 +36,7 @@ class Call(ABC):
         self._checks_indices = self._checks_failures or not _reports_bad_indices(operands, device)
 
         self.libraries = list(dict.fromkeys(filter(None, operands.libraries.values())))
-        self._lead = lead = known_library(operands.arrays[op.operands[0]])
+        self._lead = lead = known_library(operands.arrays[operands.names[0]])
         self.allocators = {
             name: lead.allocator(layout, device) for name, layout in self.problem.outputs.items()
         }
@@ -81,9 +81,13 @@ class InPlaceCall(Call):
         """A closure, since each attribute that it looked up would be a per cent of a small call."""
         op, guard = operands.op, operands.guard
         execute, current_stream = self._execute, self.current_stream
-        mark_written, address_of, place = self.mark_written, self._lead.address, op.operands.index
+        mark_written, address_of, place = (
+            self.mark_written,
+            self._lead.address,
+            operands.names.index,
+        )
         absent = [(place(x), self.allocators[x]) for x in op.results if x not in operands.arrays]
-        given = [place(name) for name in op.written if name in operands.arrays]
+        given = [place(name) for name in operands.written if name in operands.arrays]
         # A slice, since one index would not give a sequence.
         pick_given = itemgetter(*given) if given[1:] else itemgetter(_only(given))
         pick_results = itemgetter(*map(place, op.results))

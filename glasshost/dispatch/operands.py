@@ -58,6 +58,8 @@ class Operands:
         self.definition = definition_of(op)
         self.op = op
         self.arrays = op.arrays()
+        # Of all its operands, present or not, and of those that it writes.
+        self.names, self.written = op.operands, op.written
         # None for an array that is known only through DLPack, and for a spec.
         self.libraries = {name: library_of(x) for name, x in self.arrays.items()}
         self.is_lazy = self._check_laziness()
@@ -77,17 +79,17 @@ class Operands:
 
     def device(self, wanted: str | Device | None = None) -> Device:
         """Where the op runs. With `wanted`, operands on the host may be copied there."""
-        resident = {name: view.place for name, view in self.views.items()}
+        resident = [(name, view.place) for name, view in self.views.items()]
         if wanted is not None:
-            resident = {name: place for name, place in resident.items() if place != HOST}
-        place = _common_place(resident.items())
+            resident = [(name, place) for name, place in resident if place != HOST]
+        place = _common_place(resident)
         if place and (wanted is None or wanted == "auto"):
             return device_at(place)
         device = find_device("auto" if wanted is None else wanted)
         if wanted in (None, "auto") and not device.target.has_types_of(self.problem):
             return device_at(HOST)
         if place and place != device.place:
-            name = next(iter(resident))
+            name = resident[0][0]
             raise OpError(f"{name}: is on {place}; expected {device.name}, or the host")
         return device
 
@@ -116,11 +118,11 @@ class Operands:
     @property
     def index_names(self) -> list[str]:
         """The operands whose values can be invalid."""
-        aliases = zip(self.op.operands, self.problem.operands, strict=False)
+        aliases = zip(self.names, self.problem.operands, strict=False)
         return [name for name, alias in aliases if alias in self.problem.index_layouts]
 
     def values(self) -> Values:
-        addresses = [self.views[x].address if x in self.views else 0 for x in self.op.operands]
+        addresses = [self.views[x].address if x in self.views else 0 for x in self.names]
         return (*addresses, *self.unpacked[2])
 
     def _check_laziness(self) -> bool:
@@ -128,7 +130,7 @@ class Operands:
         lazy = [name for name, x in self.libraries.items() if x and x.is_lazy]
         if not lazy and all(self.libraries.values()):
             return False
-        written = [name for name in self.op.written if name in self.arrays]
+        written = [name for name in self.written if name in self.arrays]
         gives_new_arrays = lazy and set(written) <= set(self.op.updated)
         if written and not gives_new_arrays and any(map(is_mlx, self.arrays.values())):
             raise UnsupportedError(f"{written[0]}: MLX cannot write in place")
@@ -140,7 +142,7 @@ class Operands:
 
     def _guard_written(self) -> OverlapGuard | None:
         guard = None
-        for name in filter(self.layouts.__contains__, self.op.written):
+        for name in filter(self.layouts.__contains__, self.written):
             if overlaps_itself(layout := self.layouts[name]):
                 raise OpError(
                     f"{name}: strides {layout.strides} give two of its elements the same address"

@@ -143,11 +143,10 @@ class Registry(pluggy.PluginManager):
 
     def ask_each(self, hook: str, failures: dict[str, str], **arguments: object) -> Iterator[Any]:
         """Each plugin's answer. One that raises gets a line in `failures` instead."""
-        implementations = getattr(self.hook, hook).get_hookimpls()
-        plain = [x for x in implementations if not (x.wrapper or x.hookwrapper)]
+        plain, is_wrapped = self._implementations(hook)
         for each in plain:
             try:
-                if len(plain) < len(implementations):
+                if is_wrapped:
                     yield from self._only(hook, each.plugin)(**arguments)
                 elif (answer := each.function(*map(arguments.get, each.argnames))) is not None:
                     yield answer
@@ -163,8 +162,8 @@ class Registry(pluggy.PluginManager):
     def executor(self, recipe: Recipe, runner: Runner) -> Launcher:
         """The owner's `execute` for one recipe, or pluggy's loop if a wrapper must see it."""
         hook = self.hook.execute
-        implementations = hook.get_hookimpls()
-        if not any(map(_is_wrapper, implementations)):
+        implementations, is_wrapped = self._implementations("execute")
+        if not is_wrapped:
             for each in implementations:
                 if each.plugin is not self._owners[recipe.candidate]:
                     continue
@@ -175,6 +174,12 @@ class Registry(pluggy.PluginManager):
         return lambda values, stream: hook(
             recipe=recipe, runner=runner, values=values, stream=stream
         )
+
+    @remembered
+    def _implementations(self, hook: str) -> tuple[list[pluggy.HookImpl], bool]:
+        """Those that are not wrappers, and whether any other is."""
+        every = getattr(self.hook, hook).get_hookimpls()
+        return [x for x in every if not _is_wrapper(x)], any(map(_is_wrapper, every))
 
     def _only(self, hook: str, plugin: object) -> Callable[..., Any]:
         implementations = getattr(self.hook, hook).get_hookimpls()

@@ -82,14 +82,14 @@ class Product(Op):
     def _result(self, operands: Shapes, shape: tuple[Any, ...]) -> dict[str, Shaped]:
         """It has the type of a factor that is not MX, unless it is told another."""
         nested = self.nested
-        plain = [operands[x].dtype for x in self.operands[:2] if x not in nested] or ["float32"]
+        plain = [operands[x].dtype for x in self._own_names[:2] if x not in nested] or ["float32"]
         dtype = chosen_dtype("out", operands.get("out"), self.out_dtype, plain[0])
         return {"out": Shaped(shape, dtype)}
 
     def _factors(self, layouts: Mapping[str, Layout], numerics: Numerics) -> Factors:
-        plain = {name: x for name, x in layouts.items() if name in self.own_operands}
         if not (factors := self.mx_factors):
-            return Factors(plain, {}, ())
+            return Factors(dict(layouts), {}, ())
+        plain = {name: x for name, x in layouts.items() if name in self.own_operands}
         stored, expansions, dtype = {}, [], "bfloat16"
         for name in self.operands[:2]:
             if name not in factors and name in layouts:

@@ -42,7 +42,7 @@ class _Dense(Product):
     _rank: ClassVar[int]
 
     def result_shapes(self, operands: Shapes) -> dict[str, Shaped]:
-        second, rank = self.operands[1], self._rank
+        second, rank = self._own_names[1], self._rank
         a, b = operands["a"].shape, operands[second].shape
         batch = broadcast(second, a[:-2], b[:-rank])
         if c := operands.get("c"):
@@ -51,7 +51,7 @@ class _Dense(Product):
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GemmProblem:
         factors = self._factors(layouts, numerics)
-        layouts, second = factors.layouts, self.operands[1]
+        layouts, second = factors.layouts, self._own_names[1]
         activation = activation_name(self.activation)
         require_factors(layouts, second, self._rank)
         shaped = self.result_shapes(layouts)["out"]
@@ -60,10 +60,12 @@ class _Dense(Product):
         result, batch = result_layout(layouts, "out", shaped), shaped.shape[: -self._rank]
 
         # From here on a vector is a matrix of one column.
-        given = {"b" if name == second else name: x for name, x in layouts.items()}
-        given["out"] = result
+        given = {**layouts, "out": result}
         if self._rank == 1:
-            given = {name: x if name == "a" else _as_column(x) for name, x in given.items()}
+            given = {
+                "b" if name == second else name: x if name == "a" else _as_column(x)
+                for name, x in given.items()
+            }
         alpha, beta = self.unpack()[2][:2]
         if "c" not in given and beta not in (0, 1):
             raise OpError(f"beta: is {beta}, but there is no c to scale; to add to out, pass c=out")

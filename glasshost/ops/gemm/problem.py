@@ -63,6 +63,10 @@ class GemmProblem(Problem):
         return math.prod(self.batch)
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in self.result.shape and super().is_empty
+
+    @property
     def has_no_products(self) -> bool:
         return self.k == 0 or 0 in self.result.shape
 
@@ -72,7 +76,7 @@ class GemmProblem(Problem):
 
     @property
     def encoded(self) -> list[Encoded]:
-        return [x for x in (self.a_encoded, self.b_encoded) if x]
+        return list(filter(None, (self.a_encoded, self.b_encoded)))
 
     @property
     def stored(self) -> list[Matrices]:
