@@ -1,4 +1,4 @@
-"""The suite `overhead`: the host's time per call, to compile, and to import."""
+"""The suite `overhead`: the host's time per call, for a new size, to compile, and to import."""
 
 import os
 import statistics
@@ -6,17 +6,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 
 import glasshost as gh
+from glasshost.arrays import HOST
 from glasshost.bench.results import check
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext, Work
+from glasshost.core.op import Op
+from glasshost.dispatch.plugins import CALLS
 
 _CALLS, _TURNS = 500, 41
+# Row counts or batch lengths. The limit and the goal are in seconds.
+_NEW_SIZES, _NEW_SIZE_LIMIT, _NEW_SIZE_GOAL = range(129, 529), 200e-6, 50e-6
 
 _TIME_IMPORT = """
 import importlib, sys, time
@@ -67,6 +72,53 @@ def _per_call(bench: BenchContext) -> list[Row]:
     ]
 
 
+def _new_size(bench: BenchContext, work: str, op_of: Callable[[int], Op]) -> list[Row]:
+    """The median of calls that are each dispatched anew, but find their kernels ready."""
+    ops = [op_of(size) for size in _NEW_SIZES[: bench.count(len(_NEW_SIZES))]]
+    check(ops[-1])
+    for op in ops:  # This compiles every variant, and runs its first-use tests.
+        gh.run(op)
+    CALLS.clear()
+
+    def seconds(op: Op) -> float:
+        bench.device.synchronize(bench.current_stream())
+        start = time.perf_counter()
+        gh.run(op)
+        return time.perf_counter() - start
+
+    median = statistics.median(map(seconds, ops))
+    bar = Bar("the limit", 1.0, _NEW_SIZE_LIMIT / _NEW_SIZE_GOAL)
+    winner = gh.explain(ops[-1]).candidate or ""
+    return [Row.against(bar, f"new size, {work}", winner, median, _NEW_SIZE_LIMIT)]
+
+
+def _new_sizes(bench: BenchContext) -> Iterator[Benchmark]:
+    def linear(
+        width: int, dtype: str, has_bias: bool = False, activation: str | None = None
+    ) -> list[Row]:
+        x, y = (bench.random((_NEW_SIZES.stop, width), dtype) for _ in range(2))
+        w, bias = (
+            bench.random((width, width), dtype),
+            bench.random((width,), dtype) if has_bias else None,
+        )
+        work = ", ".join(
+            filter(None, [f"Mx{width}x{width} {dtype}", "bias" * has_bias, activation])
+        )
+        return _new_size(
+            bench, work, lambda m: gh.Gemm(x[:m], w.mT, bias=bias, activation=activation, out=y[:m])
+        )
+
+    def batch() -> list[Row]:
+        a, b, c = (bench.random((_NEW_SIZES.stop, 6, 6), "float32") for _ in range(3))
+        return _new_size(bench, "batch of 6x6", lambda n: gh.Gemm(a[:n], b[:n], out=c[:n]))
+
+    yield partial(linear, 8, "float32")
+    if bench.device.place != HOST:  # On the CPU the call would wait for the arithmetic.
+        yield partial(linear, 1024, "float16")
+        yield partial(linear, 1024, "float16", has_bias=True, activation="silu")
+        yield batch
+
+
 def _first_calls(bench: BenchContext) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -89,5 +141,6 @@ def _import() -> list[Row]:
 
 def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     yield partial(_per_call, bench)
+    yield from _new_sizes(bench)
     yield partial(_first_calls, bench)
     yield _import
