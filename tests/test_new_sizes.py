@@ -1,0 +1,160 @@
+"""What dispatch keeps from one size to the next must never change what a later size gets."""
+
+import struct
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import glasshost as gh
+from glass_nvidia.architectures import CUDA
+from glasshost.core import kernel
+from glasshost.core.environment import variable
+from glasshost.core.kernel import ArgumentBlock, Constant, Stride, Value
+from glasshost.dispatch import lookup
+from glasshost.kit import arguments, source, structs
+from glasshost.kit.source import Enumerator, Type
+from glasshost.ops.gemm.kernels import launch
+from glasshost.plugin import GEMM_FEATURES, Candidate, Declined, Plugin, Recipe, hookimpl
+from glasshost.testing.helpers import launches_for
+
+A = np.ones((2, 2), np.float32)
+CODES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+
+
+def forget_what_is_kept():
+    for module in (arguments, kernel, launch, lookup, source, structs):
+        for x in vars(module).values():
+            getattr(x, "cache_clear", bool)()
+
+
+def linear(m, **more):
+    return gh.Gemm(gh.spec((m, 1024), "float16"), gh.spec((1024, 1024), "float16").mT, **more)
+
+
+def squares(batch, n=6):
+    return gh.Gemm(gh.spec((batch, n, n)), gh.spec((batch, n, n)))
+
+
+@pytest.mark.parametrize(
+    ("op_of", "candidate"),
+    [
+        (linear, "nvidia.tiled"),
+        (lambda m: linear(m, activation="silu"), "nvidia.cublaslt"),
+        (squares, None),
+        (lambda batch: gh.Cholesky(gh.spec((batch, 6, 6))), None),
+    ],
+)
+def test_a_size_gets_the_same_launches_after_others_as_it_does_first(op_of, candidate):
+    sizes = (1, 2, 63, 64, 65, 128, 4096, 100_001)
+    in_turn = [launches_for(op_of(size), "sm_90", candidate) for size in sizes]
+    for size, launches in zip(sizes, in_turn, strict=True):
+        forget_what_is_kept()
+        assert launches
+        assert launches == launches_for(op_of(size), "sm_90", candidate)
+
+
+def test_equal_values_of_other_types_give_other_source():
+    members = (1, True, Type("A::b"), Enumerator("A::b"))
+    configs = [{"x": x} for x in members] + [{"Inner": {"x": x}} for x in members]
+    assert len({CUDA.kernel("gemv", config).source for config in configs}) == len(configs)
+    for wrong in ("A::b", 1.0, [1]):
+        with pytest.raises(TypeError, match="x: a kernel cannot be configured"):
+            CUDA.kernel("gemv", {"Inner": {"x": wrong}})
+
+
+@given(st.lists(st.tuples(st.sampled_from([Constant, Stride, Value]), st.sampled_from([*CODES]))))
+def test_arguments_are_packed_as_one_c_struct(kinds):
+    for first in (1, 1000):
+        numbers, listed = range(first, first + len(kinds)), []
+        for place, (kind, name) in enumerate(kinds):
+            number = numbers[place]
+            fields = {Constant: (number, name), Stride: ("a", number), Value: (str(place), name)}
+            listed.append(kind(*fields[kind]))
+        block = ArgumentBlock(listed, SimpleNamespace(index=int))
+        packed = struct.pack(block.format, *block.pick((*numbers, *block.constants)))
+        assert packed == struct.pack("".join(CODES[x.type] for x in listed), *numbers)
+
+
+def test_each_batch_gets_its_own_nearest_row_and_an_edit_counts_at_once(table, write_rows):
+    def row(winner, batch, covered):
+        sizes = {"m": 6, "n": 6, "k": 6, "batch": batch}
+        return {"winner": winner, "sizes": sizes, "covers": {"batch": covered}}
+
+    def winners():
+        ops = (squares(10), squares(900), squares(5000), squares(10, n=7))
+        return [gh.explain(op, arch="sm_80").candidate.removeprefix("nvidia.") for op in ops]
+
+    rows = row("nvidia.tiled", 8, [2, 2000]), row("nvidia.cublaslt", 1000, [2, 2000])
+    write_rows(table, squares(8), *rows)
+    assert winners() == ["tiled", "cublaslt", "simt", "simt"]
+    write_rows(table, squares(8), row("nvidia.tiled", 8, [500, None]))
+    assert winners() == ["simt", "tiled", "tiled", "simt"]
+
+
+class Signing(Candidate):
+    """Its recipe fills the result with `mark`, or without one declines."""
+
+    name, platform, ops, features = "t.signing", "cpu", frozenset({"gemm"}), GEMM_FEATURES
+
+    def __init__(self, mark, fallback=None):
+        self.mark, self.fallback = mark, fallback
+
+    def priority(self, problem, target):
+        return 1
+
+    def recipe(self, problem, target, settings):
+        def prepare(device, frame):
+            if self.mark is None:
+                raise Declined("no algorithm")
+            out = frame.index("out")
+            return lambda values, stream: problem.result.view(values[out]).fill(self.mark)
+
+        recipe = Recipe(self.name, problem, (SimpleNamespace(prepare=prepare),))
+        return replace(recipe, fallback=self.fallback and self.fallback(problem))
+
+
+def signed(problem):
+    return Signing(20).recipe(problem, None, {})
+
+
+def decline():
+    raise Declined("nor this")
+
+
+@pytest.mark.parametrize(
+    ("mark", "fallback", "expected"),
+    [
+        (10, lambda problem: lambda: pytest.fail("it was made for nothing"), 10),
+        (None, lambda problem: lambda: signed(problem), 20),
+        (None, signed, 20),
+        (None, lambda problem: decline, 2),
+    ],
+    ids=["not needed", "a function", "a recipe", "making it declines"],
+)
+def test_a_fallback_is_made_when_a_step_declines(install, mark, fallback, expected):
+    install(Plugin([Signing(mark, fallback)], interface_version=1))
+    assert gh.run(gh.Gemm(A, A))[0, 0] == expected
+
+
+def test_a_plugins_own_hook_cannot_offer_a_feature_that_its_candidate_lacks(install):
+    class Eager(Plugin):
+        @hookimpl
+        def supports(self, problem, target):
+            return {Signing.name: 1}
+
+    op, candidate = gh.Gemm(A, A, bias=A[0]), Signing(10)
+    candidate.features = frozenset({"float32"})
+    gh.run(op)
+    install(Eager([candidate], interface_version=1))
+    assert (gh.run(gh.Gemm(A, A))[0, 0], gh.run(op)[0, 0]) == (10, 3)
+
+
+def test_a_variable_is_read_anew_each_time(monkeypatch):
+    assert variable("GLASSHOST_UNUSED") is None
+    for value in ("é", ""):
+        monkeypatch.setenv("GLASSHOST_UNUSED", value)
+        assert variable("GLASSHOST_UNUSED") == value
