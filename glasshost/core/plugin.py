@@ -32,10 +32,15 @@ class Plugin:
         self._definitions = list(ops)
 
     def _offer(self, candidates: dict[str, Candidate[Any]]) -> None:
-        by_platform: dict[str, list[tuple[str, Candidate[Any]]]] = {}
-        for name, candidate in candidates.items():
-            by_platform.setdefault(candidate.platform, []).append((name, candidate))
-        self._candidates, self._by_platform = candidates, by_platform
+        self._candidates = candidates
+        self._by_platform: dict[str, list[tuple[str, Candidate[Any]]]] = {}
+
+    def _candidates_on(self, platform: str) -> list[tuple[str, Candidate[Any]]]:
+        if platform not in (known := self._by_platform):
+            known[platform] = [
+                (x, y) for x, y in self._candidates.items() if y.platform == platform
+            ]
+        return known[platform]
 
     @hookimpl
     def ops(self) -> Iterable[OpDefinition]:
@@ -49,7 +54,7 @@ class Plugin:
     def supports(self, problem: Problem, target: Target) -> dict[str, int | str]:
         verdicts: dict[str, int | str] = {}
         op = problem.op
-        for name, candidate in self._by_platform.get(target.platform, ()):
+        for name, candidate in self._candidates_on(target.platform):
             if op not in candidate.ops:
                 continue
             try:
