@@ -258,7 +258,8 @@ def _with_derived_numbers(trace: Trace, names: Sequence[str]) -> Any:
     return declare(Setting(split, {"": "float"}, (names[-1], *trace.derived_names), reads_op=True))
 
 
-def _field_names(names: Sequence[str]) -> tuple[str, ...]:
+@lru_cache(maxsize=1024)
+def _field_names(names: tuple[str, ...]) -> tuple[str, ...]:
     """The arguments' own names, so that errors give them, unless an op has a use for one."""
 
     def is_free(name: str) -> bool:

@@ -160,15 +160,19 @@ def _problems_per_block(
     per_problem = tiling.threads_per_problem(p.m, p.n, warp_size)
     if tiling.tier == "block" and per_problem <= warp_size:
         return 1  # Forced onto a small problem, the tier still means a block for each.
+    room = _BLOCK_BYTES if p.m > 1 else _VECTOR_BLOCK_BYTES
+    most = min(2 * _BLOCK_THREADS // per_problem, room // nbytes)
+    return _best_count(per_problem, most, multiple, warp_size)
 
+
+@lru_cache(maxsize=1024)
+def _best_count(per_problem: int, most: int, multiple: int, warp_size: int) -> int:
     def cost(problems: int) -> tuple[int, bool, int]:
         threads = round_up(problems * per_problem, warp_size)
         narrowing = multiple // math.gcd(problems, multiple)
         idles = problems * per_problem < _BUSY_LANES * threads
         return narrowing, idles, abs(threads - _BLOCK_THREADS)
 
-    room = _BLOCK_BYTES if p.m > 1 else _VECTOR_BLOCK_BYTES
-    most = min(2 * _BLOCK_THREADS // per_problem, room // nbytes)
     return min(range(max(most, 1), 0, -1), key=cost)
 
 

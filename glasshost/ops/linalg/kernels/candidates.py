@@ -4,6 +4,7 @@ All do the same arithmetic in the same order, so they give the same values.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from glasshost.core.candidate import GENERIC, SPECIALISED
 from glasshost.core.frame import Declined
@@ -105,6 +106,8 @@ def portable(dialect: Dialect) -> list[_Tier]:
     return [ThreadTier(dialect), LanesTier(dialect), BlockTier(dialect)]
 
 
+# The priority and the recipe both ask.
+@lru_cache(maxsize=1)
 def _forms(p: SmallProblems) -> tuple[Form | None, ...]:
     """Of the arguments, the indices and the results."""
     batch, operands = p.merged

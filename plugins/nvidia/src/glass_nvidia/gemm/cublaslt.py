@@ -37,10 +37,11 @@ class CublasLt(GemmCandidate[GemmProblem]):
         if refusal := library_refusal(problem):
             return refusal
         # Our kernels need no scratch, where this would need more than the operands themselves.
-        operands = sum(x.layout(problem.batch).nbytes for x in (problem.a, problem.b, problem.out))
         scratch = sum(self.recipe(problem, target, {}).scratch.values())
+        sizes = (x.layout(problem.batch).nbytes for x in (problem.a, problem.b, problem.out))
+        is_wasteful = scratch > AMPLE_SCRATCH and scratch > 1.25 * sum(sizes)
         expands = any(0 in x.batch_strides and not x.is_shared for x in (problem.a, problem.b))
-        return GENERIC + 2 if expands or scratch > max(1.25 * operands, AMPLE_SCRATCH) else GENERIC
+        return GENERIC + 2 if expands or is_wasteful else GENERIC
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         return _recipe(self.name, problem, target, settings.get("epilogue", ""))
