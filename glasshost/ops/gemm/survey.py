@@ -13,6 +13,7 @@ from glasshost.bench.models import DECODERS, ENCODERS, LARGE_ROBOTS, ROBOTS, Rob
 from glasshost.bench.survey import Kinds, Workload, log_uniform
 from glasshost.bench.timing import BenchContext, Work
 from glasshost.dispatch import run
+from glasshost.ops.gemm.bench import small
 from glasshost.ops.gemm.bench.large import dense
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.quantize.bench import FORMAT_NAMES, mx_weights
@@ -132,6 +133,15 @@ def _batched(robots: tuple[Robot, ...], bench: BenchContext, random: Random) -> 
     return Workload(title, Gemm(a, b, c=c), _product_peers(a, b, c))
 
 
+def _medium(bench: BenchContext, random: Random) -> Workload:
+    m, n, k = (random.randint(65, 127) for _ in range(3))
+    sides = random.choice(((m, m, m), (m, n, k)))
+    op = small.gemm(bench, *sides, "float32", random.choice(("", "b transposed")))
+    title = f"float32 {len(op.out)} of {'x'.join(map(str, sides))}"
+    peers = {small.BMM: partial(torch.bmm, op.a, op.b, out=op.out)}
+    return Workload(title, op, peers, lambda: bench.race(title, op, [small.MEDIUM], peers)[0])
+
+
 def _strided(bench: BenchContext, random: Random) -> Workload:
     (name, m, n, k), dtype = _robot_sides(random, ROBOTS), _robot_type(bench, random)
     count = _batch(bench, random, 4 * (m * k + k * n) + m * n, dtype)
@@ -193,6 +203,7 @@ def kinds() -> Kinds:
         "linear layer with MX weights": _mx_weights,
         "batched small GEMM": partial(_batched, ROBOTS),
         "batched medium GEMM": partial(_batched, LARGE_ROBOTS),
+        "batched GEMM with sides from 65 to 127": _medium,
         "batched strided GEMM": _strided,
         "tall and skinny GEMM": _tall,
         "batched GEMV": _batched_gemv,

@@ -23,7 +23,7 @@ MM_LOOP = "a loop of torch.mm"
 OUR_GROUPED = "our GroupedGemm"
 
 _EXPERTS = _SEGMENTS = 32
-_BLOCK = 128
+_BLOCK, _POOL = 128, 10_000
 _SMALL = Bar(COPY, 0.55, 0.9)
 
 
@@ -198,7 +198,16 @@ def _race_small_gather(bench: BenchContext, side: int) -> list[Row]:
     a, b = (bench.random((count, side, side), "float32") for _ in range(2))
     first, second = (bench.random((count,), "float32").argsort().int() for _ in range(2))
     op = GatherGemm(a, b, a_index=first, b_index=second)
-    return bench.race(f"float32 gather of {side}x{side}", op, [_SMALL], {})
+    return bench.race(f"float32 gather of {side}x{side}, both shuffled", op, [_SMALL], {})
+
+
+def _race_transforms(bench: BenchContext, side: int) -> list[Row]:
+    """Each matrix of a batch is multiplied by one of a pool."""
+    count = max(2, bench.traffic_bytes // (8 * side * side + 4))
+    a, b = (bench.random((n, side, side), "float32") for n in (bench.count(_POOL), count))
+    index = bench.random((count,), "float32").argsort().int() % len(a)
+    title = f"float32 gather of {side}x{side}, one factor from {len(a)}"
+    return bench.race(title, GatherGemm(a, b, a_index=index), [_SMALL], {})
 
 
 def _race_small_segments(bench: BenchContext, side: int, mean: int) -> list[Row]:
@@ -222,5 +231,6 @@ def sparse_benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     yield partial(_race_many_tokens, bench, 0.65)
     yield partial(_race_gather, bench)
     yield partial(_race_segmented, bench)
+    yield from (partial(_race_transforms, bench, side) for side in (3, 4, 6, 7, 8))
     yield from (partial(_race_small_gather, bench, side) for side in (3, 4, 8))
     yield from (partial(_race_small_segments, bench, *x) for x in ((3, 20), (6, 200), (8, 2000)))

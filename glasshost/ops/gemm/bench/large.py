@@ -11,9 +11,9 @@ from glasshost.arrays import spec
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import COPY, BenchContext
 from glasshost.dispatch import explain, options, plan
-from glasshost.ops.gemm.op import Gemm
+from glasshost.ops.gemm.op import Gemm, Gemv
 
-MM = "torch.mm"
+MM, MV = "torch.mm", "torch.mv"
 LINEAR_GELU = "F.gelu(F.linear())"
 
 
@@ -51,15 +51,24 @@ def _race_invariant(bench: BenchContext, sides: tuple[int, int, int]) -> list[Ro
         return bench.race(title, op, [Bar("our default", 0.5, 0.9)], peers)
 
 
-def _race_fused(bench: BenchContext, dtype: str, bar: Bar) -> list[Row]:
-    op = linear(bench, 4096, 4096, 4096, dtype)
-    op.bias, op.activation = bench.random(op.out.shape[1:], dtype), "gelu_tanh"
-    peers = {
-        LINEAR_GELU: lambda: functional.gelu(
-            functional.linear(op.a, op.b.T, op.bias), approximate="tanh"
-        )
-    }
-    return bench.race(f"{dtype} 4096x4096x4096, bias, gelu_tanh", op, [bar], peers)
+def _race_fused(
+    bench: BenchContext, sides: tuple[int, int, int], dtype: str, activation: str, bar: Bar
+) -> list[Row]:
+    op = linear(bench, *sides, dtype)
+    op.bias, op.activation = bench.random(op.out.shape[1:], dtype), activation
+    gelu = partial(functional.gelu, approximate="tanh" if activation == "gelu_tanh" else "none")
+    peers = {LINEAR_GELU: lambda: gelu(functional.linear(op.a, op.b.T, op.bias))}
+    return bench.race(f"{_title(sides, dtype)}, bias, {activation}", op, [bar], peers)
+
+
+def _race_gemv(bench: BenchContext, sides: tuple[int, int], is_transposed: bool) -> list[Row]:
+    m, n = bench.sides(*sides, unit=1)
+    a = bench.random((n, m), "bfloat16").T if is_transposed else bench.random((m, n), "bfloat16")
+    x, title = bench.random((n,), "bfloat16"), f"bfloat16 gemv {m}x{n}"
+    peers = {MV: partial(torch.mv, a, x)}
+    return bench.race(
+        title + ", transposed" * is_transposed, Gemv(a, x), [Bar(MV, 0.95, 1.15)], peers
+    )
 
 
 def _tiled_candidates(bench: BenchContext) -> list[str]:
@@ -72,7 +81,11 @@ def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     cube = (4096, 4096, 4096)
     for dtype in ("bfloat16", "float32"):
         yield partial(race_plain, bench, cube, dtype, [Bar(MM, 0.97, 1.05)])
-        yield partial(_race_fused, bench, dtype, Bar(LINEAR_GELU, 1.05, 1.15))
+        yield partial(_race_fused, bench, cube, dtype, "gelu_tanh", Bar(LINEAR_GELU, 1.05, 1.15))
+    for sides in ((16, 3072, 768), (200, 3072, 768), (300, 8192, 2048), (2000, 3072, 768)):
+        yield partial(_race_fused, bench, sides, "bfloat16", "gelu", Bar(LINEAR_GELU, 0.95, 1.15))
+    for matrix, is_transposed in product(((896, 4864), (14336, 4096)), (False, True)):
+        yield partial(_race_gemv, bench, matrix, is_transposed)
     for name in _tiled_candidates(bench):
         yield partial(race_plain, bench, cube, "bfloat16", [Bar(MM, 0.55, 0.65)], name)
     for odd in ((4095, 4097, 4093), (4096, 50257, 768)):

@@ -7,10 +7,13 @@ import torch
 
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.bench.rows import Bar, Benchmark, Row
+from glasshost.bench.survey import SHARE_OF_MUST
 from glasshost.bench.timing import COPY, BenchContext
 from glasshost.ops.gemm.op import Gemm, Gemv
 
 BMM = "torch.bmm"
+# For sides from 65 to 127. Their geometric mean must reach 1.4, and so each of them this.
+MEDIUM = Bar(BMM, SHARE_OF_MUST * 1.4, 2.0)
 
 _UP_TO_16 = (3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _UP_TO_32 = (*_UP_TO_16, 20, 24, 31, 32)
@@ -85,6 +88,7 @@ def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     variations, matrix_units = [Bar(COPY, 0.80, 0.95)], [Bar(COPY, 0.60, 0.95), Bar(BMM, 0.95)]
     yield from cubes(_UP_TO_32, "float32", [Bar(COPY, 0.85, 0.98), Bar(BMM)])
     yield from cubes((40, 48, 56, 64), "float32", [Bar(COPY, None, 0.90), Bar(BMM, 1.1)])
+    yield from cubes((65, 72, 87, 96, 100, 111, 120, 127), "float32", [MEDIUM])
     yield from cubes(_UP_TO_16, "float64", variations)
     for form in ("b transposed", "a broadcast", "with c"):
         yield from cubes(_UP_TO_16, "float32", variations, form)
