@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import glasshost as gh
+from glasshost.arrays import torch_arrays
 
 X, OTHER = torch.ones(4, 4), torch.full((4, 4), 2.0)
 
@@ -107,3 +108,11 @@ def test_mlx_may_differentiate_around_a_constant_product():
 def test_jax_tracers_are_refused(transform):
     with pytest.raises(gh.OpError, match=r"^a: "):
         transform(square)(jnp.ones((4, 4, 4)))
+
+
+def test_a_result_that_is_made_under_functionalize_has_memory():
+    torch_arrays._template.cache_clear()
+    a = torch.ones(4, 5)
+    scaled = torch.func.functionalize(lambda x: x * gh.run(gh.Gemm(a, a.T)))
+    assert (scaled(torch.full((4, 4), 2.0)) == 10).all()
+    assert (gh.run(gh.Gemm(a.T, a)) == 4).all()

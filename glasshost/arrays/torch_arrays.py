@@ -207,7 +207,9 @@ def torch_device(place: Place) -> str:
 
 @cache
 def _template(dtype: str, place: Place) -> Array:
-    return torch.empty(0, dtype=getattr(torch, dtype), device=torch_device(place))
+    # A torch.func transform would wrap it, and all that is made from it would have no memory.
+    with torch._C._DisableFuncTorch():
+        return torch.empty(0, dtype=getattr(torch, dtype), device=torch_device(place))
 
 
 def _span(tensor: Array) -> int:
