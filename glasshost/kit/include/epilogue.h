@@ -15,8 +15,8 @@ FUNC Real gated(Real x, Real logit) {
   return x * math::reciprocal(Real(1) + math::exp(-logit));
 }
 
-// Within 2^-20 of the true one, in far fewer instructions than a library's. The polynomial is a
-// least-squares fit of erfc(z) exp(z^2) / t for z up to 10.
+// Its absolute error is under 2^-20, in far fewer instructions than a library's. The polynomial is
+// a least-squares fit of erfc(z) exp(z^2) / t for z up to 10.
 FUNC float complementary_error(float x) {
   const float z = math::abs(x), t = math::reciprocal(math::fma(z, 0.5f, 1.0f));
   const float terms[] = {-0.0601549409f, 0.289665937f, -0.497271866f, 0.289005101f, -0.0337246135f,

@@ -73,7 +73,9 @@ struct SmallGemm {
     constexpr bool kAcross = Config::kIsInterleaved;
     const int problem = kAcross ? worker.index % Config::kProblems : worker.index / Mma::kThreads;
     const int member = kAcross ? worker.index / Config::kProblems : worker.index % Mma::kThreads;
-    const int problems = int(smaller<int64>(Config::kProblems, gemm.batch.count - first));
+    const int problems = Config::kProblems == 1
+                             ? 1
+                             : int(smaller<int64>(Config::kProblems, gemm.batch.count - first));
     const bool has_problem = problem < problems && member < Mma::kThreads;
     Mma mma(member);
     if (has_problem) {

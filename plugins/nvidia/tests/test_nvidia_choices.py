@@ -82,7 +82,7 @@ def test_a_broadcast_operand_is_not_expanded():
     [
         ("nvidia.simt:tier=thread", 32, "one thread holds at most"),
         ("nvidia.simt:tier=grid", 8, "has no tier 'grid'"),
-        ("nvidia.simt", 65, "takes sides up to 64"),
+        ("nvidia.simt", 129, "takes sides up to 64, or in a batch up to 128"),
         ("nvidia.tiled:tile=1;#error", 99, "has no tile"),
     ],
 )

@@ -8,8 +8,8 @@ from glasshost.core.target import Target
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.elementwise import finish
 from glasshost.ops.gemm.kernels.gemv import fills_device, gemv_recipe
-from glasshost.ops.gemm.kernels.panels import has_panels, panels_pay, panels_recipe
-from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, small_gemm_recipe
+from glasshost.ops.gemm.kernels.panels import LARGEST_SIDE, has_panels, panels_pay, panels_recipe
+from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, TINY_SIDE, small_gemm_recipe
 from glasshost.ops.gemm.kernels.tall import tall_recipe, with_long_rows
 from glasshost.ops.gemm.problem import GemmProblem
 
@@ -26,7 +26,9 @@ class Simt(GemmCandidate[GemmProblem]):
             return SPECIALISED if is_ahead else GENERIC + 1
         if has_panels(problem):
             return SPECIALISED if panels_pay(self.dialect, problem, target) else GENERIC + 3
-        return size_refusal(problem)
+        return size_refusal(
+            problem, f", or in a batch up to {LARGEST_SIDE} with m and n over {TINY_SIDE}"
+        )
 
     def trails_library(self, gemv: GemmProblem, target: Target) -> bool:
         """For a vendor's plugin to say where its library is the faster."""
@@ -48,5 +50,5 @@ def is_small(problem: GemmProblem) -> bool:
     return max(problem.m, problem.n, problem.k) <= MAX_SIDE
 
 
-def size_refusal(problem: GemmProblem) -> str:
-    return f"takes sides up to {MAX_SIDE}; this is {problem.m}x{problem.n}x{problem.k}"
+def size_refusal(problem: GemmProblem, exceptions: str = "") -> str:
+    return f"takes sides up to {MAX_SIDE}{exceptions}; this is {problem.m}x{problem.n}x{problem.k}"
