@@ -9,7 +9,7 @@ import glasshost as gh
 from glasshost import bench
 from glasshost.bench.rows import Bar, Row
 from glasshost.cli import main
-from glasshost.ops.gemm import cpu as gemm
+from glasshost.ops.gemm import cpu_epilogue
 
 
 @pytest.fixture
@@ -204,7 +204,7 @@ def test_bad_usage_exits_with_2(glasshost, line, message):
 def test_check_passes_and_can_fail(glasshost, monkeypatch):
     status, text, _ = glasshost("check --device cpu --match GELUs --json")
     assert (status, json.loads(text)["tallies"]["cpu.numpy"]["claimed"]) == (0, 2)
-    monkeypatch.setattr(gemm, "activate", lambda *_: None)
+    monkeypatch.setattr(cpu_epilogue, "_activate", lambda *_: None)
     status, text, _ = glasshost("check --device cpu --match GELUs")
     assert status == 1
     assert "FAILED cpu.numpy on the two GELUs" in text
@@ -252,7 +252,7 @@ def test_the_definitions_say_which_suites_run_by_default(glasshost):
 
 def test_bench_times_no_wrong_result(glasshost, monkeypatch):
     monkeypatch.setattr("glasshost.cpu.device.CpuDevice.cache_bytes", 4096)
-    monkeypatch.setattr(gemm, "activate", lambda *_: None)
+    monkeypatch.setattr(cpu_epilogue, "_activate", lambda *_: None)
     status, text, errors = glasshost("bench --device cpu --suite gemm --scale 0.00002")
     assert status == 1
     assert "torch.mm" in text

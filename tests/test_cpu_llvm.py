@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import glasshost as gh
+from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu import llvm, threads
 from glasshost.dispatch import forget_decisions
 from glasshost.ops.linalg.vectorised import compute, launching
@@ -21,7 +22,7 @@ LLVM = "cpu.llvm"
 
 
 def normal(*shape, dtype="float32"):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+    return np.random.default_rng(shape).standard_normal(shape).astype(numpy_dtype(dtype))
 
 
 def python(program, **variables):
@@ -67,6 +68,47 @@ def test_a_products_epilogue(activation):
     check_op(gh.Gemm(a, normal(2, 4).T, c=c, out=c, **epilogue), "cpu", LLVM)
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 1), ("bfloat16", 4), ("float16", 3)])
+def test_a_few_rows_times_weights(vector_bytes, dtype, rows):
+    x, w = normal(rows, 1, 144, dtype=dtype), normal(131, 150, dtype=dtype)[::-1, 3:147]
+    x[0], w[5], w[6, 0] = x[0] * 1000, 2.0 ** (-20 if dtype == "float16" else -130), np.nan
+    c = normal(rows, 1, 131)
+    check_op(gh.Gemm(x, w.T, bias=w[:, 1], activation="silu"), "cpu", LLVM)
+    check_op(gh.Gemm(x, w.T, c=c, out=c, alpha=2, out_dtype="float32"), "cpu", LLVM)
+    check_op(gh.Gemv(w, x[0, 0], bias=w[:, 1]), "cpu", LLVM)
+
+
+def test_experts_with_a_few_rows_on_average():
+    x, w = normal(12, 128, dtype="bfloat16"), normal(4, 130, 128, dtype="bfloat16").swapaxes(1, 2)
+    check_op(gh.GroupedGemm(x, w, np.array([1, 2, 2, 9, 11]), bias=w[:, 0]), "cpu", LLVM)
+    experts = np.array([3, -1, 0, *[2] * 6, 0, 3, 3])
+    check_op(gh.GatherGemm(x[:, None], w, b_index=experts, activation="relu"), "cpu", LLVM)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"),
+    [("float32", 12, 12, 12), ("float32", 40, 3, 9), ("float64", 2, 31, 7)],
+)
+def test_small_matrices_by_rows(dtype, m, n, k):
+    a, b = (
+        normal(513, k, m, dtype=dtype).swapaxes(1, 2),
+        normal(513, k, n + 1, dtype=dtype)[..., 1:],
+    )
+    c = normal(513, m, n + 2, dtype=dtype)[::-1, :, :n]
+    a[7, 0, 0] = np.nan
+    assert gh.explain(gh.Gemm(a, b)).details["algorithm"] == "small_matrices"
+    check_op(gh.Gemm(a[0], b, out=c), "cpu", LLVM)
+    check_op(gh.Gemm(a, b, c=c, out=c, beta=2, activation="gelu_tanh"), "cpu", LLVM)
+
+
+def test_a_lanes_sine_does_not_depend_on_its_neighbours(vector_bytes):
+    several = gh.fuse(lambda x: np.stack([np.sin(x), np.tan(x), np.exp(x), 1.5**x]), ndim=0)
+    x = normal(64) * 20
+    plain = gh.run(several.op(x), candidate=LLVM)
+    x[::2] = np.resize([1e30, np.nan, np.inf, 1e-40, 2e5], 32)
+    np.testing.assert_array_equal(gh.run(several.op(x), candidate=LLVM)[1::2], plain[1::2])
+
+
 @pytest.mark.parametrize(
     ("op", "candidate"),
     [
@@ -74,7 +116,9 @@ def test_a_products_epilogue(activation):
         (gh.Inv(gh.spec((10**6, 20, 20))), "cpu.numpy"),
         (gh.Gemm(*[gh.spec((10**5, 3, 3))] * 2), LLVM),
         (gh.Gemm(*[gh.spec((100, 3, 3))] * 2), "cpu.numpy"),
-        (gh.Gemm(*[gh.spec((10**5, 12, 12))] * 2), "cpu.numpy"),
+        (gh.Gemm(*[gh.spec((10**5, 12, 12))] * 2), LLVM),
+        (gh.Gemm(*[gh.spec((10**5, 48, 48))] * 2), "cpu.numpy"),
+        (gh.Gemv(gh.spec((512, 512), "bfloat16"), gh.spec((512,), "bfloat16")), LLVM),
         (gh.fuse(np.exp, ndim=1).op(gh.spec((10**5, 8))), "cpu.numpy"),
     ],
 )

@@ -4,14 +4,16 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import glasshost as gh
 from glasshost import verify
+from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.dispatch import forget_decisions
 from glasshost.ops.gemm import cpu_torch
-from glasshost.testing.helpers import assert_conforms, thinned
+from glasshost.testing.helpers import assert_conforms, check_op, thinned
 
 
 def halves(*shape):
@@ -21,8 +23,9 @@ def halves(*shape):
 @pytest.mark.parametrize("has_onednn", [True, False])
 def test_it_conforms_at_any_size(has_onednn, monkeypatch):
     monkeypatch.setattr(cpu_torch, "_FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(cpu_torch, "_FEWEST_IN_BATCH", 1)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", has_onednn)
-    cases = [x for x in verify.cases(huge=False) if x.op in ("gemm", "gemv") and "t16" in x.name]
+    cases = [x for x in verify.cases(huge=False) if x.op in cpu_torch.Torch.ops and "t16" in x.name]
     try:
         report = verify.check("cpu", candidate="cpu.torch", only=thinned(cases, 2, has_onednn))
     finally:
@@ -33,16 +36,60 @@ def test_it_conforms_at_any_size(has_onednn, monkeypatch):
 @pytest.mark.parametrize(
     ("op", "candidate"),
     [
-        (gh.Gemm(halves(1, 512), halves(512, 512).mT, bias=halves(512)), "cpu.torch"),
-        (gh.Gemv(halves(512, 512), halves(512)), "cpu.torch"),
+        (gh.Gemm(halves(9, 512), halves(512, 512).mT, bias=halves(512)), "cpu.torch"),
+        (gh.Gemv(halves(512, 512).mT, halves(512)), "cpu.torch"),
+        (gh.Gemm(halves(64, 48, 48), halves(64, 48, 48), activation="relu"), "cpu.torch"),
+        (gh.MaskedGemm(halves(256, 256), halves(256, 256)), "cpu.torch"),
+        (gh.Gemm(gh.spec((256, 8)), gh.spec((8, 256)), activation="gelu"), "cpu.torch"),
         (gh.Gemm(halves(8, 8), halves(8, 8)), "cpu.numpy"),
-        (gh.Gemm(halves(1, 512), halves(512, 512), activation="relu"), "cpu.numpy"),
+        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=2), "cpu.numpy"),
         (gh.Gemm(halves(1, 512), halves(512, 512), out_dtype="float32"), "cpu.numpy"),
         (gh.Gemm(gh.spec((1, 512)), gh.spec((512, 512))), "cpu.numpy"),
     ],
 )
 def test_it_takes_what_it_rounds_once(op, candidate):
     assert gh.explain(op, device="cpu").candidate == candidate
+
+
+def normal(*shape, scale=1.0):
+    values = np.random.default_rng(shape).standard_normal(shape) * scale
+    return values.astype(numpy_dtype("bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale"),
+    [(2.0**-129, 2.0**100), (2.0**100, 2.0**-129), (1, 2.0**-129), (2.0**-64, 2.0**-66)],
+)
+@pytest.mark.parametrize("rows", [9, 160])
+def test_it_keeps_subnormals(a_scale, b_scale, rows):
+    a, b = normal(rows, 128), normal(128, 128)
+    a[3], b[:, 5] = normal(128, scale=a_scale), normal(128, scale=b_scale)[::-1]
+    check_op(gh.Gemm(a, b), "cpu", "cpu.torch")
+    check_op(gh.GroupedGemm(a, b[None], np.array([0, rows])), "cpu", "cpu.torch")
+    c = normal(rows, 128, scale=2.0**-129)
+    check_op(gh.Gemm(a, b, c=c, out=c), "cpu", "cpu.torch")
+
+
+def test_it_keeps_a_subnormal_bias_beside_a_row_of_zeros():
+    a, b = normal(9, 128), normal(128, 128)
+    a[3] = 0
+    check_op(gh.Gemm(a, b, bias=normal(128, scale=2.0**-129)), "cpu", "cpu.torch")
+
+
+def test_it_needs_numpy_only_for_subnormals(monkeypatch):
+    a, b = np.maximum(normal(9, 128), 0).astype(normal().dtype), normal(128, 128)
+    a[3] = 0
+    gh.run(op := gh.Gemm(a, b), candidate="cpu.torch")
+    monkeypatch.setattr("glasshost.ops.gemm.cpu.numpy_product", None)
+    gh.run(op, candidate="cpu.torch")
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu", gh.Clamp(-0.3, 1.7)])
+def test_a_layers_activation_is_rounded_once(activation):
+    a, w, bias = normal(40, 128, scale=0.2), normal(130, 128), normal(130)
+    check_op(op := gh.Gemm(a, w.T, bias=bias, activation=activation), "cpu")
+    a[0, 0], a[1, 0] = np.inf, np.nan
+    check_op(op, "cpu")
 
 
 def test_it_never_imports_torch_and_survives_a_fork():

@@ -14,7 +14,10 @@ from glasshost import verify
 from glasshost.cpu.candidate import Numpy
 from glasshost.dispatch import find_device
 from glasshost.dispatch.operands import Operands
+from glasshost.ops.gemm import cpu as dense
+from glasshost.ops.gemm import cpu_epilogue
 from glasshost.ops.sparse import cpu as sparse
+from glasshost.ops.sparse import cpu_masked
 from glasshost.ops.sparse import problem as problems
 from glasshost.plugin import GatherProblem, Plugin
 from glasshost.testing.helpers import check_op
@@ -187,16 +190,16 @@ def test_a_plan_follows_edits_in_place(make, name, edited):
 
 
 def sum_in_halves(sound):
-    def multiply(a, b, sums, **rest):
-        half = len(b) // 2
-        sound(a[:, :half], b[:half], sums, **rest)
-        sums[...] = sums.astype("bfloat16") + a[:, half:].astype("f") @ b[half:].astype("f")
+    def multiply(a, b, sums):
+        half = a.shape[-1] // 2
+        sound(a[..., :half], b[..., :half, :], sums)
+        sums[...] = sums.astype("bfloat16") + a[..., half:] @ b[..., half:, :]
 
     return multiply
 
 
 def lose_the_last_k(sound):
-    return lambda a, b, sums, **rest: sound(a[:, :-1], b[:-1], sums, **rest)
+    return lambda a, b, sums: sound(a[..., :-1], b[..., :-1, :], sums)
 
 
 def read_a_masked_block(sound):
@@ -210,11 +213,11 @@ def read_a_masked_block(sound):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "ops"),
     [
-        (sparse, "multiply", sum_in_halves, "masked gather grouped segmented"),
-        (sparse, "multiply", lose_the_last_k, "masked gather grouped segmented"),
-        (sparse, "_equal_rows", read_a_masked_block, "masked"),
+        (dense, "_matmul", sum_in_halves, "masked gather grouped segmented"),
+        (dense, "_matmul", lose_the_last_k, "masked gather grouped segmented"),
+        (cpu_masked, "_equal_rows", read_a_masked_block, "masked"),
         (sparse, "_picks", lambda sound: lambda *x: np.maximum(sound(*x), 0), "gather"),
-        (sparse, "activate", lambda sound: lambda *_: None, "gather grouped"),
+        (cpu_epilogue, "_activate", lambda sound: lambda *_: None, "gather grouped"),
         (problems, "require_within", lambda sound: lambda *_: None, "gather segmented"),
         (problems, "require_running_totals", lambda sound: lambda *_: None, "grouped"),
     ],
@@ -290,7 +293,7 @@ def test_a_self_test_has_the_users_variant_and_finds_a_fault(install, monkeypatc
     assert fault == ""
     assert variant(candidate.last) == variant(problem)
     assert candidate.last.result.size < problem.result.size
-    monkeypatch.setattr(sparse, "multiply", lose_the_last_k(sparse.multiply))
+    monkeypatch.setattr(dense, "_matmul", lose_the_last_k(dense._matmul))
     assert "elements are wrong" in first_use(candidate, LARGE[name])[0]
 
 

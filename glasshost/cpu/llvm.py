@@ -9,6 +9,7 @@ import llvmlite
 from llvmlite import binding
 
 from glasshost.core.cache import cached
+from glasshost.cpu import vector_math
 
 # llvmlite locks each of its calls, but loading takes several.
 _loading = threading.Lock()
@@ -32,9 +33,13 @@ def unusable() -> str | None:
     return None
 
 
+def _has_vector_math() -> bool:
+    return bool(_features().get("avx2")) and vector_math.is_available()
+
+
 def version() -> str:
     """All that the machine code depends on, apart from the IR."""
-    features = _features().flatten()
+    features = _features().flatten() + " libmvec" * _has_vector_math()
     return f"llvmlite {llvmlite.__version__} {binding.get_host_cpu_name()} {features}"
 
 
@@ -50,7 +55,12 @@ class Function:
         """`make_module` is called only if the compile cache has nothing under `key`."""
 
         def build() -> bytes:
-            module = binding.parse_assembly(str(make_module()))
+            text = str(make_module())
+            if _has_vector_math():
+                text = vector_math.with_vector_calls(
+                    text, 512 if _features().get("avx512f") else 256
+                )
+            module = binding.parse_assembly(text)
             module.triple = binding.get_process_triple()
             code: bytes = _machine().emit_object(module)
             return code

@@ -3,39 +3,46 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.core.device import Device
 from glasshost.core.frame import Frame, Launcher, Values
 from glasshost.core.matrices import Matrices
 from glasshost.core.numpy_step import CPU_CANDIDATE
 from glasshost.core.recipe import Recipe
-from glasshost.ops.gemm.cpu_epilogue import activate, store
+from glasshost.ops.gemm.cpu_epilogue import Epilogue, widened
 from glasshost.ops.gemm.problem import GemmProblem, MxProblem
 from glasshost.ops.quantize.cpu import MxArray, Scaling
 from glasshost.ops.quantize.encoded import Encoded
 
 Factor = NDArray[Any] | MxArray
+# Given `a`, `b`, `out` and the epilogue, it writes `out`. Batch axes broadcast.
+Product = Callable[[Any, Any, NDArray[Any], Epilogue], None]
 
+# A view owns no memory, so it serves whatever lies at its address. A model's layers of one shape
+# share a launcher, and each would otherwise spend as long on its views as on a small product.
+_KEPT_VIEWS = 256
 # The sums of a block this large stay in the cache while `_multiply_in_order` walks along k.
 _BLOCK_ELEMENTS = 1 << 15
 
 
 def recipe(problem: GemmProblem) -> Recipe:
-    step = _Multiply(problem)
+    in_order = problem.numerics.batch_invariant
+    product = partial(numpy_product, in_order=True) if in_order else numpy_product
+    step = Multiply(problem.stacked(), product)
     encoded = [x.codes.name for x in problem.encoded]
-    widened = [x.name for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
-    copies = [f"{x}: widened to {problem.sum_dtype}" for x in widened if x not in encoded]
+    narrow = [x.name for x in (problem.a, problem.b) if x.dtype != problem.sum_dtype]
+    copies = [f"{x}: widened to {problem.sum_dtype}" for x in narrow if x not in encoded]
     if encoded:
         copies.append(f"{', '.join(encoded)}: expanded to float32, the larger a piece at a time")
-    if not step.sums_in_place:
+    if problem.c or problem.out.dtype != problem.sum_dtype:
         copies.append(f"out: summed in a {problem.epilogue_dtype} buffer first")
-    algorithm = "in_order" if problem.numerics.batch_invariant else "matmul"
-    details = {"algorithm": algorithm}
+    details = {"algorithm": "in_order" if in_order else "matmul"}
     own = Recipe(CPU_CANDIDATE, problem, (step,), details=details, copies=tuple(copies))
     return after_expansions(own)
 
@@ -49,47 +56,41 @@ def after_expansions(product: Recipe) -> Recipe:
 
 
 @dataclass(frozen=True)
-class _Multiply:
-    problem: GemmProblem
+class Multiply:
+    """The step that hands `product` a problem's operands as NumPy arrays."""
 
-    @property
-    def sums_in_place(self) -> bool:
-        p = self.problem
-        return p.c is None and p.out.dtype == p.sum_dtype  # `c` may be `out`.
+    problem: GemmProblem
+    product: Product
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
-        p = self.problem
-        readers = [
+        p, product = self.problem, self.product
+        a, b, c, bias, out = (
             _reader(x, p.batch, frame)
             for x in (p.a_encoded or p.a, p.b_encoded.T if p.b_encoded else p.b, p.c, p.bias, p.out)
-        ]
-        scalars = [frame.index(name) for name in ("alpha", "beta", "low", "high")]
+        )
+        scalars = itemgetter(*map(frame.index, p.scalars))
 
         def launch(values: Values, stream: int) -> None:
-            arrays = [read(values) for read in readers]
+            alpha, beta, low, high = scalars(values)
+            epilogue = Epilogue(c(values), bias(values), alpha, beta, low, high, p.activation)
             with np.errstate(all="ignore"):
-                self._compute(*arrays, *(values[index] for index in scalars))
+                product(a(values), b(values), out(values), epilogue)
 
         return launch
 
-    def _compute(self, *arguments: Any) -> None:
-        a, b, c, bias, out, alpha, beta, low, high = arguments
-        p = self.problem
-        sum_dtype, real = numpy_dtype(p.sum_dtype), numpy_dtype(p.epilogue_dtype)
-        sums = out if self.sums_in_place else np.empty(out.shape, sum_dtype)
-        multiply(a, b, sums, in_order=p.numerics.batch_invariant)
 
-        x = sums.astype(real, copy=False)
-        if p.alpha != "one":
-            x *= real.type(alpha)
-        if c is not None:
-            x += real.type(beta) * c.astype(real, copy=False)
-        if bias is not None:
-            x += bias.astype(real, copy=False)
-        if p.activation:
-            activate(x, p.activation, low, high)
-        if x is not out:
-            store(out, x)
+def numpy_product(
+    a: Factor, b: Factor, out: NDArray[Any], epilogue: Epilogue, *, in_order: bool = False
+) -> None:
+    is_double = not isinstance(a, MxArray) and a.itemsize == 8
+    sums = epilogue.sums_for(out, np.float64 if is_double else np.float32)
+    _multiply(a, b, sums, in_order=in_order)
+    epilogue.finish(sums, out)
+
+
+def plain_product(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], epilogue: Epilogue) -> None:
+    """With no epilogue and nothing to widen. Testing for those takes as long as a small product."""
+    _matmul(a, b, out)
 
 
 def _reader(
@@ -100,31 +101,36 @@ def _reader(
     if isinstance(x, Encoded):
         codes, scales = (_reader(part, batch, frame) for part in x.parts)
         return lambda values: MxArray(x.format, codes(values), scales(values))
-    layout, index = x.layout(batch), frame.index(x.name)
-    return lambda values: layout.view(values[index])
+    view, index = lru_cache(_KEPT_VIEWS)(x.layout(batch).view), frame.index(x.name)
+    return lambda values: view(values[index])
 
 
-def multiply(a: Factor, b: Factor, sums: NDArray[Any], *, in_order: bool) -> None:
+def _multiply(a: Factor, b: Factor, sums: NDArray[Any], *, in_order: bool) -> None:
     """`sums = a @ b`, in the type of `sums`. An MX `b` comes transposed, so that k is last."""
     if isinstance(a, MxArray) and isinstance(b, MxArray):
         if math.prod(a.shape) <= math.prod(b.shape):
             a = a.values()
         else:
             b = b.values().swapaxes(-1, -2)
-    a, b = (x if isinstance(x, MxArray) else x.astype(sums.dtype, copy=False) for x in (a, b))
+    a, b = (x if isinstance(x, MxArray) else widened(x, sums.dtype) for x in (a, b))
     if isinstance(a, MxArray):
         for rows in a.pieces():
-            multiply(a[..., rows, :].values(), b, sums[..., rows, :], in_order=in_order)
+            _multiply(a[..., rows, :].values(), b, sums[..., rows, :], in_order=in_order)
     elif isinstance(b, MxArray):
         for columns in b.pieces():
             piece = b[..., columns, :].values().swapaxes(-1, -2)
-            multiply(a, piece, sums[..., columns], in_order=in_order)
-    elif a.shape[-1] == 0:
-        sums[...] = 0
-    elif in_order:
+            _multiply(a, piece, sums[..., columns], in_order=in_order)
+    elif in_order and a.size:
         _multiply_in_order(a, b, sums)
     else:
-        np.matmul(a, b, out=sums)
+        _matmul(a, b, sums)
+
+
+def _matmul(a: NDArray[Any], b: NDArray[Any], sums: NDArray[Any]) -> None:
+    if a.size:
+        np.matmul(a, b, sums)
+    else:
+        sums[...] = 0
 
 
 def _multiply_in_order(a: NDArray[Any], b: NDArray[Any], sums: NDArray[Any]) -> None:

@@ -1,51 +1,95 @@
-"""`cpu.torch`: 16-bit products by torch, where the program has imported it.
+"""`cpu.torch`: 16-bit products and the exact GELU by torch, where the program has imported it.
 
-NumPy has none, so `cpu.numpy` widens both operands at every call. For a model's weights that takes
-longer than the product.
+NumPy has no 16-bit product, so `cpu.numpy` widens both operands at every call. For a model's
+weights that takes longer than the product.
 """
 
+import math
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from glasshost.core.candidate import SPECIALISED, Candidate
-from glasshost.core.device import Device
-from glasshost.core.frame import Frame, Launcher, Values
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.cpu.device import TORCH
+from glasshost.ops.gemm.activation import ACTIVATIONS
+from glasshost.ops.gemm.cpu_epilogue import Array, Epilogue, pieces
+from glasshost.ops.gemm.cpu_flushing import may_have_flushed
 from glasshost.ops.gemm.problem import GemmProblem
 
-# A smaller `b` is widened in less time than its first-use test would take to repay.
+# A smaller operand is widened in less time than a call of torch takes.
 _FEWEST_ELEMENTS = 1 << 14
+# NumPy is the faster for a batch of matrices that have fewer elements.
+_FEWEST_IN_BATCH = 64
+# Those that oneDNN applies to the float32 sums: its name for each, and for the variant.
+_FUSED = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "swish": ("swish", "")}
 
 
-class Torch(Candidate[GemmProblem]):
+class Torch(Candidate[Any]):
     name, platform, needs = "cpu.torch", "cpu", (TORCH,)
-    ops = frozenset({"gemm", "gemv"})
-    # With any more of the epilogue, the sums would be rounded twice.
-    features = frozenset({"float16", "bfloat16", "batch", "strided", "bias"})
+    ops = frozenset(
+        {"gemm", "gemv", "masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
+    )
+    # With `alpha`, or a result of another type, the sums would be rounded twice.
+    features = frozenset(
+        {"float32", "float16", "bfloat16", "batch", "strided", "bias", "c", *ACTIVATIONS}
+    )
     is_vendor_code = is_always_tested = True
 
-    def priority(self, problem: GemmProblem, target: Target) -> int | str:
-        p = problem.stacked()
-        operands = [x for x in (p.a, p.b, p.bias, p.out) if x]
-        if p.has_no_products or len(p.batch) > 1:
-            return "takes a batch that one stride walks, with something to multiply"
-        if any(min(x.row_stride, x.column_stride, *x.batch_strides) < 0 for x in operands):
+    def priority(self, problem: Any, target: Target) -> int | str:
+        is_dense = isinstance(problem, GemmProblem)
+        p = problem.stacked() if is_dense else problem.product
+        if p.has_no_products:
+            return "there is nothing to multiply"
+        operands = [x for x in (p.a, p.b, p.c, p.bias, p.out) if x]
+        layouts = [x.layout(p.batch) for x in operands] if is_dense else problem.layouts.values()
+        if any(stride < 0 for x in layouts for stride in x.strides):
             return "takes no negative stride"
-        if p.k * max(p.m, p.n) < _FEWEST_ELEMENTS:
+        if p.dtype == "float32":
+            if p.activation == "gelu" and problem.result.size >= _FEWEST_ELEMENTS:
+                return SPECIALISED
+            return f"takes float32 only for an exact GELU of {_FEWEST_ELEMENTS} elements or more"
+        if not _is_large(p.count, p.m, p.n, p.k):
             return f"takes an operand of at least {_FEWEST_ELEMENTS} elements"
-        return SPECIALISED
+        if problem.op == "segmented_gemm" and not _is_large(1, p.m, p.n, p.k // p.count):
+            return f"takes segments of at least {_FEWEST_ELEMENTS} elements"
+        rank = len(p.batch) if is_dense else 0
+        return _second_rounding(p.dtype, rank, p.n, p.c, p.bias, p.activation) or SPECIALISED
 
-    def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        steps, details = (_Multiply(problem.stacked()),), {"algorithm": "addmm"}
-        return Recipe(self.name, problem, steps, details=details)
+    def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
+        if isinstance(problem, GemmProblem):
+            from glasshost.ops.gemm.cpu import Multiply
+
+            steps, details = (Multiply(problem.stacked(), _product),), {"algorithm": "addmm"}
+            return Recipe(self.name, problem, steps, details=details)
+        from glasshost.ops.sparse.cpu import recipe
+
+        return replace(recipe(problem, _product), candidate=self.name, copies=())
+
+
+def _is_large(count: int, m: int, n: int, k: int) -> bool:
+    elements = max(m * k, k * n, m * n)
+    return k > 0 and count * elements >= _FEWEST_ELEMENTS and elements >= _FEWEST_IN_BATCH
+
+
+def _second_rounding(
+    dtype: str, batch_rank: int, n: int, c: object, bias: object, activation: str | None
+) -> str | None:
+    """Why torch has no one call for that epilogue. ReLU and clamp commute with rounding."""
+    addends = (c is not None) + (bias is not None)
+    if addends > (batch_rank < 2):
+        return "adds only one of c and bias, and to a batch that one stride walks"
+    if activation in _FUSED and (
+        dtype != "bfloat16" or batch_rank or n == 1 or c is not None or not _has_fused_linear()
+    ):
+        return f"takes {activation} only after a bfloat16 linear layer that oneDNN can run"
+    return None
 
 
 @cache
@@ -56,25 +100,72 @@ def _torch() -> Any:
     return torch
 
 
-@dataclass(frozen=True)
-class _Multiply:
-    problem: GemmProblem
+def _has_fused_linear() -> bool:
+    """The operator is the one that torch.compile calls. It is private, and we can do without."""
+    if not (torch := sys.modules.get(TORCH)):
+        return False
+    try:
+        return bool(
+            torch.ops.mkldnn._linear_pointwise and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+    except (AttributeError, RuntimeError):
+        return False
 
-    def prepare(self, device: Device, frame: Frame) -> Launcher:
-        p, torch = self.problem, _torch()
-        dtype = getattr(torch, p.dtype)
-        operands = [
-            (x.layout(p.batch), frame.index(x.name)) for x in (p.bias, p.a, p.b, p.out) if x
-        ]
-        functions = (torch.bmm, torch.baddbmm) if p.batch else (torch.mm, torch.addmm)
-        multiply = functions[p.bias is not None]
 
-        def tensor(array: Any) -> Any:
-            own = torch.from_numpy(array.view(np.int16)).view(dtype)
-            return own.expand(*p.batch, -1, -1) if p.batch else own
+def _product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
+    """NumPy takes over where the sizes or the values turn out not to suit torch."""
+    from glasshost.ops.gemm.cpu import numpy_product
 
-        def launch(values: Values, stream: int) -> None:
-            *inputs, out = (tensor(layout.view(values[i])) for layout, i in operands)
-            multiply(*inputs, out=out)
+    if a.itemsize > 2:
+        numpy_product(a, b, out, epilogue._replace(activation=None))
+        for piece in pieces(out):
+            (x := _tensor(piece)).mul_(_torch().special.ndtr(x))
+        return
+    if epilogue.c is not None and np.may_share_memory(epilogue.c, out):
+        epilogue = epilogue._replace(c=epilogue.c.copy())  # NumPy may need it afterwards.
+    *batch, m, n = out.shape
+    if not (
+        _is_large(math.prod(batch), m, n, a.shape[-1])
+        and (epilogue.c is None or epilogue.beta == 1)
+        and _multiplied(a, b, out, epilogue)
+    ):
+        numpy_product(a, b, out, epilogue)
 
-        return launch
+
+def _multiplied(a: Array, b: Array, out: Array, epilogue: Epilogue) -> bool:
+    """Whether torch has written a result that keeps the contract."""
+    torch, activation = _torch(), epilogue.activation
+    addend = epilogue.bias if epilogue.c is None else epilogue.c
+    left, right, result = map(_tensor, (a, b, out))
+    if out.ndim > 2:
+        left, right = (x.expand(*out.shape[:-2], -1, -1) for x in (left, right))
+    if activation in _FUSED:
+        if out.ndim > 2 or (addend is not None and addend.ndim > 1 and addend.strides[0]):
+            return False
+        name, variant = _FUSED[activation]
+        bias = None if addend is None else _tensor(addend).expand(out.shape)[0].contiguous()
+        result.copy_(torch.ops.mkldnn._linear_pointwise(left, right.T, bias, name, [], variant))
+        if activation == "gelu" and math.isnan(result.sum()):  # oneDNN's GELU of Inf is NaN.
+            return False
+    elif addend is not None:
+        (torch.baddbmm if out.ndim > 2 else torch.addmm)(_tensor(addend), left, right, out=result)
+    elif out.ndim > 3:
+        # With `out`, autocast leaves the type alone.
+        flat = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out=left.new_empty(0))
+        result.copy_(flat.view(out.shape))
+    else:
+        (torch.bmm if out.ndim > 2 else torch.mm)(left, right, out=result)
+    if out.dtype != np.float16 and may_have_flushed(a, b, addend, out):
+        return False
+    if activation == "relu":
+        result.relu_()
+    elif activation == "clamp":
+        result.clamp_(*result.new_tensor([epilogue.low, epilogue.high]))
+    return True
+
+
+def _tensor(x: Array) -> Any:
+    torch = _torch()
+    if x.dtype.kind == "f":
+        return torch.from_numpy(x)
+    return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
-from glasshost.ops.gemm.cpu import Factor, after_expansions, multiply
-from glasshost.ops.gemm.cpu_epilogue import activate, store
+from glasshost.ops.gemm.cpu import Factor, Product, after_expansions, numpy_product, plain_product
+from glasshost.ops.gemm.cpu_epilogue import Epilogue
 from glasshost.ops.quantize.cpu import MxArray
+from glasshost.ops.sparse.cpu_masked import masked_product
 from glasshost.ops.sparse.problem import (
     GatherProblem,
     GroupedProblem,
@@ -28,82 +29,135 @@ Arguments = Mapping[str, Any]
 
 # Indices may repeat without limit, so only this much is gathered at a time.
 _GATHERED_ELEMENTS = 1 << 20
+_CACHED_ELEMENTS = 1 << 16
+# A product's calls of NumPy take as long as copying and multiplying so many elements.
+_ELEMENTS_FOR_A_CALL = 1 << 14
+# Fewer entries are copied in less time than it takes to see that they need no copy.
+_LONG_RUN = 64
+# Shorter segments are gathered, so that all those of one length take one call.
+_SHORT_SEGMENT_ELEMENTS = 1 << 10
 
 
-def masked(p: MaskedProblem, x: Arguments) -> None:
+def masked(p: MaskedProblem, x: Arguments, product: Product) -> None:
     out, size = x["out"], p.block_size
     batch = out.shape[:-2]
     m, n, k = (-(-side // size) for side in (p.product.m, p.product.n, p.product.k))
-    a, b = (np.broadcast_to(x[name], (*batch, *x[name].shape[-2:])) for name in "ab")
+    a, b = (_broadcast(x[name], batch) for name in "ab")
     mask_out, mask_a, mask_b = (
         np.broadcast_to(x.get(name, True), (*batch, *blocks))
         for name, blocks in (("mask_out", (m, n)), ("mask_a", (m, k)), ("mask_b", (k, n)))
     )
-    out[...] = 0
     for entry in np.ndindex(batch):
-        for i in range(m):
-            rows = slice(i * size, (i + 1) * size)
-            pairs = mask_out[entry][i, :, None] & mask_a[entry][i] & mask_b[entry].T
-            for along_k, along_n in _equal_rows(pairs):
-                depth = np.flatnonzero(along_k.repeat(size)[: p.product.k])
-                columns = np.flatnonzero(along_n.repeat(size)[: p.product.n])
-                left, right = a[entry][rows, depth], b[entry][np.ix_(depth, columns)]
-                out[entry][rows, columns] = _product(p, x, left, right)
+        masks = mask_out[entry], mask_a[entry], mask_b[entry]
+        masked_product(a[entry], b[entry], out[entry], masks, size, product)
 
 
-def gather(p: GatherProblem, x: Arguments) -> None:
+def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    # With a leading axis, a flat index can be unravelled even where there is no batch.
-    a, b, out = (x[name][None] for name in ("a", "b", "out"))
     m, n, k = p.product.m, p.product.n, p.product.k
     a_picks, b_picks = (_picks(x, name) for name in "ab")
+    a, b, out = (_Flat(x[name], 2) for name in ("a", "b", "out"))
+    bias, epilogue = _Flat(x["bias"], 1) if "bias" in x else None, _epilogue(p, x)
     is_padding = (a_picks < 0) | (b_picks < 0)
-    out[is_padding.reshape(out.shape[:-2])] = 0
+    if is_padding.any():
+        out[np.flatnonzero(is_padding)] = 0
+    entries = np.flatnonzero(~is_padding)
 
-    step = max(1, _GATHERED_ELEMENTS // (m * max(n, k)))
-    for expert, entries in _by_value(b_picks, np.flatnonzero(~is_padding)):
-        at = np.unravel_index(expert, b.shape[:-2])
-        weights = b[at]
-        if not p.product.b_encoded:
-            weights = weights.astype(numpy_dtype(p.product.sum_dtype), copy=False)
-        bias = x["bias"][None][at] if "bias" in x else None
-        for some in np.split(entries, range(step, len(entries), step)):
-            rows = a[np.unravel_index(a_picks[some], a.shape[:-2])].reshape(len(some) * m, k)
-            values = _product(p, x, rows, weights, bias)
-            out[np.unravel_index(some, out.shape[:-2])] = values.reshape(-1, m, n)
+    def compute(some: Array, weights: Factor, own_bias: Array | None, *rows: int) -> None:
+        left, own = a[a_picks[some]].reshape(*rows, k), epilogue._replace(bias=own_bias)
+        if (place := out.view(some)) is not None and place.shape == (*rows, n):
+            product(left, weights, place, own)
+        else:
+            product(left, weights, values := np.empty((*rows, n), x["out"].dtype), own)
+            out[some] = values.reshape(len(some), m, n)
+
+    # Sorting saves copies of `b`, but costs a call for each that is picked.
+    picked = min(len(entries), math.prod(x["b"].shape[:-2]))
+    if not p.product.b_encoded and len(entries) * k * n < picked * _ELEMENTS_FOR_A_CALL:
+        for some in _chunks(entries, _CACHED_ELEMENTS // max(m * k, k * n, m * n)):
+            picks = b_picks[some]
+            compute(some, b[picks], bias[picks][:, None] if bias else None, len(some), m)
+        return
+    for expert, own in _by_value(b_picks, entries):
+        for some in _chunks(own, _GATHERED_ELEMENTS // (m * max(n, k))):
+            compute(some, b[expert], bias[expert] if bias else None, len(some) * m)
 
 
-def grouped(p: GroupedProblem, x: Arguments) -> None:
+def grouped(p: GroupedProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    out, offsets = x["out"], x["offsets"].tolist()
+    a, b, out, offsets, epilogue = x["a"], x["b"], x["out"], x["offsets"].tolist(), _epilogue(p, x)
     out[: offsets[0]] = out[offsets[-1] :] = 0
     for expert, (first, end) in enumerate(pairwise(offsets)):
         if first < end:
-            bias = x["bias"][expert] if "bias" in x else None
-            out[first:end] = _product(p, x, x["a"][first:end], x["b"][expert], bias)
+            own = epilogue._replace(bias=x["bias"][expert]) if "bias" in x else epilogue
+            product(a[first:end], b[expert], out[first:end], own)
 
 
-def segmented(p: SegmentedProblem, x: Arguments) -> None:
+def segmented(p: SegmentedProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    for out, (first, end) in zip(x["out"], x["segments"].tolist(), strict=True):
-        out[...] = _product(p, x, x["a"][:, first:end], x["b"][first:end])
+    a, b, epilogue = x["a"], x["b"], _epilogue(p, x)
+    out, firsts = x["out"], x["segments"][:, 0]
+    lengths, (m, n) = np.maximum(x["segments"][:, 1] - firsts, 0), out.shape[1:]
+    if (m + n) * lengths.mean() + m * n > _SHORT_SEGMENT_ELEMENTS:
+        for own, (first, end) in zip(out, x["segments"].tolist(), strict=True):
+            product(a[:, first:end], b[first:end], own, epilogue)
+        return
+    for length, alike in _by_value(lengths, np.arange(len(out))):
+        for some in _chunks(alike, _CACHED_ELEMENTS // ((m + n) * length + m * n)):
+            depth = firsts[some, None] + np.arange(length)
+            values = np.empty((len(some), m, n), out.dtype)
+            product(_taken(a.T, depth).swapaxes(1, 2), _taken(b, depth), values, epilogue)
+            out[some] = values
 
 
-def _product(
-    p: SparseProblem, x: Arguments, a: Array, b: Factor, bias: Array | None = None
-) -> Array:
-    """Of two matrices, with the epilogue, in the result's type."""
-    dense = p.product
-    sums = np.empty((len(a), b.shape[0 if dense.b_encoded else 1]), numpy_dtype(dense.sum_dtype))
-    multiply(a, b, sums, in_order=p.numerics.batch_invariant)
-    values = sums.astype(numpy_dtype(dense.epilogue_dtype), copy=False)
-    if bias is not None:
-        values += bias.astype(values.dtype, copy=False)
-    if dense.activation:
-        activate(values, dense.activation, x["low"], x["high"])
-    result = np.empty_like(values, x["out"].dtype)
-    store(result, values)
-    return result
+class _Flat:
+    """Indexes an operand by the flat number of an entry of its batch."""
+
+    def __init__(self, x: Any, own_rank: int) -> None:
+        self._x, self._batch = x, x.shape[:-own_rank]
+        if len(self._batch) != 1 and isinstance(x, np.ndarray) and x.flags.c_contiguous:
+            self._batch = (math.prod(self._batch),)
+            self._x = x.reshape(*self._batch, *x.shape[-own_rank:])
+        elif not self._batch:
+            self._x, self._batch = x[None], (1,)
+
+    def view(self, numbers: Array) -> Array | None:
+        """Of those entries, if they are many and follow each other."""
+        if len(self._batch) > 1 or len(numbers) < _LONG_RUN or (np.diff(numbers) != 1).any():
+            return None
+        run: Array = self._x[numbers[0] : numbers[-1] + 1]
+        return run
+
+    def __getitem__(self, numbers: Any) -> Any:
+        if len(self._batch) == 1 and isinstance(numbers, np.ndarray):
+            return _taken(self._x, numbers) if (run := self.view(numbers)) is None else run
+        return self._x[self._index(numbers)]
+
+    def __setitem__(self, numbers: Array, values: Any) -> None:
+        self._x[self._index(numbers)] = values
+
+    def _index(self, numbers: Any) -> Any:
+        return numbers if len(self._batch) == 1 else np.unravel_index(numbers, self._batch)
+
+
+def _taken(x: Array, numbers: Array) -> Array:
+    """`take` is the faster, but it would first copy all of an `x` that is not contiguous."""
+    return x.take(numbers, axis=0) if x.flags.c_contiguous else x[numbers]
+
+
+def _epilogue(p: SparseProblem, x: Arguments) -> Epilogue:
+    if not (activation := p.product.activation):
+        return Epilogue()
+    return Epilogue(low=x["low"], high=x["high"], activation=activation)
+
+
+def _broadcast(x: Array, batch: tuple[int, ...]) -> Array:
+    return x if x.shape[:-2] == batch else np.broadcast_to(x, (*batch, *x.shape[-2:]))
+
+
+def _chunks(entries: Array, most: int) -> Iterator[Array]:
+    step = max(1, most)
+    return (entries[first : first + step] for first in range(0, len(entries), step))
 
 
 def _picks(x: Arguments, name: str) -> Array:
@@ -116,19 +170,17 @@ def _picks(x: Arguments, name: str) -> Array:
 
 def _by_value(values: Array, places: Array) -> Iterator[tuple[int, Array]]:
     """Each value at those places, with the places that have it."""
-    places = places[np.argsort(values[places], kind="stable")]
-    distinct, starts = np.unique(values[places], return_index=True)
-    return zip(distinct.tolist(), np.split(places, starts)[1:], strict=True)
-
-
-def _equal_rows(flags: Array) -> Iterator[tuple[Array, Array]]:
-    """Each distinct row that has a flag set, with a mask of the rows that equal it."""
-    for row in {row.tobytes(): row for row in flags if row.any()}.values():
-        yield row, (flags == row).all(axis=1)
+    # NumPy sorts integers of up to 16 bits by radix.
+    keys = values[places].astype(np.min_scalar_type(values.max(initial=0)))
+    order = np.argsort(keys, kind="stable")
+    keys, places = keys[order], places[order]
+    starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
+    ends = pairwise([0, *starts.tolist(), len(places)])
+    return ((int(keys[first]), places[first:end]) for first, end in ends if first < end)
 
 
 # Each op's function, and the name of its algorithm.
-_FUNCTIONS: dict[str, tuple[Callable[[Any, Arguments], None], str]] = {
+_FUNCTIONS: dict[str, tuple[Callable[[Any, Arguments, Product], None], str]] = {
     "masked_gemm": (masked, "by_block"),
     "gather_gemm": (gather, "by_expert"),
     "grouped_gemm": (grouped, "by_expert"),
@@ -136,14 +188,18 @@ _FUNCTIONS: dict[str, tuple[Callable[[Any, Arguments], None], str]] = {
 }
 
 
-def recipe(problem: SparseProblem) -> Recipe:
+def recipe(problem: SparseProblem, product: Product = numpy_product) -> Recipe:
     function, algorithm = _FUNCTIONS[problem.op]
+    if problem.numerics.batch_invariant:
+        product = partial(numpy_product, in_order=True)
+    elif problem.features <= {"float32", "float64", "batch", "strided"}:
+        product = plain_product
 
     def compute(p: SparseProblem, x: dict[str, Any]) -> None:
         if encoded := p.product.b_encoded:
             codes, scales = (x[name].swapaxes(-1, -2) for name in ("b", "b_scales"))
             x["b"] = MxArray(encoded.format, codes, scales)
-        function(p, x)
+        function(p, x, product)
 
     copies = (f"inputs: copied to {problem.product.sum_dtype}, a part at a time",)
     return after_expansions(numpy_recipe(problem, compute, algorithm, copies))

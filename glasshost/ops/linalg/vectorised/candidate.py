@@ -1,4 +1,4 @@
-"""`cpu.llvm`, which compiles fused functions, small linear algebra and tiny products."""
+"""`cpu.llvm`, which compiles fused functions, small linear algebra and some products."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,10 @@ from glasshost.core.device import Device
 from glasshost.core.frame import Frame, Launcher
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
+from glasshost.cpu import vector_math
 from glasshost.cpu.device import COMPILER
-from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.ops.gemm import cpu_llvm
+from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem
 from glasshost.ops.linalg.formulas import FORMULAS
 from glasshost.ops.linalg.primitives import TRANSCENDENTAL
 from glasshost.ops.linalg.problem import FEATURES
@@ -26,29 +28,41 @@ _MOST_ELEMENTS = 4096
 _MOST_IN_PRODUCT = 150
 # With fewer products, the compile would take thousands of calls to repay.
 _FEWEST_PRODUCTS = 4096
+# NumPy wins if a function has less work than this for each exp, sin and so on: where the C library
+# takes a call for each element, and where it takes one for each vector.
+_CALL_WORK = 40, 4
+# What a product may have to be computed with one in each lane.
+_LANE_FEATURES = FEATURES | {"batch", "alpha", "c", "bias", "relu", "clamp"}
 
 
 class Llvm(Candidate[Any]):
     name, platform, needs = "cpu.llvm", "cpu", (COMPILER,)
-    ops = frozenset({*FORMULAS, "fused", "gemm", "gemv"})
-    features = FEATURES | {"batch", "alpha", "c", "bias", "relu", "clamp"}
+    ops = frozenset({*FORMULAS, "fused", *cpu_llvm.OPS})
+    features = FEATURES | GEMM_FEATURES
     is_always_tested = True
 
     def priority(self, problem: Any, target: Target) -> int | str:
+        if _by_rows(problem):
+            return SPECIALISED - 1  # It goes before `cpu.torch`.
         return _refusal(problem) or (GENERIC + 1 if self.remark(problem, target) else SPECIALISED)
 
     def remark(self, problem: Any, target: Target) -> str | None:
         """Why it ranks behind NumPy. Only a product's bits may depend on the batch."""
-        if isinstance(problem, GemmProblem):
-            is_short = problem.count < _FEWEST_PRODUCTS
+        if problem.op in cpu_llvm.OPS:
+            is_short = not _by_rows(problem) and problem.count < _FEWEST_PRODUCTS
             return "the batch is too short to repay a compile" if is_short else None
         graph = problem.graph
         if graph.work > (_WORTH_FOR_FUSED if problem.op == "fused" else _WORTH_FOR_OP):
             return "it would take long to compile"
         slow = sum(x.operands[0].size for x in graph.nodes if x.primitive in TRANSCENDENTAL)
-        return "NumPy has the faster exp, sin and so on" if 4 * slow > graph.work else None
+        if slow and slow * _CALL_WORK[vector_math.is_available()] > graph.work:
+            return "NumPy has the faster exp, sin and so on"
+        return None
 
     def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
+        if algorithm := _by_rows(problem):
+            steps = (cpu_llvm.RowStep(problem, self.source_hash),)
+            return Recipe(self.name, problem, steps, details={"algorithm": algorithm})
         task = product_task(problem) if isinstance(problem, GemmProblem) else task_of(problem)
         details = {"algorithm": "vectorised", "graph": task.graph.digest[:12]}
         return Recipe(self.name, problem, (_Step(task, self.source_hash),), details=details)
@@ -65,15 +79,22 @@ class _Step:
         return launcher(self.task, self.source_hash(), frame)
 
 
+def _by_rows(p: Any) -> str | None:
+    """The algorithm for a product that cannot have one in each lane, if there is one."""
+    return cpu_llvm.algorithm(p) if p.op in cpu_llvm.OPS and _refusal(p) else None
+
+
 def _refusal(p: Any) -> str | None:
     if p.is_empty:
         return "there is nothing to compute"
     if isinstance(p, GemmProblem):
-        if p.numerics.batch_invariant:
-            return "does not handle batch_invariant"
+        if unknown := p.features - _LANE_FEATURES:
+            return f"does not handle {', '.join(sorted(unknown))} at these sizes and strides"
         if not p.k or p.k * (p.m + p.n) + p.m * p.n > _MOST_IN_PRODUCT:
             return f"takes products whose a, b and out have 1 to {_MOST_IN_PRODUCT} elements in all"
         return None
+    if p.op in cpu_llvm.OPS:
+        return "takes a few 16-bit rows for each expert, whose weights are dense along K"
     if not all(map(math.prod, p.cores)):
         return "takes no empty matrix"
     if p.past_limit or sum(map(math.prod, p.cores)) > _MOST_ELEMENTS or p.graph.work > _MOST_WORK:

@@ -1,0 +1,161 @@
+"""The two products that `cpu.llvm` computes with vectors along a row. It needs llvmlite."""
+
+import ctypes
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from glasshost.cpu import llvm
+from glasshost.cpu.threads import share
+from glasshost.ops.gemm.cpu import Product
+from glasshost.ops.gemm.cpu_epilogue import Array, Epilogue
+from glasshost.ops.linalg.vectorised.vectors import INDEX, WORD, Vectors
+
+# Strides count bytes. Each kernel takes a range of its outer loop, so that threads can share it.
+_PARAMETERS = {
+    "_dots": ("first", "last", "w", "w_row", "x", "x_row", "sums", "sums_row", "k"),
+    "_small": (
+        *("first", "last", "rows", "a", "a_batch", "a_row", "a_column"),
+        *("b", "b_batch", "b_row", "sums", "sums_batch", "sums_row"),
+    ),
+}
+# Rows of weights are read side by side, as far as their sums fit in half of the registers.
+_MOST_STREAMS = 4
+# About 200 microseconds of traffic, which repays waking a thread.
+_BYTES_FOR_A_THREAD = 1 << 22
+
+
+class _Kernel:
+    """It owns the machine code that `call` runs."""
+
+    def __init__(self, write: Callable[..., Vectors], source_hash: str, *settings: Any) -> None:
+        name, key = write.__name__, (source_hash, *map(str, settings))
+        self._code = llvm.Function(name, key, lambda: write(*settings).module)
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(_PARAMETERS[name]))
+        self.call = signature(self._code.address)
+
+
+_kernel = lru_cache(maxsize=256)(_Kernel)
+
+
+def few_rows(dtype: str, counts: range, source_hash: str) -> Product:
+    """16-bit rows times weights that are dense along k, which is a multiple of 16.
+
+    It compiles a kernel for each of those counts of rows, and takes the rows that many at a time.
+    """
+    lanes, step = llvm.vector_bytes() // 4, counts[-1]
+    kernels = {rows: _kernel(_dots, source_hash, dtype, rows, lanes) for rows in counts}
+
+    def multiply(a: Array, b: Array, sums: Array) -> None:
+        call, k = kernels[len(a)].call, len(b)
+        rest = _address(b), b.strides[1], _address(a), a.strides[0], _address(sums), sums.strides[0]
+        fewest = _BYTES_FOR_A_THREAD // (2 * k) + 1
+        share(lambda first, last: call(first, last, *rest, k), b.shape[1], fewest)
+
+    def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
+        a, sums = np.ascontiguousarray(a), np.empty(out.shape, np.float32)
+        for first in range(0, len(a), step):
+            multiply(a[first : first + step], b, sums[first : first + step])
+        epilogue.finish(sums, out)
+
+    return product
+
+
+def small_matrices(dtype: str, k: int, n: int, source_hash: str) -> Product:
+    """A batch with one axis. The rows of `b` and of `out` are dense."""
+    kernel = _kernel(_small, source_hash, dtype, k, n)
+
+    def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
+        sums, (count, rows, _) = epilogue.sums_for(out, a.dtype), out.shape
+        rest = rows, *_walk(a), *_walk(b)[:3], *_walk(sums)[:3]
+        fewest = _BYTES_FOR_A_THREAD // (a.itemsize * (rows * (k + n) + k * n)) + 1
+        share(lambda first, last: kernel.call(first, last, *rest), count, fewest)
+        epilogue.finish(sums, out)
+
+    return product
+
+
+def _address(x: Array) -> int:
+    return int(x.ctypes.data)
+
+
+def _walk(x: Array) -> tuple[int, ...]:
+    return _address(x), x.strides[0] * (len(x) > 1), *x.strides[1:]
+
+
+def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
+    """Each element is widened as it is loaded, so subnormals count and the sums are float32."""
+    v = Vectors(ir.Module(), "_dots", _PARAMETERS["_dots"], "float32", lanes)
+    given, fma = v.given, _fma(v)
+    total = ir.Function(
+        v.module,
+        ir.FunctionType(v.real, [v.real, v.reals]),
+        f"llvm.vector.reduce.fadd.v{lanes}f32",
+    )
+
+    def load(row: Any, offset: Any) -> Any:
+        kind = v.vector(ir.HalfType() if dtype == "float16" else ir.IntType(16))
+        narrow = v.load(v.at(v.add(row, offset), kind), align=2)
+        if dtype == "float16":
+            return v.fpext(narrow, v.reals)
+        return v.bitcast(v.shl(v.zext(narrow, v.vector(WORD)), v.vector(WORD)(16)), v.reals)
+
+    # Each stream has its own stretch of the weights, which the prefetcher can then follow.
+    streams = min(_MOST_STREAMS, lanes // rows)
+    count, most = v.sub(given["last"], given["first"]), v.sub(given["last"], INDEX(1))
+    stretch = v.udiv(v.add(count, INDEX(streams - 1)), INDEX(streams))
+    with v.counting(given["first"], v.add(given["first"], stretch)) as first:
+        # A stream that is past the end repeats the last column, and stores the same sums again.
+        wanted = (v.add(first, v.mul(stretch, INDEX(i))) for i in range(streams))
+        columns = [v.select(v.icmp_signed("<", x, most), x, most) for x in wanted]
+        weights = [_step(v, "w", row=x) for x in columns]
+        inputs = [_step(v, "x", row=INDEX(i)) for i in range(rows)]
+        end, before = v.add(given["k"], given["k"]), v.block
+        with v.counting(0, end, 2 * lanes) as offset:
+            with v.goto_block(offset.parent):
+                v.position_after(offset)
+                sums = {x: v.phi(v.reals) for x in np.ndindex(rows, streams)}
+            x, w = ([load(y, offset) for y in own] for own in (inputs, weights))
+            for (row, stream), own in sums.items():
+                own.add_incoming(v.reals(0.0), before)
+                own.add_incoming(fma(x[row], w[stream], own), v.block)
+        for (row, stream), own in sums.items():
+            value = v.call(total, [v.real(0.0), own], fastmath=("reassoc",))
+            v.store(value, v.at(_step(v, "sums", row=INDEX(row)), v.real, columns[stream]))
+    v.ret_void()
+    return v
+
+
+def _small(dtype: str, k: int, n: int) -> Vectors:
+    """A row of `b` is one vector, and each row of the result is a sum of multiples of those."""
+    v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], dtype, n)
+    given, fma = v.given, _fma(v)
+
+    with v.counting(given["first"], given["last"]) as batch:
+        rows = (_step(v, "b", batch=batch, row=INDEX(i)) for i in range(k))
+        b = [v.load(v.at(x, v.reals), align=v.itemsize) for x in rows]
+        with v.counting(0, given["rows"]) as row:
+            a, x = _step(v, "a", batch=batch, row=row), v.reals(0.0)
+            for b_row in b:
+                x = fma(v.splat(v.load(v.at(a, v.real))), b_row, x)
+                a = v.add(a, given["a_column"])
+            v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
+    v.ret_void()
+    return v
+
+
+def _step(v: Vectors, name: str, **indices: Any) -> Any:
+    """The address in that operand at those indices."""
+    address = v.given[name]
+    for axis, index in indices.items():
+        address = v.add(address, v.mul(index, v.given[f"{name}_{axis}"]))
+    return address
+
+
+def _fma(v: Vectors) -> Callable[..., Any]:
+    name = f"llvm.fma.v{v.lanes}f{8 * v.itemsize}"
+    function = ir.Function(v.module, ir.FunctionType(v.reals, [v.reals] * 3), name)
+    return lambda *operands: v.call(function, operands)
