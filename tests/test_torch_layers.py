@@ -429,3 +429,22 @@ def test_a_cuda_graph_sees_a_loaded_state_and_other_writes_raise(torch_device):
     ours.load_state_dict(plain.state_dict())
     graph.replay()
     assert_close(y, plain(x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_layer_on_the_cpu_skips_the_operator_only_unobserved(monkeypatch):
+    layer, x = patch_linear(torch.nn.Sequential(torch.nn.Linear(8, 4)))[0], torch.ones(2, 3, 8)
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **keywords or {})
+
+    with torch.no_grad():
+        with Watching():
+            observed = layer(x)
+        assert torch.ops.glasshost.gemm.default in seen
+        monkeypatch.setattr("glasshost.integrations.torch.linear.gemm", None)
+        assert torch.equal(layer(x), observed)
+    with torch.enable_grad(), pytest.raises(gh.OpError, match="needs a gradient"):
+        layer(x)

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 
+from glasshost.dispatch import run
 from glasshost.errors import OpError
 from glasshost.integrations.torch.mx_storage import MxStorage, encode
 from glasshost.integrations.torch.mx_weight import MxWeight, is_quantised, wrap
 from glasshost.integrations.torch.operators import gemm
 from glasshost.integrations.torch.recording import is_recording
+from glasshost.ops.gemm.op import Gemm
+
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Linear(torch.nn.Linear):  # type: ignore[misc]
@@ -65,6 +69,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
 @torch.fx.wrap  # type: ignore[untyped-decorator]
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
     """`torch.fx.symbolic_trace` keeps it as one call, as it keeps a plain layer."""
+    if _is_plain_call(x, weight, bias):
+        return run(Gemm(x, weight.mT, bias=bias))
     if x.is_nested:
         return _nested_linear(x, weight, bias)
     weight, scales, format = _stored(weight)
@@ -75,6 +81,28 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
     y = gemm(rows, weight.mT, bias=bias, b_scales=scales, b_format=format)
     return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _is_plain_call(x: Any, weight: Any, bias: Any) -> bool:
+    """Whether nothing would notice that we skip the operator.
+
+    On the CPU, torch's two dispatches into Python take as long as a small layer's product.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for each in (x, weight) if bias is None else (x, weight, bias):
+        if type(each) not in _PLAIN_TYPES or not each.is_cpu or each.is_neg():
+            return False
+    if x.is_nested or x.layout != torch.strided or x.ndim < 2 or not x.is_contiguous():
+        return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+        or torch.is_autocast_enabled("cpu")
+    )
 
 
 def _stored(weight: Any) -> tuple[Any, Any, str | None]:
