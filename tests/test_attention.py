@@ -208,8 +208,8 @@ def ignoring(name):
 
 
 def one_key_late():
-    sound = attention._shape_scores
-    return "_shape_scores", lambda p, x, scores, age, mask: sound(p, x, scores, age + 1, mask)
+    sound = attention._tile
+    return "_tile", lambda p, at, keys: sound(p, range(at.start + 1, at.stop + 1), keys)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -14,35 +15,52 @@ from glasshost.core.recipe import Recipe
 from glasshost.ops.attention.indices import paged_requests, visible_keys, written_tokens
 from glasshost.ops.attention.problem import AttentionProblem, PagedProblem, WriteCacheProblem
 from glasshost.ops.attention.scales import require_positive_scales
+from glasshost.ops.gemm.cpu_epilogue import widened
 
 Floats = NDArray[Any]
 # The operands that are present, and the scalars, by name.
 Arguments = Mapping[str, Any]
+# Some requests, and some of their KV heads.
+Block = tuple[slice, slice]
 
-# With 32 heads, a tile's scores take 16 MiB.
 _QUERIES, _KEYS = 128, 1024
+# Heads and requests are taken together while a tile's scores, and its keys, stay in the cache.
+_SCORE_ELEMENTS, _KEY_ELEMENTS = 1 << 17, 1 << 18
+# From so many queries for each KV head, the scores lie with the query as their fastest axis. NumPy
+# then finds the maxima a vector at a time, where short rows would each cost it a loop.
+_LONG_COLUMN = 32
+# BLAS packs the operands of a matrix product, which takes longer than so many vector products.
+_FEW_ROWS = 4
 
 
-class _Request(NamedTuple):
+class _Requests(NamedTuple):
+    """Requests of equal lengths. Arrays start with the axes (request, KV head, head in group)."""
+
     q: Floats
     out: Floats
     kv_len: int
-    # The keys and the values at some positions, each [position, Hkv, D].
-    fetch: Callable[[range], list[Floats]]
+    # The keys or the values of a block at some positions, as [request, KV head, position, D].
+    fetch: Callable[[str, Block, slice], Floats]
     mask: Floats | None = None
 
 
 def attend(problem: AttentionProblem, x: Arguments) -> None:
     if isinstance(problem, PagedProblem):
         require_positive_scales(x)
-        requests = _paged(problem, x)
+        groups = _paged(problem, x)
         first, end = x["cu_seqlens_q"][[0, -1]]
         x["out"][:first] = x["out"][end:] = 0
     else:
-        requests = _unpaged(x)
-    for request in requests:
-        for rows in _tiles(range(len(request.q)), _QUERIES):
-            request.out[rows.start : rows.stop] = _attend_rows(problem, x, request, rows)
+        groups = [_unpaged(problem, x)]
+    for requests in groups:
+        q_len = requests.q.shape[-2]
+        for rows in _tiles(range(q_len), _QUERIES):
+            lag = requests.kv_len - q_len
+            positions = range(rows.start + lag, rows.stop + lag)
+            keys = visible_keys(problem, positions, requests.kv_len)
+            tiles = [_tile(problem, positions, some) for some in _tiles(keys, _KEYS)]
+            for block in _blocks(problem, len(requests.q), len(rows), min(len(keys), _KEYS)):
+                _attend_block(problem, x, requests, block, slice(rows.start, rows.stop), tiles)
 
 
 def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
@@ -51,104 +69,192 @@ def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
     tokens = written_tokens(x["slots"], pages * page_size)
     places = np.divmod(x["slots"][tokens], page_size)
     for name in "kv":
-        cache = x[f"{name}_cache"]
-        values = x[name][tokens].astype(np.float32) / _cache_scale(x, name)
+        cache, scale = x[f"{name}_cache"], _cache_scale(x, name)
+        values = x[name] if len(tokens) == len(x[name]) else x[name][tokens]
+        if scale != 1 or values.dtype != cache.dtype:
+            values = widened(values, np.float32) / scale
         if cache.dtype.name in FP8:
             largest = float(ml_dtypes.finfo(cache.dtype).max)  # type: ignore[no-untyped-call]
-            values = np.clip(values, -largest, largest)
-        cache[places] = values
+            cache[places] = np.clip(values, -largest, largest)
+        else:  # NumPy copies its own integers faster than it does bfloat16.
+            bits = f"u{cache.itemsize}"
+            cache.view(bits)[places] = values.astype(cache.dtype, copy=False).view(bits)
 
 
-def _paged(problem: PagedProblem, x: Arguments) -> list[_Request]:
-    def fetch(pages: Floats, keys: range) -> list[Floats]:
-        page, offset = np.divmod(np.arange(keys.start, keys.stop), x["k"].shape[1])
-        return [x[name][pages[page], offset] for name in "kv"]
+def _paged(p: PagedProblem, x: Arguments) -> list[_Requests]:
+    def fetch(pages: Floats, name: str, block: Block, keys: slice) -> Floats:
+        cache = x[name]
+        page, offset = np.divmod(np.arange(keys.start, keys.stop), cache.shape[1])
+        bits = cache.view(f"u{cache.itemsize}")[pages[page], offset, block[1]]
+        own: Floats = bits.view(cache.dtype).swapaxes(0, 1)[None]
+        return own
 
-    requests = paged_requests(problem, x["cu_seqlens_q"], x["kv_lens"], x["block_table"])
     return [
-        _Request(
-            x["q"][rows.start : rows.stop],
-            x["out"][rows.start : rows.stop],
+        _Requests(
+            _grouped(p, x["q"][None, rows.start : rows.stop].swapaxes(1, 2)),
+            _grouped(p, x["out"][None, rows.start : rows.stop].swapaxes(1, 2)),
             kv_len,
             partial(fetch, x["block_table"][number]),
         )
-        for number, rows, kv_len in requests
+        for number, rows, kv_len in paged_requests(
+            p, x["cu_seqlens_q"], x["kv_lens"], x["block_table"]
+        )
     ]
 
 
-def _unpaged(x: Arguments) -> list[_Request]:
-    def fetch(number: int, keys: range) -> list[Floats]:
-        return [x[name][number, keys.start : keys.stop] for name in "kv"]
+def _unpaged(p: AttentionProblem, x: Arguments) -> _Requests:
+    def fetch(name: str, block: Block, keys: slice) -> Floats:
+        own: Floats = x[name].swapaxes(1, 2)[*block, keys]
+        return own
 
-    masks = x.get("mask", [None] * len(x["q"]))
-    return [
-        _Request(q, x["out"][number], x["k"].shape[1], partial(fetch, number), masks[number])
-        for number, q in enumerate(x["q"])
-    ]
+    q, out = (_grouped(p, x[name].swapaxes(1, 2)) for name in ("q", "out"))
+    return _Requests(
+        q, out, x["k"].shape[1], fetch, _grouped(p, x["mask"]) if "mask" in x else None
+    )
 
 
-def _attend_rows(p: AttentionProblem, x: Arguments, request: _Request, rows: range) -> Floats:
-    """Inside, arrays are [Hkv, the heads that share it, query, key or element]."""
-    groups = p.kv_heads, p.heads // p.kv_heads
-    q = _heads_first(request.q[rows.start : rows.stop]).reshape(p.kv_heads, -1, p.head_size)
-    lag = request.kv_len - len(request.q)
-    positions = range(rows.start + lag, rows.stop + lag)
+def _grouped(p: AttentionProblem, x: Floats) -> Floats:
+    """A view, with its axis of heads split in two."""
+    return x.reshape(len(x), p.kv_heads, p.group, *x.shape[2:])
+
+
+def _blocks(p: AttentionProblem, count: int, rows: int, keys: int) -> Iterator[Block]:
+    per_key = min(_SCORE_ELEMENTS // (rows * p.group), _KEY_ELEMENTS // p.head_size)
+    heads = max(1, per_key // max(keys, p.head_size))
+    requests = max(1, heads // p.kv_heads)
+    for first, head in product(range(0, count, requests), range(0, p.kv_heads, heads)):
+        yield slice(first, first + requests), slice(head, head + heads)
+
+
+class _Tile(NamedTuple):
+    """Some keys, and what their positions mean for some queries. All heads share it."""
+
+    keys: slice
+    # The query's position less the key's, where it is needed.
+    age: Floats | None
+    # Where a query does not see a key, unless all see all; and the keys that this is true of.
+    hidden: Floats | None
+    edge: slice
+
+
+def _tile(p: AttentionProblem, positions: range, keys: range) -> _Tile:
+    reach = min(p.window or 2**62, 2**62)
+    youngest = 0 if "causal" in p.uses else 1 - reach
+    sees_all = positions[0] - keys[-1] >= youngest and positions[-1] - keys[0] < reach
+    tile = _Tile(slice(keys.start, keys.stop), None, None, slice(None))
+    if sees_all and "alibi" not in p.uses:
+        return tile
+    age = np.arange(positions.start, positions.stop)[:, None] - np.arange(keys.start, keys.stop)
+    if sees_all:
+        return tile._replace(age=age)
+    hidden = (age < youngest) | (age >= reach)
+    first, last = np.flatnonzero(hidden.any(axis=0))[[0, -1]]
+    return _Tile(tile.keys, age, hidden, slice(first, last + 1))
+
+
+def _attend_block(
+    p: AttentionProblem,
+    x: Arguments,
+    requests: _Requests,
+    block: Block,
+    rows: slice,
+    tiles: list[_Tile],
+) -> None:
+    """Inside, arrays are [request, KV head, head in group, query, key or element]."""
+    out = requests.out[*block, :, rows]
+    if not tiles:
+        out[...] = 0
+        return
+    *lead, _ = out.shape
+    q = _for_blas(p, requests.q[*block, :, rows]).reshape(*lead[:2], -1, p.head_size)
 
     # A sink is a first score with no value.
-    row_max = np.full((*groups, len(rows), 1), -np.inf, np.float32)
-    if "sinks" in x:
-        row_max[...] = x["sinks"].reshape(*groups, 1, 1)
-    row_sum = np.exp(row_max - _finite_or_zero(row_max))
-    accumulator = np.zeros((*groups, len(rows), p.head_size), np.float32)
-    sees_any = np.zeros(row_max.shape, bool)
+    row_max: Any = _per_head(p, x["sinks"], block) if "sinks" in x else np.float32(-np.inf)
+    row_sum: Any = np.exp(row_max - _finite_or_zero(row_max))
+    accumulator: Any = None
+    sees_none: Any = True
 
-    for keys in _tiles(visible_keys(p, positions, request.kv_len), _KEYS):
-        k, v = map(_heads_first, request.fetch(keys))
-        scores = (q @ k.swapaxes(1, 2)).reshape(*groups, len(rows), len(keys))
-        mask = request.mask
+    for tile in tiles:
+        k, v = (_for_blas(p, requests.fetch(name, block, tile.keys)) for name in "kv")
+        mask = requests.mask
+        if mask is None and q.shape[-2] >= _LONG_COLUMN:
+            flat = (k @ q.swapaxes(-1, -2)).swapaxes(-1, -2)
+        else:
+            flat = _product(q, k.swapaxes(-1, -2))
+        scores = flat.reshape(*lead, -1)
         if mask is not None:
-            mask = mask[:, rows.start : rows.stop, keys.start : keys.stop].reshape(scores.shape)
-        seen = _shape_scores(p, x, scores, np.subtract.outer(positions, keys), mask)
-        sees_any |= seen.any(axis=-1, keepdims=True)
-        if mask is not None:  # What no query sees may be NaN, and 0 x NaN is NaN.
-            v[~seen.any(axis=(1, 2))] = 0
+            mask = _without_repeats(mask[*block, :, rows, tile.keys])
+        hidden = _shape_scores(p, x, scores, block, tile, mask)
+        sees_none = hidden is not None and sees_none & hidden.all(axis=-1, keepdims=True)
+        # What no query sees may be NaN, and 0 x NaN is NaN.
+        if mask is not None and hidden is not None and (idle := hidden.all(axis=(2, 3))).any():
+            v = np.where(np.expand_dims(idle, -1), np.float32(0), v)
 
         row_max, previous = np.maximum(row_max, scores.max(axis=-1, keepdims=True)), row_max
-        weights = np.exp(scores - _finite_or_zero(row_max))
-        rescale = np.exp(previous - _finite_or_zero(row_max))
-        row_sum = row_sum * rescale + weights.sum(axis=-1, keepdims=True)
-        weighted = weights.reshape(p.kv_heads, -1, len(keys)) @ v
-        accumulator = accumulator * rescale + weighted.reshape(accumulator.shape)
+        scores -= (shift := _finite_or_zero(row_max))
+        np.exp(flat, out=flat)
+        rescale = np.exp(previous - shift)
+        row_sum = row_sum * rescale + (flat @ np.ones(k.shape[-2], np.float32)).reshape(*lead, 1)
+        weighted = _product(flat, v).reshape(out.shape)
+        accumulator = weighted if accumulator is None else accumulator * rescale + weighted
 
-    result = np.where(sees_any, accumulator / row_sum * _cache_scale(x, "v"), np.float32(0))
-    return result.reshape(p.heads, len(rows), p.head_size).swapaxes(0, 1)
+    accumulator /= row_sum
+    if (scale := _cache_scale(x, "v")) != 1:
+        accumulator *= scale
+    if np.any(sees_none):
+        np.copyto(accumulator, 0, where=sees_none)
+    out[...] = accumulator
 
 
 def _shape_scores(
-    p: AttentionProblem, x: Arguments, scores: Floats, age: Floats, mask: Floats | None
-) -> Floats:
-    """Turn products into logits in place, and say which are seen. `age` is query less key."""
+    p: AttentionProblem,
+    x: Arguments,
+    scores: Floats,
+    block: Block,
+    tile: _Tile,
+    mask: Floats | None,
+) -> Floats | None:
+    """Turn products into logits in place, and say which are hidden, if any are."""
     scores *= np.float32(x["scale"]) * _cache_scale(x, "k")
     if softcap := np.float32(x["softcap"]):
-        scores[...] = softcap * np.tanh(scores / softcap)
-    if "alibi_slopes" in x:
-        slopes = x["alibi_slopes"].astype(np.float32).reshape(*scores.shape[:2], 1, 1)
-        scores -= slopes * age.astype(np.float32)
-    seen = age >= 0 if "causal" in p.uses else np.ones(age.shape, bool)
-    if p.window:
-        seen &= abs(age) < min(p.window, 2**62)
-    if mask is not None and mask.dtype == bool:
-        seen = seen & mask
-    elif mask is not None:
-        scores += (bias := mask.astype(np.float32))
-        seen = seen & (bias != -np.inf)
-    np.copyto(scores, -np.inf, where=~seen)
-    return seen
+        scores /= softcap
+        np.tanh(scores, out=scores)
+        scores *= softcap
+    if "alibi_slopes" in x and tile.age is not None:
+        scores -= _per_head(p, x["alibi_slopes"], block) * tile.age.astype(np.float32)
+    hidden, edge = tile.hidden, tile.edge
+    if mask is not None:
+        if mask.dtype != bool:
+            scores += (mask := widened(mask, np.float32))
+        if (masked := ~mask if mask.dtype == bool else mask == -np.inf).any():
+            hidden, edge = masked if hidden is None else masked | hidden, slice(None)
+        elif hidden is not None:
+            hidden = hidden[None, None, None]
+    if hidden is not None:
+        np.copyto(scores[..., edge], -np.inf, where=hidden[..., edge])
+    return hidden
 
 
-def _heads_first(x: Floats) -> Floats:
-    """Always a fresh copy, so that the bits never depend on the caller's strides."""
-    return np.array(x.swapaxes(0, 1), np.float32, order="C")
+def _product(a: Floats, b: Floats) -> Floats:
+    by_rows = a.shape[-2] <= _FEW_ROWS
+    result: Floats = (a[..., None, :] @ b[..., None, :, :])[..., 0, :] if by_rows else a @ b
+    return result
+
+
+def _per_head(p: AttentionProblem, x: Floats, block: Block) -> Floats:
+    return x.astype(np.float32).reshape(p.kv_heads, p.group, 1, 1)[block[1]]
+
+
+def _without_repeats(x: Floats) -> Floats:
+    """With a size of 1 for each axis along which it is broadcast."""
+    return x[*(slice(None if stride else 1) for stride in x.strides)]
+
+
+def _for_blas(p: AttentionProblem, x: Floats) -> Floats:
+    """In float32, with dense rows. Under `batch_invariant`, no stride may choose BLAS's code."""
+    x = widened(x, np.float32)
+    has_rows = x.strides[-1] == x.itemsize and x.strides[-2] >= x.itemsize * x.shape[-1]
+    return x if has_rows and not p.numerics.batch_invariant else np.ascontiguousarray(x)
 
 
 def _finite_or_zero(row_max: Floats) -> Floats:
