@@ -14,9 +14,7 @@ from glasshost.ops.linalg.lapack import Batch, transposed
 from glasshost.ops.linalg.problem import LinalgProblem
 
 # The problems are taken about so many elements at a time, so that temporaries stay in the cache.
-_CHUNK_ELEMENTS = 1 << 17
-# A substitution makes calls of NumPy for each row, which only a longer chunk repays.
-_SUBSTITUTED_PROBLEMS, _SUBSTITUTED_ELEMENTS = 512, 1 << 21
+_CHUNK_ELEMENTS = 1 << 18
 
 
 class _Arrays:
@@ -36,10 +34,14 @@ def recipe(problem: LinalgProblem) -> Recipe:
 
 
 def _compute(p: LinalgProblem, arrays: dict[str, Any]) -> None:
+    shapes = p.shapes
+
     def matrices(name: str) -> Batch:
-        x, own = arrays[name], p.shapes[name]
-        x = x if name in p.outputs else np.broadcast_to(x, (*p.batch, *own))
-        return np.expand_dims(x, tuple(range(-2, -len(own))))
+        x, own = arrays[name], shapes[name]
+        if x.shape != (*p.batch, *own):
+            x = np.broadcast_to(x, (*p.batch, *own))
+        with_axes: Batch = x[..., *[None] * (2 - len(own)), *[slice(None)] * len(own)]
+        return with_axes
 
     inputs, outputs = [*map(matrices, p.argument_names)], [*map(matrices, p.outputs)]
     direct = outputs[0] if "out" in p.outputs else None
@@ -55,10 +57,7 @@ def _compute(p: LinalgProblem, arrays: dict[str, Any]) -> None:
 
 
 def _chunk_length(p: LinalgProblem) -> int:
-    size = max(1, *map(math.prod, p.cores))
-    substitutes = p.settings.get("assume_a", "gen") != "gen"
-    fewest = min(_SUBSTITUTED_PROBLEMS, _SUBSTITUTED_ELEMENTS // size) if substitutes else 1
-    return max(_CHUNK_ELEMENTS // size, fewest, 1)
+    return max(_CHUNK_ELEMENTS // max(1, *map(math.prod, p.cores)), 1)
 
 
 def _chunks(batch: tuple[int, ...], most: int) -> Iterator[tuple[Any, ...]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from glasshost.ops.linalg.graph import MOST_ELEMENTS, Graph, Refs, sources
+from glasshost.ops.linalg.graph import MOST_ELEMENTS, Graph, Refs, refs_to, sources
 from glasshost.ops.linalg.lapack import Batch
 from glasshost.ops.linalg.primitives import PRIMITIVES
 
@@ -38,9 +38,14 @@ def evaluate(
 
 
 class _Gather:
-    """Makes an operand contiguous, so that the choice of NumPy's loops follows no one's strides."""
+    """Makes an operand contiguous, so that the choice of NumPy's loops follows no one's strides.
 
-    def __init__(self, graph: Graph, refs: Refs) -> None:
+    With `may_transpose` it may give the transpose of a contiguous array, which BLAS reads as it is.
+    """
+
+    def __init__(self, graph: Graph, refs: Refs, may_transpose: bool = False) -> None:
+        self._is_transposed = may_transpose and _is_whole(graph, refs.T) and min(refs.shape) > 1
+        refs = refs.T if self._is_transposed else refs
         self._shape, flat = refs.shape, refs.ravel()
         self._constants = np.array([graph.constants[~x] if x < 0 else 0 for x in flat.tolist()])
         # Each value that it reads, the places that come from it, and their places in the value.
@@ -50,9 +55,7 @@ class _Gather:
             for places in np.nonzero(flat // MOST_ELEMENTS == value)
         ]
         self._is_from_one = [len(places) for _, places, _ in self._parts] == [flat.size]
-        self._is_whole = self._is_from_one and np.array_equal(
-            self._parts[0][2], np.arange(np.prod(graph.shapes[self._parts[0][0]]))
-        )
+        self._is_whole = _is_whole(graph, refs)
 
     def __call__(self, values: dict[int, Batch], dtype: Any) -> Batch:
         flat = [values[x].reshape(len(values[x]), -1) for x, _, _ in self._parts]
@@ -62,7 +65,16 @@ class _Gather:
             gathered = np.tile(self._constants.astype(dtype), (max(map(len, flat), default=1), 1))
             for source, (_, places, own) in zip(flat, self._parts, strict=True):
                 gathered[:, places] = source[:, own]
-        return np.ascontiguousarray(gathered, dtype).reshape(len(gathered), *self._shape)
+        x = np.ascontiguousarray(gathered, dtype).reshape(len(gathered), *self._shape)
+        return x.swapaxes(-1, -2) if self._is_transposed else x
+
+
+def _is_whole(graph: Graph, refs: Refs) -> bool:
+    """Whether they are all of one value's elements, in order."""
+    values = sources(refs)
+    return len(values) == 1 and np.array_equal(
+        refs.ravel(), refs_to(values[0], graph.shapes[values[0]]).ravel()
+    )
 
 
 @lru_cache(maxsize=64)
@@ -71,5 +83,8 @@ def _schedule(graph: Graph) -> tuple[list[list[_Gather]], list[_Gather], list[li
     dead: list[list[int]] = [[] for _ in range(len(graph.nodes) + 1)]
     for value, place in graph.last_uses.items():
         dead[place].append(value)
-    of_nodes = [[_Gather(graph, x) for x in node.operands] for node in graph.nodes]
+    of_nodes = [
+        [_Gather(graph, x, node.primitive == "matmul") for x in node.operands]
+        for node in graph.nodes
+    ]
     return of_nodes, [_Gather(graph, x.refs) for x in graph.results], dead

@@ -1,9 +1,11 @@
-"""The factorisations on the CPU: LAPACK's, in float64, with the kernels' signs and failures.
+"""The factorisations on the CPU: LAPACK's, with the kernels' signs and failures.
 
 Each takes batches of matrices. Its last result is `info`, as a 1x1 matrix for each problem, and
 the others may hold anything where that is not 0. One that takes `out` may put its result there.
+They compute in float64, but for `eigh`, `svd` and `qr` of the larger float32 matrices.
 """
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ Batch = NDArray[Any]
 
 # A substitution is cut in two, and joined by a product, until its sides are this short.
 _SHORT_SIDE = 8
+# From these sizes, a call of SciPy for each matrix pays: the multiply-adds of a substitution, the
+# side of a Cholesky factor, and the shorter side of a matrix that is factorised in float32.
+_LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
@@ -28,11 +33,11 @@ def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tup
         x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), _is_finite(a, a.dtype)
     elif assume_a == "pos":
         x, (factor, is_valid) = _right_sides(a, b), _factor(a)
-        _substitute(factor, x, "lower")
-        _substitute(transposed(factor), x, "upper")
+        _solve_triangular(factor, x, "lower")
+        _solve_triangular(transposed(factor), x, "upper")
     else:
         x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
-        _substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
+        _solve_triangular(np.ascontiguousarray(a, np.float64), x, assume_a)
         is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
         is_valid = is_valid & (np.linalg.slogdet(a)[0] != 0)
@@ -40,7 +45,7 @@ def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tup
 
 
 def slogdet(a: Batch) -> tuple[Batch, Batch, Batch]:
-    sign, logarithm = np.linalg.slogdet(a.astype(np.float64, copy=False))
+    sign, logarithm = gufuncs.slogdet(a, signature="d->dd")
     return _scalars(sign), _scalars(logarithm), _scalars(~_is_finite(a, a.dtype))
 
 
@@ -51,7 +56,7 @@ def det(a: Batch) -> tuple[Batch, Batch]:
 
 def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
     finite, is_bad = _made_finite(a, is_lower=True)
-    w, v = np.linalg.eigh(finite)
+    w, v = _scipy().eigh(finite) if finite.itemsize == 4 else np.linalg.eigh(finite)
     w = w[..., None, :]
     v *= _leading_signs(v)
     return w, v, _scalars(is_bad | ~_is_finite(w, a.dtype))
@@ -60,19 +65,27 @@ def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
 def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     """Of matrices that are no wider than tall. It gives v, and not its transpose."""
     finite, is_bad = _made_finite(a)
-    u, s, vh = np.linalg.svd(finite, full_matrices=False)
+    u, s, vh = _scipy().svd(finite) if finite.itemsize == 4 else np.linalg.svd(finite, False)
     s, signs = s[..., None, :], _leading_signs(v := transposed(vh))
-    return u * signs, s, v * signs, _scalars(is_bad | ~_is_finite(s, a.dtype))
+    u *= signs
+    v *= signs
+    return u, s, v, _scalars(is_bad | ~_is_finite(s, a.dtype))
 
 
 def qr(a: Batch) -> tuple[Batch, Batch, Batch]:
     finite, is_bad = _made_finite(a)
-    q, r = np.linalg.qr(finite)
+    q, r = _scipy().qr(finite) if finite.itemsize == 4 else np.linalg.qr(finite)
     return q, r, _scalars(is_bad | ~_is_finite(r, a.dtype))
 
 
 def transposed(x: Batch) -> Batch:
     return x.swapaxes(-1, -2)
+
+
+def _scipy() -> ModuleType:
+    from glasshost.ops.linalg import cpu_scipy  # SciPy takes a fifth of a second to import.
+
+    return cpu_scipy
 
 
 def _scalars(values: Batch) -> Batch:
@@ -93,16 +106,23 @@ def _diagonals(a: Batch) -> Batch:
 
 def _factor(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
     """Cholesky's, and whether it exists. An element that is not finite spoils its row's pivot."""
-    factor = gufuncs.cholesky_lo(a, out=out, signature="d->d")
+    if a.shape[-1] >= _LONG_FACTOR:
+        factor = _scipy().cholesky(a)
+    else:
+        factor = gufuncs.cholesky_lo(a, out=out, signature="d->d")
     return factor, _is_finite(_diagonals(factor), factor.dtype)
 
 
 def _made_finite(a: Batch, *, is_lower: bool = False) -> tuple[Batch, Batch]:
-    """With zeros for each matrix that is not finite, on which LAPACK may never return."""
+    """With zeros for each matrix that is not finite, on which LAPACK may never return.
+
+    It is in the type to compute in.
+    """
     if (is_bad := ~_is_finite(a, a.dtype)).any():
         is_bad = ~_is_finite(np.tril(a), a.dtype) if is_lower else is_bad
         a = np.where(is_bad[..., None, None], 0, a)
-    return a.astype(np.float64, copy=False), is_bad
+    is_long = a.size and min(a.shape[-2:]) >= _LONG_IN_FLOAT32
+    return a if is_long else a.astype(np.float64, copy=False), is_bad
 
 
 def _leading_signs(vectors: Batch) -> Batch:
@@ -111,17 +131,26 @@ def _leading_signs(vectors: Batch) -> Batch:
         return np.ones(())
     columns = transposed(vectors).reshape(-1, vectors.shape[-2])
     places = abs(columns).argmax(1) + np.arange(0, columns.size, columns.shape[1])
-    return np.asarray(np.copysign(1.0, columns.take(places)).reshape(*vectors.shape[:-2], 1, -1))
+    return np.asarray(np.copysign(1, columns.take(places)).reshape(*vectors.shape[:-2], 1, -1))
 
 
 def _right_sides(a: Batch, b: Batch) -> Batch:
     """A copy of `b` for each problem, which a substitution can overwrite."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return np.broadcast_to(b, (*batch, *b.shape[-2:])).astype(np.float64, order="C")
+    if a.shape[:-2] != b.shape[:-2]:
+        b = np.broadcast_to(b, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
+    return b.astype(np.float64, order="C")
+
+
+def _solve_triangular(a: Batch, x: Batch, triangle: str) -> None:
+    """In place. NumPy has no triangular solve, and SciPy's takes one matrix at a time."""
+    side, columns = x.shape[-2:]
+    if side * side * columns < _LONG_SUBSTITUTION:
+        _substitute(a, x, triangle)
+    else:
+        _scipy().substitute(a, x, triangle)
 
 
 def _substitute(a: Batch, x: Batch, triangle: str) -> None:
-    """In place. NumPy has no triangular solve, and SciPy's loops over a batch in Python."""
     if (side := x.shape[-2]) == 1:
         x /= a
     elif side and max(x.shape[-2:]) > _SHORT_SIDE:
