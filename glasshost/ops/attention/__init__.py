@@ -24,6 +24,7 @@ _definition = partial(
         "attention": _part("bench.generic:benchmarks"),
         "hopper": _part("bench.hopper:benchmarks"),
         "model": SuitePart(_part("bench.model:benchmarks"), is_default=False),
+        "cpu": SuitePart(_part("bench.cpu:benchmarks"), is_for_cpu=True),
     },
 )
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
 from glasshost.dispatch import find_device
+from glasshost.ops.fuse.cases.functions import rodrigues
 from glasshost.ops.gemm.op import Gemm
 from glasshost.ops.linalg.bench import tasks
 from glasshost.ops.linalg.bench.libraries import Library
@@ -21,6 +23,7 @@ _OTHERS = (
     *(Shape(kind, n, n) for kind in ("eigh", "svd", "qr") for n in (3, 16)),
     *(Shape("pos", n, 1) for n in (6, 32)),
     *(Shape(kind, 24, 24, "float64") for kind in ("cholesky", "pos", "gen", "eigh")),
+    *(Shape(kind, 100, 100) for kind in ("cholesky", "pos", "lower", "eigh", "svd", "qr")),
 )
 
 
@@ -40,10 +43,23 @@ def _products(bench: BenchContext, n: int) -> Task:
     return Task(f"float32 {n}x{n} products", Gemm(a, b), (a, b), Library.product)
 
 
+def _rotations(bench: BenchContext) -> Task:
+    w = bench.random((tasks.long_batch(bench, 12, "float32"), 3), "float32")
+    return Task("float32 Rodrigues' formula", rodrigues.op(w), (w,), _rodrigues)
+
+
+def _rodrigues(library: Library, w: Any) -> Any:
+    (x, y, z), t = w.T, np.linalg.norm(w, axis=1)[:, None, None]
+    zero = np.zeros_like(x)
+    k = np.stack([zero, -z, y, z, zero, -x, -y, x, zero], axis=1).reshape(-1, 3, 3)
+    return np.eye(3, dtype=w.dtype) + np.sin(t) / t * k + (1 - np.cos(t)) / t**2 * (k @ k)
+
+
 def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     host = BenchContext(find_device("cpu"), bench.scale * _SHARE)
     yield partial(_race, host, partial(tasks.kalman, host, 6, 3), 8)
     yield partial(_race, host, partial(_of_op, host, Shape("gen", 7, 1)), 8)
     yield partial(_race, host, partial(_products, host, 3), 3)
-    yield from (partial(_race, host, partial(_products, host, n), 0.9) for n in (5, 7, 12))
+    yield partial(_race, host, partial(_rotations, host), 0.9)
+    yield from (partial(_race, host, partial(_products, host, n), 0.9) for n in (5, 7, 12, 24))
     yield from (partial(_race, host, partial(_of_op, host, x), 0.9) for x in _OTHERS)
