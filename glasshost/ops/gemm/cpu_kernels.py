@@ -24,6 +24,8 @@ _PARAMETERS = {
 }
 # Rows of weights are read side by side, as far as their sums fit in half of the registers.
 _MOST_STREAMS = 4
+# So many rows of a small product share each load from `b`, and hide the latency of their sums.
+_ROWS_TOGETHER = 4
 # About 200 microseconds of traffic, which repays waking a thread.
 _BYTES_FOR_A_THREAD = 1 << 22
 
@@ -64,9 +66,9 @@ def few_rows(dtype: str, counts: range, source_hash: str) -> Product:
     return product
 
 
-def small_matrices(dtype: str, k: int, n: int, source_hash: str) -> Product:
+def small_matrices(dtype: str, m: int, k: int, n: int, source_hash: str) -> Product:
     """A batch with one axis. The rows of `b` and of `out` are dense."""
-    kernel = _kernel(_small, source_hash, dtype, k, n)
+    kernel = _kernel(_small, source_hash, dtype, min(m, _ROWS_TOGETHER), k, n)
 
     def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
         sums, (count, rows, _) = epilogue.sums_for(out, a.dtype), out.shape
@@ -108,9 +110,8 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     count, most = v.sub(given["last"], given["first"]), v.sub(given["last"], INDEX(1))
     stretch = v.udiv(v.add(count, INDEX(streams - 1)), INDEX(streams))
     with v.counting(given["first"], v.add(given["first"], stretch)) as first:
-        # A stream that is past the end repeats the last column, and stores the same sums again.
         wanted = (v.add(first, v.mul(stretch, INDEX(i))) for i in range(streams))
-        columns = [v.select(v.icmp_signed("<", x, most), x, most) for x in wanted]
+        columns = [_at_most(v, x, most) for x in wanted]
         weights = [_step(v, "w", row=x) for x in columns]
         inputs = [_step(v, "x", row=INDEX(i)) for i in range(rows)]
         end, before = v.add(given["k"], given["k"]), v.block
@@ -129,22 +130,33 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     return v
 
 
-def _small(dtype: str, k: int, n: int) -> Vectors:
+def _small(dtype: str, together: int, k: int, n: int) -> Vectors:
     """A row of `b` is one vector, and each row of the result is a sum of multiples of those."""
     v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], dtype, n)
     given, fma = v.given, _fma(v)
 
-    with v.counting(given["first"], given["last"]) as batch:
-        rows = (_step(v, "b", batch=batch, row=INDEX(i)) for i in range(k))
-        b = [v.load(v.at(x, v.reals), align=v.itemsize) for x in rows]
-        with v.counting(0, given["rows"]) as row:
-            a, x = _step(v, "a", batch=batch, row=row), v.reals(0.0)
-            for b_row in b:
-                x = fma(v.splat(v.load(v.at(a, v.real))), b_row, x)
-                a = v.add(a, given["a_column"])
+    most = v.sub(given["rows"], INDEX(1))
+    with (
+        v.counting(given["first"], given["last"]) as batch,
+        v.counting(0, given["rows"], together) as first,
+    ):
+        rows = [_at_most(v, v.add(first, INDEX(i)), most) for i in range(together)]
+        a = [_step(v, "a", batch=batch, row=x) for x in rows]
+        b, sums = _step(v, "b", batch=batch), [v.reals(0.0)] * together
+        for _ in range(k):
+            b_row = v.load(v.at(b, v.reals), align=v.itemsize)
+            factors = (v.splat(v.load(v.at(x, v.real))) for x in a)
+            sums = [fma(x, b_row, y) for x, y in zip(factors, sums, strict=True)]
+            a, b = [v.add(x, given["a_column"]) for x in a], v.add(b, given["b_row"])
+        for row, x in zip(rows, sums, strict=True):
             v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
     v.ret_void()
     return v
+
+
+def _at_most(v: Vectors, index: Any, most: Any) -> Any:
+    """An index past the end repeats the last, whose sums are then stored again."""
+    return v.select(v.icmp_signed("<", index, most), index, most)
 
 
 def _step(v: Vectors, name: str, **indices: Any) -> Any:

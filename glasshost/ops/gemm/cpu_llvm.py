@@ -16,7 +16,7 @@ FEW_ROWS, SMALL_MATRICES = "few_rows", "small_matrices"
 _MOST_ROWS = 4
 # The widest vector's lanes, and a weight that NumPy widens in no time.
 _K_UNIT, _FEWEST_WEIGHTS = 16, 1 << 14
-# All of `b` then stays in registers, or nearly.
+# BLAS is the faster for longer sides.
 _LONGEST_SIDE = 32
 # With fewer products, the compile would take thousands of calls to repay.
 _FEWEST_PRODUCTS = 512
@@ -71,6 +71,6 @@ class RowStep:
             p = _weights_last(p)
             step = Multiply(p, cpu_kernels.few_rows(p.dtype, range(p.m, p.m + 1), source_hash))
         else:
-            step = Multiply(p, cpu_kernels.small_matrices(p.dtype, p.k, p.n, source_hash))
+            step = Multiply(p, cpu_kernels.small_matrices(p.dtype, p.m, p.k, p.n, source_hash))
         launcher: Launcher = step.prepare(device, frame)
         return launcher

@@ -28,15 +28,23 @@ def cholesky(a: Batch) -> Batch:
     return factors
 
 
+def solve_definite(a: Batch, b: Batch) -> Batch:
+    """In float64. `b` has the whole batch. A matrix that is not positive definite gives NaN."""
+    factors = np.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:])).astype(np.float64, order="C")
+    x = b.swapaxes(-1, -2).astype(np.float64, order="C").swapaxes(-1, -2)
+    for factor, sides in zip(_matrices(factors.swapaxes(-1, -2)), _matrices(x), strict=True):
+        if lapack.dposv(factor, sides, False, True, True)[2]:
+            sides[...] = np.nan
+    return x
+
+
 def substitute(a: Batch, x: Batch, triangle: str) -> None:
     """In place, on contiguous float64 right sides. `a` has their batch, or broadcasts to it."""
-    if is_transposed := a.strides[-1] > a.strides[-2]:
-        a, triangle = a.swapaxes(-1, -2), "upper" if triangle == "lower" else "lower"
     a = np.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:]))
     is_lower = triangle == "upper"
     for matrix, sides in zip(_matrices(a), _matrices(x), strict=True):
         # From the right, as x.T @ a.T = b.T.
-        blas.dtrsm(1.0, matrix.T, sides.T, 1, is_lower, is_transposed, 0, True)
+        blas.dtrsm(1.0, matrix.T, sides.T, 1, is_lower, False, False, True)
 
 
 def eigh(a: Batch) -> list[Batch]:

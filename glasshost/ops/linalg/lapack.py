@@ -29,15 +29,23 @@ def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
 
 
 def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tuple[Batch, Batch]:
+    is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
     if assume_a == "gen":
         x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), _is_finite(a, a.dtype)
+    elif assume_a == "pos" and is_long:
+        # Any other element that is not finite spoils a pivot or the solution.
+        x, is_valid = (
+            _scipy().solve_definite(a, _for_each(a, b)),
+            _is_finite(_diagonals(a), a.dtype),
+        )
     elif assume_a == "pos":
         x, (factor, is_valid) = _right_sides(a, b), _factor(a)
-        _solve_triangular(factor, x, "lower")
-        _solve_triangular(transposed(factor), x, "upper")
+        _substitute(factor, x, "lower")
+        _substitute(transposed(factor), x, "upper")
     else:
         x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
-        _solve_triangular(np.ascontiguousarray(a, np.float64), x, assume_a)
+        substitute = _scipy().substitute if is_long else _substitute
+        substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
         is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
         is_valid = is_valid & (np.linalg.slogdet(a)[0] != 0)
@@ -134,23 +142,18 @@ def _leading_signs(vectors: Batch) -> Batch:
     return np.asarray(np.copysign(1, columns.take(places)).reshape(*vectors.shape[:-2], 1, -1))
 
 
+def _for_each(a: Batch, b: Batch) -> Batch:
+    """`b`, broadcast to the batch of both."""
+    return np.broadcast_to(b, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
+
+
 def _right_sides(a: Batch, b: Batch) -> Batch:
     """A copy of `b` for each problem, which a substitution can overwrite."""
-    if a.shape[:-2] != b.shape[:-2]:
-        b = np.broadcast_to(b, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
-    return b.astype(np.float64, order="C")
-
-
-def _solve_triangular(a: Batch, x: Batch, triangle: str) -> None:
-    """In place. NumPy has no triangular solve, and SciPy's takes one matrix at a time."""
-    side, columns = x.shape[-2:]
-    if side * side * columns < _LONG_SUBSTITUTION:
-        _substitute(a, x, triangle)
-    else:
-        _scipy().substitute(a, x, triangle)
+    return _for_each(a, b).astype(np.float64, order="C")
 
 
 def _substitute(a: Batch, x: Batch, triangle: str) -> None:
+    """In place. NumPy has no triangular solve, and SciPy's takes one matrix at a time."""
     if (side := x.shape[-2]) == 1:
         x /= a
     elif side and max(x.shape[-2:]) > _SHORT_SIDE:
