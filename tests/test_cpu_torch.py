@@ -92,6 +92,19 @@ def test_a_layers_activation_is_rounded_once(activation):
     check_op(op, "cpu")
 
 
+def test_a_layer_adds_its_bias_and_a_residual_in_place():
+    a, w, c = normal(40, 128), normal(130, 128), normal(130, 40).T
+    check_op(gh.Gemm(a, w.T, bias=normal(130), c=c, out=c, activation="relu"), "cpu")
+    check_op(gh.Gemm(a, w.T, bias=normal(130), c=c[:1], beta=0.3), "cpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_its_exact_gelu(dtype):
+    a, b = (x.astype(dtype) for x in (normal(130, 1, scale=3), normal(1, 131)))
+    a[:3, 0] = np.inf, np.nan, 1e30
+    check_op(gh.Gemm(a, b, activation="gelu"), "cpu", "cpu.torch")
+
+
 def test_it_never_imports_torch_and_survives_a_fork():
     program = """
 import os, sys, numpy as np, glasshost as gh

@@ -84,8 +84,14 @@ def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
 def _paged(p: PagedProblem, x: Arguments) -> list[_Requests]:
     def fetch(pages: Floats, name: str, block: Block, keys: slice) -> Floats:
         cache = x[name]
-        page, offset = np.divmod(np.arange(keys.start, keys.stop), cache.shape[1])
-        bits = cache.view(f"u{cache.itemsize}")[pages[page], offset, block[1]]
+        bits, size = cache.view(f"u{cache.itemsize}")[:, :, block[1]], cache.shape[1]
+        if size <= keys.stop - keys.start:  # Whole pages are the faster to copy.
+            first = keys.start // size
+            bits = bits[pages[first : -(-keys.stop // size)]].reshape(-1, *bits.shape[2:])
+            bits = bits[keys.start - first * size : keys.stop - first * size]
+        else:
+            page, offset = np.divmod(np.arange(keys.start, keys.stop), size)
+            bits = bits[pages[page], offset]
         own: Floats = bits.view(cache.dtype).swapaxes(0, 1)[None]
         return own
 

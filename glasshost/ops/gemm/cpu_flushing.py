@@ -17,7 +17,7 @@ _NEGLIGIBLE = 2.0**32
 _LEAST_TERM = _NEGLIGIBLE * _LEAST_NORMAL
 
 
-def may_have_flushed(a: Array, b: Array, addend: Array | None, out: Array) -> bool:
+def may_have_flushed(a: Array, b: Array, addends: list[Array], out: Array) -> bool:
     small, large = (a, b) if a.size < b.size else (b, a)
     if (least := _least_nonzero(small)) < _LEAST_NORMAL:
         return True
@@ -30,7 +30,7 @@ def may_have_flushed(a: Array, b: Array, addend: Array | None, out: Array) -> bo
     other = _least_nonzero(large)
     if other < _LEAST_NORMAL or least * other < _LEAST_TERM:
         return True
-    return addend is not None and _least_nonzero(addend) < _LEAST_TERM
+    return any(_least_nonzero(x) < _LEAST_TERM for x in addends)
 
 
 def _least_bits(x: Array) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from glasshost.arrays.dtypes import FLOATS
 from glasshost.core.candidate import SPECIALISED, Candidate
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
@@ -37,9 +38,7 @@ class Torch(Candidate[Any]):
         {"gemm", "gemv", "masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
     )
     # With `alpha`, or a result of another type, the sums would be rounded twice.
-    features = frozenset(
-        {"float32", "float16", "bfloat16", "batch", "strided", "bias", "c", *ACTIVATIONS}
-    )
+    features = frozenset({*FLOATS, "batch", "strided", "bias", "c", *ACTIVATIONS})
     is_vendor_code = is_always_tested = True
 
     def priority(self, problem: Any, target: Target) -> int | str:
@@ -51,10 +50,10 @@ class Torch(Candidate[Any]):
         layouts = [x.layout(p.batch) for x in operands] if is_dense else problem.layouts.values()
         if any(stride < 0 for x in layouts for stride in x.strides):
             return "takes no negative stride"
-        if p.dtype == "float32":
+        if p.a.itemsize > 2:
             if p.activation == "gelu" and problem.result.size >= _FEWEST_ELEMENTS:
                 return SPECIALISED
-            return f"takes float32 only for an exact GELU of {_FEWEST_ELEMENTS} elements or more"
+            return f"takes {p.dtype} only for an exact GELU of {_FEWEST_ELEMENTS} elements or more"
         if not _is_large(p.count, p.m, p.n, p.k):
             return f"takes an operand of at least {_FEWEST_ELEMENTS} elements"
         if problem.op == "segmented_gemm" and not _is_large(1, p.m, p.n, p.k // p.count):
@@ -82,13 +81,13 @@ def _second_rounding(
     dtype: str, batch_rank: int, n: int, c: object, bias: object, activation: str | None
 ) -> str | None:
     """Why torch has no one call for that epilogue. ReLU and clamp commute with rounding."""
-    addends = (c is not None) + (bias is not None)
-    if addends > (batch_rank < 2):
-        return "adds only one of c and bias, and to a batch that one stride walks"
-    if activation in _FUSED and (
-        dtype != "bfloat16" or batch_rank or n == 1 or c is not None or not _has_fused_linear()
-    ):
-        return f"takes {activation} only after a bfloat16 linear layer that oneDNN can run"
+    if batch_rank > 1 and (c or bias):
+        return "adds c or bias only to a batch that one stride walks"
+    if c and activation in _FUSED:
+        return f"takes {activation} only without c"
+    needs_layer = activation in _FUSED or (c and bias)
+    if needs_layer and (dtype != "bfloat16" or batch_rank or n == 1 or not _has_fused_linear()):
+        return "takes this epilogue only after a bfloat16 linear layer that oneDNN can run"
     return None
 
 
@@ -135,33 +134,45 @@ def _product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
 def _multiplied(a: Array, b: Array, out: Array, epilogue: Epilogue) -> bool:
     """Whether torch has written a result that keeps the contract."""
     torch, activation = _torch(), epilogue.activation
-    addend = epilogue.bias if epilogue.c is None else epilogue.c
+    addends = [x for x in (epilogue.c, epilogue.bias) if x is not None]
     left, right, result = map(_tensor, (a, b, out))
     if out.ndim > 2:
         left, right = (x.expand(*out.shape[:-2], -1, -1) for x in (left, right))
-    if activation in _FUSED:
-        if out.ndim > 2 or (addend is not None and addend.ndim > 1 and addend.strides[0]):
+    if activation in _FUSED or len(addends) > 1:
+        if (layer := _fused_linear(left, right, epilogue)) is None:
             return False
-        name, variant = _FUSED[activation]
-        bias = None if addend is None else _tensor(addend).expand(out.shape)[0].contiguous()
-        result.copy_(torch.ops.mkldnn._linear_pointwise(left, right.T, bias, name, [], variant))
-        if activation == "gelu" and math.isnan(result.sum()):  # oneDNN's GELU of Inf is NaN.
-            return False
-    elif addend is not None:
-        (torch.baddbmm if out.ndim > 2 else torch.addmm)(_tensor(addend), left, right, out=result)
+        result.copy_(layer)
+    elif addends:
+        add = torch.baddbmm if out.ndim > 2 else torch.addmm
+        add(_tensor(addends[0]), left, right, out=result)
     elif out.ndim > 3:
         # With `out`, autocast leaves the type alone.
         flat = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out=left.new_empty(0))
         result.copy_(flat.view(out.shape))
     else:
         (torch.bmm if out.ndim > 2 else torch.mm)(left, right, out=result)
-    if out.dtype != np.float16 and may_have_flushed(a, b, addend, out):
+    if out.dtype != np.float16 and may_have_flushed(a, b, addends, out):
         return False
     if activation == "relu":
         result.relu_()
     elif activation == "clamp":
         result.clamp_(*result.new_tensor([epilogue.low, epilogue.high]))
     return True
+
+
+def _fused_linear(left: Any, right: Any, epilogue: Epilogue) -> Any:
+    """The result with `c` or with the activation, or None if oneDNN cannot give it."""
+    c, bias, linear = epilogue.c, epilogue.bias, _torch().ops.mkldnn._linear_pointwise
+    if left.ndim > 2 or (bias is not None and bias.ndim > 1 and bias.strides[0]):
+        return None
+    shape = len(left), right.shape[1]
+    row = None if bias is None else _tensor(bias).expand(shape)[0].contiguous()
+    if c is not None:
+        return linear.binary(left, _tensor(c).expand(shape).contiguous(), right.T, row, "add")
+    name, variant = _FUSED[epilogue.activation or ""]
+    result = linear(left, right.T, row, name, [], variant)
+    # oneDNN's exact GELU makes NaN of Inf.
+    return None if variant == "none" and math.isnan(result.sum()) else result
 
 
 def _tensor(x: Array) -> Any:
