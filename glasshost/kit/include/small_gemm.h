@@ -39,7 +39,6 @@ struct SmallGemm {
   CONST int kPaddedK =
       (Config::kK + Mma::kDepthMultiple - 1) / Mma::kDepthMultiple * Mma::kDepthMultiple;
   static_assert(Config::kProblems * Mma::kThreads <= Config::kThreads, "too few threads");
-  static_assert(!SpecOut::kColumnMajor, "the host transposes such a problem");
 
   static FUNC void run(Worker worker, Arrays operands, THREAD const GemmParams& gemm) {
     run_with(OwnOperands{}, worker, operands, gemm);
@@ -97,7 +96,7 @@ struct SmallGemm {
   static FUNC void finish(THREAD const Mma& mma, C c, GLOBAL const typename Config::Bias* bias,
                           Out out, THREAD const GemmParams& gemm, Filling filling) {
     constexpr bool kPacksC = Config::use_out_source && !C::kColumnMajor;
-    constexpr int kWidest = smaller(Mma::kRun, Out::kVector);
+    constexpr int kWidest = Out::kColumnMajor ? 1 : smaller(Mma::kRun, Out::kVector);
     constexpr int kSize = kPacksC ? smaller(kWidest, C::kVector) : kWidest;
     // A group's loads from global memory all come before its stores, which could alias them.
     constexpr int kSums = Mma::kRuns * Mma::kRun;

@@ -142,6 +142,13 @@ def _gather_sweeps() -> Iterator[_Sweep]:
     )
     picks = (_scattered(300, pool) for pool in (6, 7))
     yield _Sweep("4x4 transforms", "float32", of(4, (2, 3), (7,), *picks, n=4, k=4))
+    yield _Sweep("transforms of points", "float32", of(4, (9,), (70,), _scattered(70, 9), n=1, k=4))
+    yield _Sweep(
+        "small transposed results",
+        "float32",
+        of(6, (9,), (70,), _scattered(70, 9), n=4, k=3),
+        {"out": transposed},
+    )
     yield _Sweep(
         "small matrices, a_index alone",
         "bfloat16",

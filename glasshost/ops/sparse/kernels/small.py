@@ -37,8 +37,6 @@ class SmallGather(GemmCandidate[GatherProblem]):
             return "takes no empty pool"
         if p.bias and (problem.b_pool or not p.bias.is_shared):
             return "takes one bias for all the products"
-        if p.out.column_major:
-            return "takes a row-major result"
         return pool_refusal(problem) or SPECIALISED
 
     def recipe(self, problem: GatherProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
