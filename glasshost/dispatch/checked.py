@@ -19,7 +19,7 @@ from glasshost.errors import DeviceError
 
 
 def with_index_checks(execute: Launcher, problem: Problem, device: Device) -> Launcher:
-    if not problem.index_layouts or problem.result.size == 0:
+    if not problem.index_layouts or problem.is_empty:
         return execute
     read = _reader(problem.index_layouts, problem, device)
 

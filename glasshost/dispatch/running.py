@@ -102,7 +102,7 @@ def _run_staged(operands: Operands, device: Device, candidate: str | None) -> Ar
         is_output = name in op.outputs
         copies[name] = empty(device, layout) if is_output else stage(view, layout, device)
     # This call waits for the device anyway, so it can check indices that come from the host first.
-    if staged.keys() & (indices := operands.index_names) and operands.problem.result.size:
+    if staged.keys() & (indices := operands.index_names) and not operands.problem.is_empty:
         aliases = dict(zip(op.operands, operands.problem.operands, strict=False))
         values = {aliases[x]: to_device(operands.arrays[x], "cpu").numpy() for x in indices}
         operands.problem.check_indices(values)

@@ -65,3 +65,13 @@ def test_skinning_is_one_kernel_for_any_number_of_bones_and_explain_counts_the_i
     assert len({x.kernel for each in ops[:2] for x in launches_for(each, "sm_90", vendor)}) == 1
     moved = [gh.explain(x, arch="sm_90").details["bytes_per_problem"] for x in ops]
     assert moved == [4 * (3 + 4 + 3) + 4 * (48 + nbytes) for nbytes in (4, 4, 8)]
+
+
+def test_indices_are_checked_though_the_first_result_is_empty(device):
+    doubled = gh.fuse(lambda x: (x[:0], x * 2), ndim=1)
+    pool, index = np.ones((4, 3), "float32"), np.array([9])
+    with pytest.raises(gh.OpError, match="x_index: has 9"):
+        gh.run(doubled.op(gh.Take(pool, index)), device=device)
+    on_device = gh.Take(gh.to_device(pool, device), gh.to_device(index, device))
+    with gh.options(checked=True), pytest.raises(gh.OpError, match="x_index: has 9"):
+        doubled(on_device)

@@ -19,6 +19,7 @@ struct Filling {
 struct OwnOperands {
   FUNC int64 a_offset(int64) const THREAD { return 0; }
   FUNC int64 b_offset(int64) const THREAD { return 0; }
+  FUNC int64 bias_offset(int64) const THREAD { return 0; }
   FUNC Filling filling(int64) const THREAD { return {}; }
 };
 
@@ -85,7 +86,8 @@ struct SmallGemm {
 
     if (has_problem) {
       finish(mma, c.matrix(problem, operands.c),
-             operands.bias + gemm.batch.offset(first + problem, gemm.bias),
+             operands.bias + gemm.batch.offset(first + problem, gemm.bias) +
+                 picks.bias_offset(first + problem),
              out.matrix(problem, operands.out), gemm, picks.filling(first + problem));
     }
     if (SpecOut::kIsStaged) barrier();

@@ -143,6 +143,8 @@ def _gather_sweeps() -> Iterator[_Sweep]:
     picks = (_scattered(300, pool) for pool in (6, 7))
     yield _Sweep("4x4 transforms", "float32", of(4, (2, 3), (7,), *picks, n=4, k=4))
     yield _Sweep("transforms of points", "float32", of(4, (9,), (70,), _scattered(70, 9), n=1, k=4))
+    affine = of(1, (70,), (9,), None, _scattered(70, 9), n=4, k=4, bias=True)
+    yield _Sweep("affine transforms", "float32", affine)
     yield _Sweep(
         "small transposed results",
         "float32",

@@ -35,8 +35,6 @@ class SmallGather(GemmCandidate[GatherProblem]):
             return f"takes a batch of products with sides from 1 to {_LARGEST_GATHERED}"
         if not all(x.count for x in pools):
             return "takes no empty pool"
-        if p.bias and (problem.b_pool or not p.bias.is_shared):
-            return "takes one bias for all the products"
         return pool_refusal(problem) or SPECIALISED
 
     def recipe(self, problem: GatherProblem, target: Target, settings: Mapping[str, str]) -> Recipe:

@@ -36,6 +36,10 @@ struct SmallGatherGemm {
       return params.b.pool.batch.offset(larger(b(problem), 0), params.b.pool.matrices);
     }
 
+    FUNC int64 bias_offset(int64 problem) const THREAD {
+      return params.b.pool.batch.offset(larger(b(problem), 0), params.b.pool.bias);
+    }
+
     FUNC Filling filling(int64 problem) const THREAD {
       const int least = smaller(a(problem), b(problem));
       return {least < 0, least == kOutOfRange ? not_a_number() : 0};
