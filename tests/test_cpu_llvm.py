@@ -101,6 +101,25 @@ def test_small_matrices_by_rows(dtype, m, n, k):
     check_op(gh.Gemm(a, b, c=c, out=c, beta=2, activation="gelu_tanh"), "cpu", LLVM)
 
 
+def test_many_small_gathers():
+    a, b, index = normal(2, 3, 5, 4), normal(7, 3, 4).mT, np.arange(520, dtype="int32") % 7 - 1
+    a[0, 0], out = np.nan, normal(2, 520, 3, 5).mT
+    epilogue = {"bias": normal(7, 3), "activation": gh.Clamp(0.5, 2)}
+    op = gh.GatherGemm(a, b, a_index=index[::-1], b_index=np.array([[6], [0]]), out=out, **epilogue)
+    check_op(op, "cpu", LLVM)
+    check_op(gh.GatherGemm(normal(520, 5, 4), b, b_index=index), "cpu", LLVM)
+    with pytest.raises(gh.OpError, match="b_index: has 7"):
+        gh.run(gh.GatherGemm(normal(520, 5, 4), b, b_index=index + 2), candidate=LLVM)
+
+
+def test_many_short_segments_and_one_deep_product():
+    a, b = normal(33_000, 5).T, normal(33_000, 3)[::-1]
+    check_op(gh.Gemm(a, b, bias=normal(3)), "cpu", LLVM)
+    segments = np.random.default_rng(0).integers(31, size=(512, 2))
+    a[0, 7] = np.nan
+    check_op(gh.SegmentedGemm(a[:, :30], b[:30], segments), "cpu", LLVM)
+
+
 def test_a_lanes_sine_does_not_depend_on_its_neighbours(vector_bytes):
     several = gh.fuse(lambda x: np.stack([np.sin(x), np.tan(x), np.exp(x), 1.5**x]), ndim=0)
     x = normal(64) * 20

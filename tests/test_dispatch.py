@@ -225,6 +225,11 @@ def test_explain_lists_the_cpus_copies():
     half = gh.spec((2, 2), "bf16")
     assert gh.explain(gh.Gemm(half, half), arch="cpu").copies[0] == "a: widened to float32"
     assert gh.explain(OP).copies == []
+    plain, index = gh.spec((2, 2)), gh.spec((2, 2), "int32")
+    assert gh.explain(gh.SegmentedGemm(plain, plain, index), arch="cpu").copies == []
+    (copy,) = gh.explain(gh.GatherGemm(plain, plain, a_index=index), arch="cpu").copies
+    assert "gathered" in copy
+    assert "to float32" in gh.explain(gh.SegmentedGemm(half, half, index), arch="cpu").copies[0]
 
 
 def test_explain_gives_each_reason_once_and_names_every_candidate():

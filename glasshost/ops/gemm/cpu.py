@@ -40,8 +40,10 @@ def recipe(problem: GemmProblem) -> Recipe:
     copies = [f"{x}: widened to {problem.sum_dtype}" for x in narrow if x not in encoded]
     if encoded:
         copies.append(f"{', '.join(encoded)}: expanded to float32, the larger a piece at a time")
-    if problem.c or problem.out.dtype != problem.sum_dtype:
+    if problem.out.dtype != problem.sum_dtype:
         copies.append(f"out: summed in a {problem.epilogue_dtype} buffer first")
+    elif problem.c:
+        copies.append("out: summed in a buffer first, if c lies in the same memory")
     details = {"algorithm": "in_order" if in_order else "matmul"}
     own = Recipe(CPU_CANDIDATE, problem, (step,), details=details, copies=tuple(copies))
     return after_expansions(own)

@@ -25,7 +25,8 @@ class Epilogue(NamedTuple):
 
     def sums_for(self, out: Array, dtype: Any) -> Array:
         """Where the sums go: in `out` if it has their type, unless `c` may be `out`."""
-        return out if self.c is None and out.dtype == dtype else np.empty(out.shape, dtype)
+        is_free = self.c is None or not np.may_share_memory(self.c, out)
+        return out if is_free and out.dtype == dtype else np.empty(out.shape, dtype)
 
     def finish(self, sums: Array, out: Array) -> None:
         """It overwrites `sums`, and computes in a type that is wide enough for `out` too."""

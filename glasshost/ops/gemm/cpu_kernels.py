@@ -1,7 +1,8 @@
-"""The two products that `cpu.llvm` computes with vectors along a row. It needs llvmlite."""
+"""The products that `cpu.llvm` computes with vectors along a row. It needs llvmlite."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,11 @@ from glasshost.ops.gemm.cpu import Product
 from glasshost.ops.gemm.cpu_epilogue import Array, Epilogue
 from glasshost.ops.linalg.vectorised.vectors import INDEX, WORD, Vectors
 
+# Given `a`, `b`, dense `sums`, and for each product its places in `a` and in `b`, and its K.
+IndexedProduct = Callable[[Array, Array, Array, Array, Array, Array], None]
+
+# The kernel's int64 tables, which have an entry for each product.
+_TABLES = "a_places", "b_places", "depths"
 # Strides count bytes. Each kernel takes a range of its outer loop, so that threads can share it.
 _PARAMETERS = {
     "_dots": ("first", "last", "w", "w_row", "x", "x_row", "sums", "sums_row", "k"),
@@ -22,12 +28,15 @@ _PARAMETERS = {
         *("b", "b_batch", "b_row", "sums", "sums_batch", "sums_row"),
     ),
 }
+_PARAMETERS["_indexed"] = (*_PARAMETERS["_small"], *(y for x in _TABLES for y in (x, f"{x}_batch")))
 # Rows of weights are read side by side, as far as their sums fit in half of the registers.
 _MOST_STREAMS = 4
 # So many rows of a small product share each load from `b`, and hide the latency of their sums.
 _ROWS_TOGETHER = 4
 # About 200 microseconds of traffic, which repays waking a thread.
 _BYTES_FOR_A_THREAD = 1 << 22
+# The K of each part of a deep product.
+_SPLIT = 256
 
 
 class _Kernel:
@@ -76,6 +85,40 @@ def small_matrices(dtype: str, m: int, k: int, n: int, source_hash: str) -> Prod
         fewest = _BYTES_FOR_A_THREAD // (a.itemsize * (rows * (k + n) + k * n)) + 1
         share(lambda first, last: kernel.call(first, last, *rest), count, fewest)
         epilogue.finish(sums, out)
+
+    return product
+
+
+def indexed(dtype: str, m: int, n: int, source_hash: str) -> IndexedProduct:
+    """A place counts an operand's matrices or, if it has no batch axis, steps along K.
+
+    A product whose K is 0 or less reads nothing, and gives zeros.
+    """
+    kernel = _kernel(_indexed, source_hash, dtype, min(m, _ROWS_TOGETHER), n)
+
+    def multiply(a: Array, b: Array, sums: Array, *given: Array) -> None:
+        if b.shape[-1] > 1 and b.strides[-1] != b.itemsize:
+            b = np.ascontiguousarray(b)
+        tables = [x.astype(np.int64, copy=False) for x in given]
+        a_step = a.strides[0 if a.ndim > 2 else 1]
+        rest = [sums.shape[1], _address(a), a_step, *a.strides[-2:]]
+        rest += _address(b), b.strides[0], b.strides[-2], *_walk(sums)[:3]
+        rest += (y for x in tables for y in _walk(x))
+        depth = len(b) // len(sums) + 1 if b.ndim == 2 else b.shape[1]
+        fewest = _BYTES_FOR_A_THREAD // (a.itemsize * (depth * (m + n) + m * n)) + 1
+        share(lambda first, last: kernel.call(first, last, *rest), len(sums), fewest)
+
+    return multiply
+
+
+def split_k(multiply: IndexedProduct) -> Product:
+    """One deep product, as a sum of short ones."""
+
+    def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
+        firsts = np.arange(0, len(b), _SPLIT)
+        parts = np.empty((len(firsts), *out.shape), a.dtype)
+        multiply(a, b, parts, firsts, firsts, np.minimum(len(b) - firsts, _SPLIT))
+        epilogue.finish(parts.sum(axis=0), out)
 
     return product
 
@@ -133,25 +176,63 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
 def _small(dtype: str, together: int, k: int, n: int) -> Vectors:
     """A row of `b` is one vector, and each row of the result is a sum of multiples of those."""
     v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], dtype, n)
-    given, fma = v.given, _fma(v)
-
-    most = v.sub(given["rows"], INDEX(1))
-    with (
-        v.counting(given["first"], given["last"]) as batch,
-        v.counting(0, given["rows"], together) as first,
-    ):
-        rows = [_at_most(v, v.add(first, INDEX(i)), most) for i in range(together)]
-        a = [_step(v, "a", batch=batch, row=x) for x in rows]
-        b, sums = _step(v, "b", batch=batch), [v.reals(0.0)] * together
+    fma = _fma(v)
+    with _some_rows(v, together) as (batch, rows):
+        sums = [v.reals(0.0)] * together
+        a, b = [_step(v, "a", batch=batch, row=x) for x in rows], _step(v, "b", batch=batch)
         for _ in range(k):
-            b_row = v.load(v.at(b, v.reals), align=v.itemsize)
-            factors = (v.splat(v.load(v.at(x, v.real))) for x in a)
-            sums = [fma(x, b_row, y) for x, y in zip(factors, sums, strict=True)]
-            a, b = [v.add(x, given["a_column"]) for x in a], v.add(b, given["b_row"])
-        for row, x in zip(rows, sums, strict=True):
-            v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
+            sums = _add_outer_product(v, fma, a, b, sums)
+            a, b = [v.add(x, v.given["a_column"]) for x in a], v.add(b, v.given["b_row"])
+        _store_rows(v, batch, rows, sums)
     v.ret_void()
     return v
+
+
+def _indexed(dtype: str, together: int, n: int) -> Vectors:
+    """As `_small`, with each product's operands and K from the tables."""
+    v = Vectors(ir.Module(), "_indexed", _PARAMETERS["_indexed"], dtype, n)
+    fma = _fma(v)
+    with _some_rows(v, together) as (batch, rows):
+        a_place, b_place, depth = (v.load(v.at(_step(v, x, batch=batch), INDEX)) for x in _TABLES)
+        a, b = [_step(v, "a", batch=a_place, row=x) for x in rows], _step(v, "b", batch=b_place)
+        before = v.block
+        with v.counting(0, depth) as k:
+            with v.goto_block(k.parent):
+                v.position_after(k)
+                sums = [v.phi(v.reals) for _ in rows]
+            a_offset, b_offset = (v.mul(k, v.given[x]) for x in ("a_column", "b_row"))
+            added = _add_outer_product(
+                v, fma, [v.add(x, a_offset) for x in a], v.add(b, b_offset), sums
+            )
+            for own, x in zip(sums, added, strict=True):
+                own.add_incoming(v.reals(0.0), before)
+                own.add_incoming(x, v.block)
+        _store_rows(v, batch, rows, sums)
+    v.ret_void()
+    return v
+
+
+@contextmanager
+def _some_rows(v: Vectors, together: int) -> Iterator[tuple[Any, list[Any]]]:
+    """Loops over the products, and over their rows so many at a time."""
+    most = v.sub(v.given["rows"], INDEX(1))
+    with (
+        v.counting(v.given["first"], v.given["last"]) as batch,
+        v.counting(0, v.given["rows"], together) as first,
+    ):
+        yield batch, [_at_most(v, v.add(first, INDEX(i)), most) for i in range(together)]
+
+
+def _add_outer_product(v: Vectors, fma: Any, a: list[Any], b: Any, sums: list[Any]) -> list[Any]:
+    """Of the elements at the addresses `a`, and the row at `b`."""
+    b_row = v.load(v.at(b, v.reals), align=v.itemsize)
+    factors = (v.splat(v.load(v.at(x, v.real))) for x in a)
+    return [fma(x, b_row, y) for x, y in zip(factors, sums, strict=True)]
+
+
+def _store_rows(v: Vectors, batch: Any, rows: list[Any], sums: list[Any]) -> None:
+    for row, x in zip(rows, sums, strict=True):
+        v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
 
 
 def _at_most(v: Vectors, index: Any, most: Any) -> Any:

@@ -55,9 +55,9 @@ def masked(p: MaskedProblem, x: Arguments, product: Product) -> None:
 def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
     m, n, k = p.product.m, p.product.n, p.product.k
-    a_picks, b_picks = (_picks(x, name) for name in "ab")
+    a_picks, b_picks = (picks_of(x, name) for name in "ab")
     a, b, out = (_Flat(x[name], 2) for name in ("a", "b", "out"))
-    bias, epilogue = _Flat(x["bias"], 1) if "bias" in x else None, _epilogue(p, x)
+    bias, epilogue = _Flat(x["bias"], 1) if "bias" in x else None, epilogue_of(p, x)
     is_padding = (a_picks < 0) | (b_picks < 0)
     if is_padding.any():
         out[np.flatnonzero(is_padding)] = 0
@@ -85,7 +85,13 @@ def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
 
 def grouped(p: GroupedProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    a, b, out, offsets, epilogue = x["a"], x["b"], x["out"], x["offsets"].tolist(), _epilogue(p, x)
+    a, b, out, offsets, epilogue = (
+        x["a"],
+        x["b"],
+        x["out"],
+        x["offsets"].tolist(),
+        epilogue_of(p, x),
+    )
     out[: offsets[0]] = out[offsets[-1] :] = 0
     for expert, (first, end) in enumerate(pairwise(offsets)):
         if first < end:
@@ -95,7 +101,7 @@ def grouped(p: GroupedProblem, x: Arguments, product: Product) -> None:
 
 def segmented(p: SegmentedProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    a, b, epilogue = x["a"], x["b"], _epilogue(p, x)
+    a, b, epilogue = x["a"], x["b"], epilogue_of(p, x)
     out, firsts = x["out"], x["segments"][:, 0]
     lengths, (m, n) = np.maximum(x["segments"][:, 1] - firsts, 0), out.shape[1:]
     if (m + n) * lengths.mean() + m * n > _SHORT_SEGMENT_ELEMENTS:
@@ -145,7 +151,7 @@ def _taken(x: Array, numbers: Array) -> Array:
     return x.take(numbers, axis=0) if x.flags.c_contiguous else x[numbers]
 
 
-def _epilogue(p: SparseProblem, x: Arguments) -> Epilogue:
+def epilogue_of(p: SparseProblem, x: Arguments) -> Epilogue:
     if not (activation := p.product.activation):
         return Epilogue()
     return Epilogue(low=x["low"], high=x["high"], activation=activation)
@@ -160,7 +166,7 @@ def _chunks(entries: Array, most: int) -> Iterator[Array]:
     return (entries[first : first + step] for first in range(0, len(entries), step))
 
 
-def _picks(x: Arguments, name: str) -> Array:
+def picks_of(x: Arguments, name: str) -> Array:
     """For each matrix of the result, the flat index of the operand's."""
     if (index := x.get(f"{name}_index")) is None:
         own = x[name].shape[:-2]
@@ -201,5 +207,11 @@ def recipe(problem: SparseProblem, product: Product = numpy_product) -> Recipe:
             x["b"] = MxArray(encoded.format, codes, scales)
         function(p, x, product)
 
-    copies = (f"inputs: copied to {problem.product.sum_dtype}, a part at a time",)
-    return after_expansions(numpy_recipe(problem, compute, algorithm, copies))
+    return after_expansions(numpy_recipe(problem, compute, algorithm, _copies(problem)))
+
+
+def _copies(p: SparseProblem) -> tuple[str, ...]:
+    wide = p.product.sum_dtype
+    if p.product.b_encoded or p.product.dtype != wide:
+        return (f"inputs: copied to {wide}, a part at a time",)
+    return ("inputs: gathered, a part at a time",) if isinstance(p, GatherProblem) else ()

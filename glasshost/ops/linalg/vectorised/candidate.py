@@ -94,7 +94,7 @@ def _refusal(p: Any) -> str | None:
             return f"takes products whose a, b and out have 1 to {_MOST_IN_PRODUCT} elements in all"
         return None
     if p.op in cpu_llvm.OPS:
-        return "takes a few 16-bit rows for each expert, whose weights are dense along K"
+        return "takes many small products, or a few 16-bit rows for each expert, dense along K"
     if not all(map(math.prod, p.cores)):
         return "takes no empty matrix"
     if p.past_limit or sum(map(math.prod, p.cores)) > _MOST_ELEMENTS or p.graph.work > _MOST_WORK:
