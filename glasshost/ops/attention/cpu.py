@@ -24,13 +24,14 @@ Arguments = Mapping[str, Any]
 Block = tuple[slice, slice]
 
 _QUERIES, _KEYS = 128, 1024
-# Heads and requests are taken together while a tile's scores, and its keys, stay in the cache.
+# Heads and requests are taken together while a tile's scores, and any copy of its keys, stay in the cache.
 _SCORE_ELEMENTS, _KEY_ELEMENTS = 1 << 17, 1 << 18
 # From so many queries for each KV head, the scores lie with the query as their fastest axis. NumPy
 # then finds the maxima a vector at a time, where short rows would each cost it a loop.
-_LONG_COLUMN = 32
+_LONG_COLUMN = 16
 # BLAS packs the operands of a matrix product, which takes longer than so many vector products.
 _FEW_ROWS = 4
+_ONES, _LOWEST = np.ones(_KEYS, np.float32), np.finfo(np.float32).min
 
 
 class _Requests(NamedTuple):
@@ -125,11 +126,19 @@ def _grouped(p: AttentionProblem, x: Floats) -> Floats:
 
 
 def _blocks(p: AttentionProblem, count: int, rows: int, keys: int) -> Iterator[Block]:
-    per_key = min(_SCORE_ELEMENTS // (rows * p.group), _KEY_ELEMENTS // p.head_size)
+    per_key = _SCORE_ELEMENTS // (rows * p.group)
+    if _copies_keys(p):
+        per_key = min(per_key, _KEY_ELEMENTS // p.head_size)
     heads = max(1, per_key // max(keys, p.head_size))
     requests = max(1, heads // p.kv_heads)
     for first, head in product(range(0, count, requests), range(0, p.kv_heads, heads)):
         yield slice(first, first + requests), slice(head, head + heads)
+
+
+def _copies_keys(p: AttentionProblem) -> bool:
+    k, v = p.layouts["k"], p.layouts["v"]
+    are_plain = k.itemsize == 4 and k.strides[-1] == v.strides[-1] == 1
+    return isinstance(p, PagedProblem) or p.numerics.batch_invariant or not are_plain
 
 
 class _Tile(NamedTuple):
@@ -175,8 +184,8 @@ def _attend_block(
     q = _for_blas(p, requests.q[*block, :, rows]).reshape(*lead[:2], -1, p.head_size)
 
     # A sink is a first score with no value.
-    row_max: Any = _per_head(p, x["sinks"], block) if "sinks" in x else np.float32(-np.inf)
-    row_sum: Any = np.exp(row_max - _finite_or_zero(row_max))
+    row_max: Any = _per_head(p, x["sinks"], block) if "sinks" in x else None
+    row_sum: Any = None if row_max is None else np.exp(row_max - _shift(row_max))
     accumulator: Any = None
     sees_none: Any = True
 
@@ -196,20 +205,27 @@ def _attend_block(
         if mask is not None and hidden is not None and (idle := hidden.all(axis=(2, 3))).any():
             v = np.where(np.expand_dims(idle, -1), np.float32(0), v)
 
-        row_max, previous = np.maximum(row_max, scores.max(axis=-1, keepdims=True)), row_max
-        scores -= (shift := _finite_or_zero(row_max))
+        row_max, previous = scores.max(axis=-1, keepdims=True), row_max
+        if previous is not None:
+            np.maximum(row_max, previous, out=row_max)
+        scores -= (shift := _shift(row_max))
         np.exp(flat, out=flat)
-        rescale = np.exp(previous - shift)
-        row_sum = row_sum * rescale + (flat @ np.ones(k.shape[-2], np.float32)).reshape(*lead, 1)
+        total = (flat @ _ONES[: k.shape[-2]]).reshape(*lead, 1)
         weighted = _product(flat, v).reshape(out.shape)
-        accumulator = weighted if accumulator is None else accumulator * rescale + weighted
+        if previous is not None:
+            rescale = np.exp(previous - shift)
+            total += row_sum * rescale
+            if accumulator is not None:
+                weighted += accumulator * rescale
+        row_sum, accumulator = total, weighted
 
-    accumulator /= row_sum
+    result = np.divide(accumulator, row_sum, out=out if out.itemsize == 4 else accumulator)
     if (scale := _cache_scale(x, "v")) != 1:
-        accumulator *= scale
-    if np.any(sees_none):
-        np.copyto(accumulator, 0, where=sees_none)
-    out[...] = accumulator
+        result *= scale
+    if sees_none is not False and sees_none.any():
+        np.copyto(result, 0, where=sees_none)
+    if result is not out:
+        out[...] = result
 
 
 def _shape_scores(
@@ -236,7 +252,13 @@ def _shape_scores(
             hidden, edge = masked if hidden is None else masked | hidden, slice(None)
         elif hidden is not None:
             hidden = hidden[None, None, None]
-    if hidden is not None:
+    if hidden is not None and mask is None:
+        # `fmin` ignores a NaN, and is several times as fast as a masked copy.
+        some = scores[..., edge]
+        limits = np.full_like(some[0, 0], np.nan)
+        np.copyto(limits, -np.inf, where=hidden[:, edge])
+        np.fmin(some, limits, out=some)
+    elif hidden is not None:
         np.copyto(scores[..., edge], -np.inf, where=hidden[..., edge])
     return hidden
 
@@ -263,8 +285,10 @@ def _for_blas(p: AttentionProblem, x: Floats) -> Floats:
     return x if has_rows and not p.numerics.batch_invariant else np.ascontiguousarray(x)
 
 
-def _finite_or_zero(row_max: Floats) -> Floats:
-    return np.where(row_max == -np.inf, np.float32(0), row_max)
+def _shift(row_max: Floats) -> Floats:
+    """It is finite where every score is -Inf, so that their exponentials are 0 and not NaN."""
+    shift: Floats = np.maximum(row_max, _LOWEST)
+    return shift
 
 
 def _cache_scale(x: Arguments, name: str) -> np.float32:

@@ -85,13 +85,8 @@ def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
 
 def grouped(p: GroupedProblem, x: Arguments, product: Product) -> None:
     p.check_indices(x)
-    a, b, out, offsets, epilogue = (
-        x["a"],
-        x["b"],
-        x["out"],
-        x["offsets"].tolist(),
-        epilogue_of(p, x),
-    )
+    a, b, out = x["a"], x["b"], x["out"]
+    offsets, epilogue = x["offsets"].tolist(), epilogue_of(p, x)
     out[: offsets[0]] = out[offsets[-1] :] = 0
     for expert, (first, end) in enumerate(pairwise(offsets)):
         if first < end:
