@@ -42,7 +42,8 @@ def test_it_conforms_at_any_size(has_onednn, monkeypatch):
         (gh.MaskedGemm(halves(256, 256), halves(256, 256)), "cpu.torch"),
         (gh.Gemm(gh.spec((256, 8)), gh.spec((8, 256)), activation="gelu"), "cpu.torch"),
         (gh.Gemm(halves(8, 8), halves(8, 8)), "cpu.numpy"),
-        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=2), "cpu.numpy"),
+        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=2), "cpu.torch"),
+        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=0), "cpu.numpy"),
         (gh.Gemm(halves(1, 512), halves(512, 512), out_dtype="float32"), "cpu.numpy"),
         (gh.Gemm(gh.spec((1, 512)), gh.spec((512, 512))), "cpu.numpy"),
     ],
@@ -68,6 +69,16 @@ def test_it_keeps_subnormals(a_scale, b_scale, rows):
     check_op(gh.GroupedGemm(a, b[None], np.array([0, rows])), "cpu", "cpu.torch")
     c = normal(rows, 128, scale=2.0**-129)
     check_op(gh.Gemm(a, b, c=c, out=c), "cpu", "cpu.torch")
+
+
+@pytest.mark.parametrize(
+    ("b_scale", "alpha"), [(1, 0.3), (2.0**-129, 2.0**100), (2.0**-30, 2.0**-102)]
+)
+def test_it_scales_before_it_rounds(b_scale, alpha):
+    a, b = normal(9, 128), normal(128, 128, scale=b_scale)
+    check_op(gh.Gemm(a, b, alpha=alpha), "cpu", "cpu.torch")
+    c = normal(9, 128, scale=b_scale)
+    check_op(gh.Gemm(a, b, c=c, out=c, alpha=alpha, beta=-0.7 * alpha), "cpu", "cpu.torch")
 
 
 def test_it_keeps_a_subnormal_bias_beside_a_row_of_zeros():

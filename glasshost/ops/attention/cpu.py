@@ -24,7 +24,7 @@ Arguments = Mapping[str, Any]
 Block = tuple[slice, slice]
 
 _QUERIES, _KEYS = 128, 1024
-# Heads and requests are taken together while a tile's scores, and any copy of its keys, stay in the cache.
+# Heads and requests are taken together while a tile's scores and copied keys stay in the cache.
 _SCORE_ELEMENTS, _KEY_ELEMENTS = 1 << 17, 1 << 18
 # From so many queries for each KV head, the scores lie with the query as their fastest axis. NumPy
 # then finds the maxima a vector at a time, where short rows would each cost it a loop.

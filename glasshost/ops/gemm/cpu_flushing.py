@@ -17,20 +17,23 @@ _NEGLIGIBLE = 2.0**32
 _LEAST_TERM = _NEGLIGIBLE * _LEAST_NORMAL
 
 
-def may_have_flushed(a: Array, b: Array, addends: list[Array], out: Array) -> bool:
+def may_have_flushed(
+    a: Array, b: Array, addends: list[Array], out: Array, alpha: float, beta: float
+) -> bool:
+    least_scale, _, greatest_scale = sorted((1.0, abs(alpha), abs(beta)))
     small, large = (a, b) if a.size < b.size else (b, a)
     if (least := _least_nonzero(small)) < _LEAST_NORMAL:
         return True
     # Reading a layer's weights again would take as long as the product. A flushed weight or sum
     # costs each term at most this much, so the result can show that it does not matter.
     if out.size < large.size:
-        loss = _LEAST_NORMAL * max(1.0, _greatest(small))
+        loss = _LEAST_NORMAL * max(1.0, _greatest(small)) * greatest_scale
         if _value(_least_bits(out)) > _NEGLIGIBLE * a.shape[-1] * loss:
             return False
     other = _least_nonzero(large)
-    if other < _LEAST_NORMAL or least * other < _LEAST_TERM:
+    if other < _LEAST_NORMAL or least * other * least_scale < _LEAST_TERM:
         return True
-    return any(_least_nonzero(x) < _LEAST_TERM for x in addends)
+    return any(_least_nonzero(x) * least_scale < _LEAST_TERM for x in addends)
 
 
 def _least_bits(x: Array) -> int:

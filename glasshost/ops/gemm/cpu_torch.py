@@ -37,8 +37,8 @@ class Torch(Candidate[Any]):
     ops = frozenset(
         {"gemm", "gemv", "masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
     )
-    # With `alpha`, or a result of another type, the sums would be rounded twice.
-    features = frozenset({*FLOATS, "batch", "strided", "bias", "c", *ACTIVATIONS})
+    # With a result of another type, the sums would be rounded twice.
+    features = frozenset({*FLOATS, "batch", "strided", "alpha", "bias", "c", *ACTIVATIONS})
     is_vendor_code = is_always_tested = True
 
     def priority(self, problem: Any, target: Target) -> int | str:
@@ -58,8 +58,7 @@ class Torch(Candidate[Any]):
             return f"takes an operand of at least {_FEWEST_ELEMENTS} elements"
         if problem.op == "segmented_gemm" and not _is_large(1, p.m, p.n, p.k // p.count):
             return f"takes segments of at least {_FEWEST_ELEMENTS} elements"
-        rank = len(p.batch) if is_dense else 0
-        return _second_rounding(p.dtype, rank, p.n, p.c, p.bias, p.activation) or SPECIALISED
+        return _second_rounding(p, len(p.batch) if is_dense else 0) or SPECIALISED
 
     def recipe(self, problem: Any, target: Target, settings: Mapping[str, str]) -> Recipe:
         if isinstance(problem, GemmProblem):
@@ -77,16 +76,17 @@ def _is_large(count: int, m: int, n: int, k: int) -> bool:
     return k > 0 and count * elements >= _FEWEST_ELEMENTS and elements >= _FEWEST_IN_BATCH
 
 
-def _second_rounding(
-    dtype: str, batch_rank: int, n: int, c: object, bias: object, activation: str | None
-) -> str | None:
+def _second_rounding(p: GemmProblem, batch_rank: int) -> str | None:
     """Why torch has no one call for that epilogue. ReLU and clamp commute with rounding."""
-    if batch_rank > 1 and (c or bias):
-        return "adds c or bias only to a batch that one stride walks"
-    if c and activation in _FUSED:
-        return f"takes {activation} only without c"
-    needs_layer = activation in _FUSED or (c and bias)
-    if needs_layer and (dtype != "bfloat16" or batch_rank or n == 1 or not _has_fused_linear()):
+    is_scaled, is_bfloat16 = p.alpha != "one", p.dtype == "bfloat16"
+    if batch_rank > 1 and (p.c or p.bias or is_scaled):
+        return "takes alpha, c or bias only for a batch that one stride walks"
+    if p.c and p.activation in _FUSED:
+        return f"takes {p.activation} only without c"
+    needs_layer = p.activation in _FUSED or (p.c and p.bias)
+    if is_scaled and (needs_layer or not is_bfloat16 or p.alpha == "zero"):
+        return "takes a nonzero alpha only in bfloat16, with at most c or bias, and ReLU or clamp"
+    if needs_layer and (not is_bfloat16 or batch_rank or p.n == 1 or not _has_fused_linear()):
         return "takes this epilogue only after a bfloat16 linear layer that oneDNN can run"
     return None
 
@@ -123,11 +123,7 @@ def _product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
     if epilogue.c is not None and np.may_share_memory(epilogue.c, out):
         epilogue = epilogue._replace(c=epilogue.c.copy())  # NumPy may need it afterwards.
     *batch, m, n = out.shape
-    if not (
-        _is_large(math.prod(batch), m, n, a.shape[-1])
-        and (epilogue.c is None or epilogue.beta == 1)
-        and _multiplied(a, b, out, epilogue)
-    ):
+    if not (_is_large(math.prod(batch), m, n, a.shape[-1]) and _multiplied(a, b, out, epilogue)):
         numpy_product(a, b, out, epilogue)
 
 
@@ -135,23 +131,28 @@ def _multiplied(a: Array, b: Array, out: Array, epilogue: Epilogue) -> bool:
     """Whether torch has written a result that keeps the contract."""
     torch, activation = _torch(), epilogue.activation
     addends = [x for x in (epilogue.c, epilogue.bias) if x is not None]
+    alpha, beta = epilogue.alpha, 1.0 if epilogue.c is None else epilogue.beta
+    needs_layer, is_half = activation in _FUSED or len(addends) > 1, out.dtype == np.float16
+    if not math.isfinite(alpha * beta) or (beta != 1 and (needs_layer or is_half)):
+        return False
     left, right, result = map(_tensor, (a, b, out))
     if out.ndim > 2:
         left, right = (x.expand(*out.shape[:-2], -1, -1) for x in (left, right))
-    if activation in _FUSED or len(addends) > 1:
+    if needs_layer:
         if (layer := _fused_linear(left, right, epilogue)) is None:
             return False
         result.copy_(layer)
-    elif addends:
+    elif addends or alpha != 1:
         add = torch.baddbmm if out.ndim > 2 else torch.addmm
-        add(_tensor(addends[0]), left, right, out=result)
+        addend = _tensor(addends[0]) if addends else result
+        add(addend, left, right, alpha=alpha, beta=beta if addends else 0, out=result)
     elif out.ndim > 3:
         # With `out`, autocast leaves the type alone.
         flat = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out=left.new_empty(0))
         result.copy_(flat.view(out.shape))
     else:
         (torch.bmm if out.ndim > 2 else torch.mm)(left, right, out=result)
-    if out.dtype != np.float16 and may_have_flushed(a, b, addends, out):
+    if not is_half and may_have_flushed(a, b, addends, out, alpha, beta):
         return False
     if activation == "relu":
         result.relu_()
