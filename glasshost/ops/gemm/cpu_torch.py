@@ -10,12 +10,14 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from glasshost.arrays.dtypes import FLOATS
 from glasshost.core.candidate import SPECIALISED, Candidate
+from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.cpu.device import TORCH
@@ -68,6 +70,8 @@ class Torch(Candidate[Any]):
             return Recipe(self.name, problem, steps, details=details)
         from glasshost.ops.sparse.cpu import recipe
 
+        if problem.op == "grouped_gemm" and problem.features <= {"bfloat16", "batch", "strided"}:
+            return replace(numpy_recipe(problem, _plain_grouped, "by_expert"), candidate=self.name)
         return replace(recipe(problem, _product), candidate=self.name, copies=())
 
 
@@ -125,6 +129,22 @@ def _product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
     *batch, m, n = out.shape
     if not (_is_large(math.prod(batch), m, n, a.shape[-1]) and _multiplied(a, b, out, epilogue)):
         numpy_product(a, b, out, epilogue)
+
+
+def _plain_grouped(p: Any, x: dict[str, Any]) -> None:
+    """It tests once for subnormals, since a test for each expert costs as much as its product."""
+    from glasshost.ops.sparse.cpu import grouped
+
+    p.check_indices(x)
+    a, b, out, offsets = x["a"], x["b"], x["out"], x["offsets"].tolist()
+    out[: offsets[0]] = out[offsets[-1] :] = 0
+    (left, right, result), mm = map(_tensor, (a, b, out)), _torch().mm
+    for expert, (first, end) in enumerate(pairwise(offsets)):
+        if first < end:
+            mm(left[first:end], right[expert], out=result[first:end])
+    rows = slice(offsets[0], offsets[-1])
+    if len(out[rows]) and may_have_flushed(a[rows], b, [], out[rows], 1.0, 1.0):
+        grouped(p, x, _product)
 
 
 def _multiplied(a: Array, b: Array, out: Array, epilogue: Epilogue) -> bool:
