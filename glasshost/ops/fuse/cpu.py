@@ -1,5 +1,8 @@
 """A fused function on the CPU: its graph, in batched NumPy."""
 
+import math
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,9 +11,10 @@ from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
 from glasshost.ops.fuse.op import FusedProblem
 from glasshost.ops.linalg.evaluation import evaluate
+from glasshost.ops.linalg.graph import Graph
 
 # The problems are taken so many elements at a time, so that the values stay in the cache.
-_CHUNK_ELEMENTS = 1 << 16
+_CHUNK_ELEMENTS = 1 << 17
 
 
 def recipe(problem: FusedProblem) -> Recipe:
@@ -19,22 +23,31 @@ def recipe(problem: FusedProblem) -> Recipe:
 
 def _compute(p: FusedProblem, arrays: dict[str, Any]) -> None:
     p.check_indices(arrays)
-    step = _CHUNK_ELEMENTS // max(1, *(rows * columns for rows, columns in p.graph.shapes))
+    step = _chunk_length(p.graph)
+    readers = [_reader(p, name, arrays) for name in p.argument_names]
+    outputs = [arrays[name] for name in p.outputs]
     for first in range(0, p.count, step):
-        places = np.arange(first, min(first + step, p.count))
-        chunk: Any = np.unravel_index(places, p.batch) if p.batch else None
-        if len(p.batch) == 1:
-            chunk = slice(first, first + step)
-        arguments = [_chunk_of(p, name, arrays, chunk) for name in p.argument_names]
-        for name, x in zip(p.outputs, evaluate(p.graph, arguments, p.dtype), strict=True):
-            arrays[name][chunk] = x
+        chunk: Any = slice(first, first + step) if p.batch else None
+        if len(p.batch) > 1:
+            chunk = np.unravel_index(np.arange(first, min(first + step, p.count)), p.batch)
+        results = evaluate(p.graph, [read(chunk) for read in readers], p.dtype)
+        for out, x in zip(outputs, results, strict=True):
+            out[chunk] = x
 
 
-def _chunk_of(p: FusedProblem, name: str, arrays: dict[str, Any], chunk: Any) -> Any:
-    x, own = arrays[name], p.shapes.get(name, ())
+@lru_cache(maxsize=64)
+def _chunk_length(graph: Graph) -> int:
+    return _CHUNK_ELEMENTS // max(1, *(rows * columns for rows, columns in graph.shapes))
+
+
+def _reader(p: FusedProblem, name: str, arrays: dict[str, Any]) -> Callable[[Any], Any]:
+    """Given a chunk's index, it gives that argument with one batch axis."""
+    x, own = np.asarray(arrays[name]), p.shapes.get(name, ())
     if pool := p.pools.get(name):
         # `np.take` would copy the whole of a pool that is not contiguous, for each chunk.
-        return x[_chunk_of(p, pool.index_name, arrays, chunk)]
-    if np.size(x) == np.prod(own):
-        return np.reshape(x, (1, *own))
-    return np.broadcast_to(x, (*p.batch, *own))[chunk]
+        index = _reader(p, pool.index_name, arrays)
+        return lambda chunk: x[index(chunk)]
+    if x.size == math.prod(own):
+        return lambda chunk: x.reshape(1, *own)
+    shape = *p.batch, *own
+    return (x if x.shape == shape else np.broadcast_to(x, shape)).__getitem__

@@ -58,15 +58,18 @@ class _Gather:
         self._is_whole = _is_whole(graph, refs)
 
     def __call__(self, values: dict[int, Batch], dtype: Any) -> Batch:
-        flat = [values[x].reshape(len(values[x]), -1) for x, _, _ in self._parts]
-        if self._is_from_one:
-            gathered = flat[0] if self._is_whole else flat[0].take(self._parts[0][2], axis=1)
-        else:
-            gathered = np.tile(self._constants.astype(dtype), (max(map(len, flat), default=1), 1))
-            for source, (_, places, own) in zip(flat, self._parts, strict=True):
-                gathered[:, places] = source[:, own]
+        gathered = values[self._parts[0][0]] if self._is_whole else self._gathered(values, dtype)
         x = np.ascontiguousarray(gathered, dtype).reshape(len(gathered), *self._shape)
         return x.swapaxes(-1, -2) if self._is_transposed else x
+
+    def _gathered(self, values: dict[int, Batch], dtype: Any) -> Batch:
+        flat = [values[x].reshape(len(values[x]), -1) for x, _, _ in self._parts]
+        if self._is_from_one:
+            return flat[0].take(self._parts[0][2], axis=1)
+        gathered = np.tile(self._constants.astype(dtype), (max(map(len, flat), default=1), 1))
+        for source, (_, places, own) in zip(flat, self._parts, strict=True):
+            gathered[:, places] = source[:, own]
+        return gathered
 
 
 def _is_whole(graph: Graph, refs: Refs) -> bool:
