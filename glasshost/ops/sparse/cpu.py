@@ -28,7 +28,7 @@ Array = NDArray[Any]
 Arguments = Mapping[str, Any]
 
 # Indices may repeat without limit, so only this much is gathered at a time.
-_GATHERED_ELEMENTS = 1 << 20
+_GATHERED_ELEMENTS, _GATHERED_PRODUCTS = 1 << 20, 1 << 12
 _CACHED_ELEMENTS = 1 << 16
 # A product's calls of NumPy take as long as copying and multiplying so many elements.
 _ELEMENTS_FOR_A_CALL = 1 << 14
@@ -74,7 +74,8 @@ def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
     # Sorting saves copies of `b`, but costs a call for each that is picked.
     picked = min(len(entries), math.prod(x["b"].shape[:-2]))
     if not p.product.b_encoded and len(entries) * k * n < picked * _ELEMENTS_FOR_A_CALL:
-        for some in _chunks(entries, _CACHED_ELEMENTS // max(m * k, k * n, m * n)):
+        most = min(_GATHERED_PRODUCTS, _GATHERED_ELEMENTS // (m * k + k * n + m * n))
+        for some in _chunks(entries, most):
             picks = b_picks[some]
             compute(some, b[picks], bias[picks][:, None] if bias else None, len(some), m)
         return
