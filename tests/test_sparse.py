@@ -216,7 +216,7 @@ def read_a_masked_block(sound):
         (dense, "_matmul", sum_in_halves, "masked gather grouped segmented"),
         (dense, "_matmul", lose_the_last_k, "masked gather grouped segmented"),
         (cpu_masked, "_equal_rows", read_a_masked_block, "masked"),
-        (sparse, "_picks", lambda sound: lambda *x: np.maximum(sound(*x), 0), "gather"),
+        (sparse, "picks_of", lambda sound: lambda *x: np.maximum(sound(*x), 0), "gather"),
         (cpu_epilogue, "_activate", lambda sound: lambda *_: None, "gather grouped"),
         (problems, "require_within", lambda sound: lambda *_: None, "gather segmented"),
         (problems, "require_running_totals", lambda sound: lambda *_: None, "grouped"),
