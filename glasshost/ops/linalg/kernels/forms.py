@@ -1,7 +1,6 @@
 """All of an operand's layout that a generated kernel is compiled for, and where it is staged."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
@@ -64,8 +63,7 @@ class Form(NamedTuple):
         lines = [(p, min(lane, x.lines - 1)) for p, lane in seats] + [(p, 0) for p, _ in seats]
         accesses = [(p, 0, line) if x.column_major else (p, line, 0) for p, line in lines]
         tight = Stage.tight(x, self.is_packed, problems, self.is_interleaved, self.is_dense)
-        padded = tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
-        return replace(padded, bypasses_cache=True)
+        return tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
 
 
 def traffic(forms: Sequence[Form | None]) -> int:
