@@ -10,7 +10,7 @@ from hypothesis import given, settings
 import glasshost as gh
 from glasshost.dispatch import find_device, registry
 from glasshost.dispatch.operands import Operands
-from glasshost.ops.linalg import SHARED_PARTS
+from glasshost.ops.linalg.formulas import FORMULAS
 from glasshost.plugin import Plugin, Runner
 from glasshost.testing.helpers import paged_spec
 from glasshost.testing.strategies import paged_attentions, products, sparse_products
@@ -112,10 +112,8 @@ def fault(op, spoil=None):
 def test_every_op_can_be_sampled():
     tested = {Operands(op, allow_specs=True).problem.op for op in OPS.values()}
     # test_linalg_first_use.py has the ops whose results are sampled together.
-    joint = SHARED_PARTS["samples"]
-    assert tested == {
-        x.name for x in registry().definitions.values() if x.samples not in (None, joint)
-    }
+    joint = {*FORMULAS, "fused"}
+    assert tested == {x.name for x in registry().definitions.values() if x.samples} - joint
 
 
 def test_an_op_with_no_reference_cannot_be_registered():
