@@ -62,9 +62,7 @@ def split_k_sweeps() -> Iterator[Case]:
         ("one epilogue", _epilogue, Size((3, 7), 8, 3, 70), "float32", False),
         ("one epilogue", _epilogue, Size((2,), 6, 6, 9001), "bfloat16", False),
         ("a transposed", partial(_sums, flipped="a"), Size((5,), 6, 4, 700), "float32", False),
-        ("a transposed", partial(_sums, flipped="a"), Size((), 8, 8, 2_200_001), "float32", True),
-        # The reference for float64 has no BLAS, and is computed again for each candidate.
-        ("a transposed", partial(_sums, flipped="a"), Size((), 8, 8, 200_001), "float64", True),
+        ("a transposed", partial(_sums, flipped="a"), Size((), 8, 8, 3_000_001), "float64", True),
         ("out is c", partial(_epilogue, in_place=True), Size((), 9, 24, 1544), "bfloat16", False),
         ("one epilogue", _epilogue, Size((), 33, 40, 300_008), "bfloat16", True),
         ("same sign", _same_sign, Size((), 9, 24, 9939), "float16", False),
