@@ -24,7 +24,7 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in FLOATS}
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-def _has_modes() -> bool:
+def has_modes() -> bool:
     """Whether anything is intercepting torch's operators in this thread."""
     return bool(
         torch._C._len_torch_dispatch_stack()
@@ -35,7 +35,7 @@ def _has_modes() -> bool:
 
 def active_tracer() -> str | None:
     """What is recording torch's operators, if anything. It would not see our kernels."""
-    if not _has_modes():
+    if not has_modes():
         return None
     if torch._C._is_tracing():
         return "jit.trace"
@@ -91,7 +91,7 @@ class Torch(ArrayLibrary):
                     present.append(place)
                 else:
                     repeats.append((place, present[rank]))
-        if len(present) < 2 or _has_modes():
+        if len(present) < 2 or has_modes():
             return None
         pick = itemgetter(*present)
         if (same_metadata := _compiled_guard(tensors := pick(arrays))) is None:
@@ -128,7 +128,7 @@ class Torch(ArrayLibrary):
 
     def probes(self, arrays: Sequence[Array]) -> list[Probe] | None:
         """Each is a call into C with no Python frame, since a plan asks in each run."""
-        if _has_modes() or forward_ad._current_level >= 0:
+        if has_modes() or forward_ad._current_level >= 0:
             return None
         if (same_metadata := _compiled_guard(arrays)) is None:
             return None
@@ -173,7 +173,7 @@ class Torch(ArrayLibrary):
 
     def allocator(self, layout: Layout, memory: Memory) -> Callable[[], Array]:
         # What torch makes under a mode may be of use only there, so it is not kept.
-        make = _template.__wrapped__ if _has_modes() else _template
+        make = _template.__wrapped__ if has_modes() else _template
         return partial(make(layout.dtype, memory.place).new_empty, layout.shape)
 
     def stream_getter(self, place: Place) -> Callable[[], int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from glasshost.arrays.torch_arrays import has_modes
 from glasshost.dispatch import run
 from glasshost.errors import OpError
 from glasshost.integrations.torch.mx_storage import MxStorage, encode
@@ -96,9 +97,7 @@ def _is_plain_call(x: Any, weight: Any, bias: Any) -> bool:
     if x.is_nested or x.layout != torch.strided or x.ndim < 2 or not x.is_contiguous():
         return False
     return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
+        has_modes()
         or torch._C._are_functorch_transforms_active()
         or torch._C._autograd._profiler_enabled()
         or torch.is_autocast_enabled("cpu")

@@ -134,7 +134,7 @@ def _walk(x: Array) -> tuple[int, ...]:
 def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     """Each element is widened as it is loaded, so subnormals count and the sums are float32."""
     v = Vectors(ir.Module(), "_dots", _PARAMETERS["_dots"], "float32", lanes)
-    given, fma = v.given, _fma(v)
+    given = v.given
     total = ir.Function(
         v.module,
         ir.FunctionType(v.real, [v.real, v.reals]),
@@ -154,7 +154,8 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     stretch = v.udiv(v.add(count, INDEX(streams - 1)), INDEX(streams))
     with v.counting(given["first"], v.add(given["first"], stretch)) as first:
         wanted = (v.add(first, v.mul(stretch, INDEX(i))) for i in range(streams))
-        columns = [_at_most(v, x, most) for x in wanted]
+        # A column past the end repeats the last, whose sums are then stored again.
+        columns = [v.smaller(x, most) for x in wanted]
         weights = [_step(v, "w", row=x) for x in columns]
         inputs = [_step(v, "x", row=INDEX(i)) for i in range(rows)]
         end, before = v.add(given["k"], given["k"]), v.block
@@ -165,7 +166,7 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
             x, w = ([load(y, offset) for y in own] for own in (inputs, weights))
             for (row, stream), own in sums.items():
                 own.add_incoming(v.reals(0.0), before)
-                own.add_incoming(fma(x[row], w[stream], own), v.block)
+                own.add_incoming(v.intrinsic("fma", x[row], w[stream], own), v.block)
         for (row, stream), own in sums.items():
             value = v.call(total, [v.real(0.0), own], fastmath=("reassoc",))
             v.store(value, v.at(_step(v, "sums", row=INDEX(row)), v.real, columns[stream]))
@@ -176,12 +177,11 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
 def _small(dtype: str, together: int, k: int, n: int) -> Vectors:
     """A row of `b` is one vector, and each row of the result is a sum of multiples of those."""
     v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], dtype, n)
-    fma = _fma(v)
     with _some_rows(v, together) as (batch, rows):
         sums = [v.reals(0.0)] * together
         a, b = [_step(v, "a", batch=batch, row=x) for x in rows], _step(v, "b", batch=batch)
         for _ in range(k):
-            sums = _add_outer_product(v, fma, a, b, sums)
+            sums = _add_outer_product(v, a, b, sums)
             a, b = [v.add(x, v.given["a_column"]) for x in a], v.add(b, v.given["b_row"])
         _store_rows(v, batch, rows, sums)
     v.ret_void()
@@ -191,7 +191,6 @@ def _small(dtype: str, together: int, k: int, n: int) -> Vectors:
 def _indexed(dtype: str, together: int, n: int) -> Vectors:
     """As `_small`, with each product's operands and K from the tables."""
     v = Vectors(ir.Module(), "_indexed", _PARAMETERS["_indexed"], dtype, n)
-    fma = _fma(v)
     with _some_rows(v, together) as (batch, rows):
         a_place, b_place, depth = (v.load(v.at(_step(v, x, batch=batch), INDEX)) for x in _TABLES)
         a, b = [_step(v, "a", batch=a_place, row=x) for x in rows], _step(v, "b", batch=b_place)
@@ -201,9 +200,7 @@ def _indexed(dtype: str, together: int, n: int) -> Vectors:
                 v.position_after(k)
                 sums = [v.phi(v.reals) for _ in rows]
             a_offset, b_offset = (v.mul(k, v.given[x]) for x in ("a_column", "b_row"))
-            added = _add_outer_product(
-                v, fma, [v.add(x, a_offset) for x in a], v.add(b, b_offset), sums
-            )
+            added = _add_outer_product(v, [v.add(x, a_offset) for x in a], v.add(b, b_offset), sums)
             for own, x in zip(sums, added, strict=True):
                 own.add_incoming(v.reals(0.0), before)
                 own.add_incoming(x, v.block)
@@ -214,30 +211,25 @@ def _indexed(dtype: str, together: int, n: int) -> Vectors:
 
 @contextmanager
 def _some_rows(v: Vectors, together: int) -> Iterator[tuple[Any, list[Any]]]:
-    """Loops over the products, and over their rows so many at a time."""
+    """Loops over the products, and over their rows so many at a time. The last may repeat."""
     most = v.sub(v.given["rows"], INDEX(1))
     with (
         v.counting(v.given["first"], v.given["last"]) as batch,
         v.counting(0, v.given["rows"], together) as first,
     ):
-        yield batch, [_at_most(v, v.add(first, INDEX(i)), most) for i in range(together)]
+        yield batch, [v.smaller(v.add(first, INDEX(i)), most) for i in range(together)]
 
 
-def _add_outer_product(v: Vectors, fma: Any, a: list[Any], b: Any, sums: list[Any]) -> list[Any]:
+def _add_outer_product(v: Vectors, a: list[Any], b: Any, sums: list[Any]) -> list[Any]:
     """Of the elements at the addresses `a`, and the row at `b`."""
     b_row = v.load(v.at(b, v.reals), align=v.itemsize)
     factors = (v.splat(v.load(v.at(x, v.real))) for x in a)
-    return [fma(x, b_row, y) for x, y in zip(factors, sums, strict=True)]
+    return [v.intrinsic("fma", x, b_row, y) for x, y in zip(factors, sums, strict=True)]
 
 
 def _store_rows(v: Vectors, batch: Any, rows: list[Any], sums: list[Any]) -> None:
     for row, x in zip(rows, sums, strict=True):
         v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
-
-
-def _at_most(v: Vectors, index: Any, most: Any) -> Any:
-    """An index past the end repeats the last, whose sums are then stored again."""
-    return v.select(v.icmp_signed("<", index, most), index, most)
 
 
 def _step(v: Vectors, name: str, **indices: Any) -> Any:
@@ -246,9 +238,3 @@ def _step(v: Vectors, name: str, **indices: Any) -> Any:
     for axis, index in indices.items():
         address = v.add(address, v.mul(index, v.given[f"{name}_{axis}"]))
     return address
-
-
-def _fma(v: Vectors) -> Callable[..., Any]:
-    name = f"llvm.fma.v{v.lanes}f{8 * v.itemsize}"
-    function = ir.Function(v.module, ir.FunctionType(v.reals, [v.reals] * 3), name)
-    return lambda *operands: v.call(function, operands)

@@ -130,7 +130,4 @@ class _Writer(Vectors):
             wide = self.vector(INDEX)
             return self.trunc(self.lshr(self.bitcast(x, wide), wide(32)), self.vector(WORD))
         # LLVM calls the C library's function for each lane, where the processor has none.
-        own = f"llvm.{_INTRINSICS.get(name, name)}.v{self.lanes}f{8 * self.itemsize}"
-        signature = ir.FunctionType(self.reals, [self.reals] * len(operands))
-        declared = self.module.globals.get(own) or ir.Function(self.module, signature, own)
-        return self.call(declared, operands)
+        return self.intrinsic(_INTRINSICS.get(name, name), *operands)

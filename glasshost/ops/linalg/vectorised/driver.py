@@ -53,7 +53,7 @@ class _Driver(Vectors):
         """Lanes past the end repeat the last problem, and store the same results again."""
         given = self.given
         numbers, most = self.add(self.splat(start), self._iota), self.sub(given["last"], INDEX(1))
-        self.store(self._smaller(numbers, self.splat(most)), self._indices)
+        self.store(self.smaller(numbers, self.splat(most)), self._indices)
         with self.counting(1, given["rank"]) as back:
             axis, rest = self.sub(given["rank"], back), self.load(self._indices)
             size = self.splat(self.load(self.at(given["sizes"], INDEX, axis)))
@@ -178,7 +178,7 @@ class _Driver(Vectors):
     def _elements(self, row: Any, size: int) -> Iterator[tuple[Any, Any]]:
         """The offset and the slot of every `size`th. A line's last two pieces may overlap."""
         with self.counting(0, row.lines) as line, self.counting(0, row.length, size) as along:
-            along = self._smaller(along, self.sub(row.length, INDEX(size)))
+            along = self.smaller(along, self.sub(row.length, INDEX(size)))
 
             def combined(line_step: Any, element_step: Any) -> Any:
                 return self.add(self.mul(line, line_step), self.mul(along, element_step))
@@ -194,6 +194,3 @@ class _Driver(Vectors):
 
     def _start(self, lane: int) -> Any:
         return self.load(self.gep(self.bitcast(self._starts, INDEX.as_pointer()), [INDEX(lane)]))
-
-    def _smaller(self, x: Any, y: Any) -> Any:
-        return self.select(self.icmp_signed("<", x, y), x, y)

@@ -45,6 +45,16 @@ class Vectors(ir.IRBuilder):  # type: ignore[misc]
     def shuffled(self, x: Any, y: Any, places: Sequence[int]) -> Any:
         return self.shuffle_vector(x, y, ir.VectorType(WORD, len(places))([*places]))
 
+    def smaller(self, x: Any, y: Any) -> Any:
+        return self.select(self.icmp_signed("<", x, y), x, y)
+
+    def intrinsic(self, name: str, *operands: Any) -> Any:
+        """One of LLVM's functions of reals, such as "fma"."""
+        own = f"llvm.{name}.v{self.lanes}f{8 * self.itemsize}"
+        signature = ir.FunctionType(self.reals, [self.reals] * len(operands))
+        declared = self.module.globals.get(own) or ir.Function(self.module, signature, own)
+        return self.call(declared, operands)
+
     def any(self, conditions: Any) -> Any:
         mask = ir.IntType(self.lanes)
         return self.icmp_unsigned("!=", self.bitcast(conditions, mask), mask(0))
