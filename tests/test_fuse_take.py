@@ -72,6 +72,21 @@ def test_what_is_refused(take, words):
         apply(take, X)
 
 
+@pytest.mark.parametrize(
+    ("function", "table", "index"),
+    [
+        (lambda table, i: table[i], X, np.zeros(4)),
+        (lambda table, i: table[int(i)], X, np.zeros(4)),
+        (lambda table, i: table[i], X, INDEX),
+        (lambda table, i: table[i], np.zeros((33, 3)), np.zeros(4)),
+    ],
+    ids=["a traced index", "int of it", "an array of integers", "a long table"],
+)
+def test_indexing_inside_a_function_leads_to_take(function, table, index):
+    with pytest.raises(gh.OpError, match=r"pass gh\.Take\(table, index\)"):
+        gh.fuse(function, ndim=(2, 0))(table, index)
+
+
 def test_an_empty_batch_may_have_an_empty_array():
     assert apply(gh.Take(POOL[:0], INDEX[:0]), X[0]).shape == (0, 3)
 

@@ -34,6 +34,8 @@ class Stage:
     interleaved: bool = False
     # Whether each matrix is one stretch of global memory.
     dense: bool = False
+    # For a kernel whose shared memory leaves the first cache too little room for copies in flight.
+    bypasses_cache: bool = False
 
     @classmethod
     def tight(
@@ -79,7 +81,8 @@ class Stage:
     def is_cached(self) -> bool:
         """Whether its copies pass through the first cache, as the prelude's Copy explains."""
         x = self.operand
-        return x.is_shared or not self.packed or self.slot != x.lines * x.length
+        is_padded = self.slot != x.lines * x.length
+        return x.is_shared or not self.packed or (is_padded and not self.bypasses_cache)
 
     def padded(self, lines: int, length: int, unit: int) -> "Stage":
         """With room for `lines` of `length`, an odd multiple of `unit` elements apart."""

@@ -100,18 +100,25 @@ struct SmallGemm {
     constexpr bool kPacksC = Config::use_out_source && !C::kColumnMajor;
     constexpr int kWidest = Out::kColumnMajor ? 1 : smaller(Mma::kRun, Out::kVector);
     constexpr int kSize = kPacksC ? smaller(kWidest, C::kVector) : kWidest;
+    constexpr int kSizeC = kPacksC ? kSize : 1, kSums = Mma::kRuns * Mma::kRun;
+    if (SpecOut::kIsStaged || !(Config::use_out_source || Config::has_bias)) {
+      UNROLL
+      for (int sum = 0; sum < kSums; sum += kSize) {
+        const Place at(mma, sum);
+        if (!at.exists) continue;
+        out.store(at.row, at.column, finished<kSize, kSizeC>(mma, at, c, bias, gemm, filling));
+      }
+      return;
+    }
     // A group's loads from global memory all come before its stores, which could alias them.
-    constexpr int kSums = Mma::kRuns * Mma::kRun;
-    constexpr bool kMayAlias = !SpecOut::kIsStaged && (Config::use_out_source || Config::has_bias);
-    constexpr int kPacks = kMayAlias ? larger(16 / kSize, 1) : 1;
+    constexpr int kPacks = larger(16 / kSize, 1);
     UNROLL
     for (int first = 0; first < kSums; first += kPacks * kSize) {
-      Pack<typename Config::Out, kSize> results[kPacks];
+      Pack<typename Config::Out, kSize> results[kPacks] = {};
       UNROLL
       for (int i = 0; i < kPacks; ++i) {
         const Place at(mma, first + i * kSize);
-        if (at.exists)
-          results[i] = finished<kSize, kPacksC ? kSize : 1>(mma, at, c, bias, gemm, filling);
+        if (at.exists) results[i] = finished<kSize, kSizeC>(mma, at, c, bias, gemm, filling);
       }
       UNROLL
       for (int i = 0; i < kPacks; ++i) {

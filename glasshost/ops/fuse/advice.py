@@ -1,6 +1,7 @@
 """What to write in place of what a fused function cannot take."""
 
 FOR_MASKS = "pass a mask as zeros and ones of that type, and write mask != 0 in the function"
+FOR_TABLES = "to read an entry of a table for each problem, pass gh.Take(table, index)"
 
 _BY_MASK = "an index cannot be a traced value, so select with a mask, as in "
 

@@ -11,7 +11,7 @@ from glasshost.arrays import Layout
 from glasshost.arrays.lookup import view_of
 from glasshost.core.checks import is_array, one_of, real_number
 from glasshost.errors import OpError
-from glasshost.ops.fuse.advice import FOR_MASKS
+from glasshost.ops.fuse.advice import FOR_MASKS, FOR_TABLES
 from glasshost.ops.fuse.limits import MOST_ARGUMENTS
 from glasshost.ops.fuse.take import Take
 from glasshost.ops.fuse.tracing import require_axes, title_of
@@ -131,6 +131,7 @@ def kinds_of(names: Sequence[str], ndims: Sequence[int], values: Sequence[Any]) 
         if dtype not in REALS or dtype != dtypes[first]:
             expected = " or ".join(REALS) if name == first else f"{dtypes[first]}, as {first} has"
             advice = f"; {FOR_MASKS}" if dtype == "bool" else ""
+            advice += f"; {FOR_TABLES}" if "int" in dtype else ""
             raise OpError(f"{name}: has type {dtype}; expected {expected}{advice}")
     gathered = tuple(i for i, x in enumerate(values) if isinstance(x, Take))
     return Kinds(tuple(arguments), dtypes[first], gathered)

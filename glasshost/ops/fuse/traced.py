@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from glasshost.core.checks import real_number
 from glasshost.errors import OpError
+from glasshost.ops.fuse.advice import FOR_TABLES
 from glasshost.ops.fuse.calls import (
     RULES,
     Rule,
@@ -39,7 +40,8 @@ _NO_NUMBER = (
 )
 _NO_INTEGER = (
     "a traced value cannot become an integer, be a count, or go into an array of integers; write "
-    "np.floor(x) for int(x), keep counts out of the arguments, and make arrays with dtype=float"
+    "np.floor(x) for int(x), keep counts out of the arguments, and make arrays with dtype=float; "
+    + FOR_TABLES
 )
 _NO_ARRAY = (
     "a traced value has no elements for code that cannot be traced, such as SciPy's, or for an "
@@ -47,7 +49,9 @@ _NO_ARRAY = (
     "out np.float64(). For an outside array C, write C @ x for C.dot(x), and np.array(C) for a "
     "C.copy() that you assign to"
 )
-_NO_INDEX = "an index or a mask cannot be a traced value; write np.where(condition, a, b)"
+_NO_INDEX = (
+    f"an index or a mask cannot be a traced value; write np.where(condition, a, b), or {FOR_TABLES}"
+)
 _CATEGORIES = {
     "b": Category.BOOL,
     "i": Category.INTEGER,

@@ -108,7 +108,7 @@ def current() -> Tracer:
     return tracer
 
 
-def require_small(shape: tuple[Any, ...], what: str = "a value") -> None:
+def require_small(shape: tuple[Any, ...], what: str = "a value", advice: str = "") -> None:
     if len(shape) > 2:
         raise UntraceableError(
             f"{what} has shape {shape}, and a fused function computes on at most 2 axes; "
@@ -117,4 +117,5 @@ def require_small(shape: tuple[Any, ...], what: str = "a value") -> None:
     if max(shape, default=0) > LARGEST_SIDE:
         raise UntraceableError(
             f"{what} has shape {shape}, and a fused function takes sides up to {LARGEST_SIDE}"
+            + advice
         )

@@ -11,9 +11,10 @@ import numpy as np
 from glasshost.core.checks import broadcast
 from glasshost.errors import OpError
 from glasshost.ops.fuse import spellings  # noqa: F401
+from glasshost.ops.fuse.advice import FOR_TABLES
 from glasshost.ops.fuse.imports import underlying
 from glasshost.ops.fuse.leftovers import settle
-from glasshost.ops.fuse.limits import MOST_RESULTS
+from glasshost.ops.fuse.limits import LARGEST_SIDE, MOST_RESULTS
 from glasshost.ops.fuse.makers import is_users, swapped
 from glasshost.ops.fuse.op import Trace
 from glasshost.ops.fuse.take import Take
@@ -38,7 +39,8 @@ def trace(
     gathered: tuple[int, ...] = (),
 ) -> Trace:
     for name, x in zip(names, arguments, strict=True):
-        require_small(x.shape, f"{name}: one problem's part")
+        is_table = x.shape and x.shape[0] > LARGEST_SIDE >= max(x.shape[1:], default=0)
+        require_small(x.shape, f"{name}: one problem's part", f"; {FOR_TABLES}" if is_table else "")
     outer, tracer = ACTIVE.tracer, Tracer(arguments, dtype)
     ACTIVE.tracer = tracer
     try:

@@ -28,7 +28,9 @@ def require_epilogue(layouts: Mapping[str, Layout], result: tuple[int, ...], ran
         if any(n not in (1, side) for n, side in sides):
             raise OpError(f"c: has shape {c.shape}, which does not broadcast to {result}")
     if (bias := layouts.get("bias")) and bias.shape != result[-1:]:
-        raise OpError(f"bias: has shape {bias.shape}; expected {result[-1:]}")
+        is_by_row = rank == 2 and bias.shape == result[-2:-1]
+        hint = "; to add t[i] to row i, pass c=t[:, None]" if is_by_row else ""
+        raise OpError(f"bias: has shape {bias.shape}; expected {result[-1:]}{hint}")
 
 
 def require_types(layouts: Mapping[str, Layout], first: str, second: str, result: str) -> None:

@@ -10,6 +10,8 @@ from glasshost.core.fields import Nested
 from glasshost.core.matrices import Matrices
 from glasshost.core.op import Op, Shaped, Shapes
 from glasshost.core.problem import Numerics
+from glasshost.errors import OpError
+from glasshost.ops.fuse.take import Take
 from glasshost.ops.gemm.activation import Clamp
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.quantize.checks import MxLayout, require_mx
@@ -67,6 +69,16 @@ class Product(Op):
     @property
     def mx_factors(self) -> dict[str, Dequantize]:
         return self.nested
+
+    def arrays(self) -> dict[str, Array]:
+        arrays = super().arrays()
+        for name, x in arrays.items():
+            if isinstance(x, Take):
+                raise OpError(
+                    f"{name}: a Take is only for a function made by gh.fuse; "
+                    "to gather a product's factors, pass a_index or b_index to GatherGemm"
+                )
+        return arrays
 
     @classmethod
     def from_recording(cls, arguments: dict[str, Any]) -> Self:

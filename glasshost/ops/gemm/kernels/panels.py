@@ -8,10 +8,10 @@ from functools import lru_cache
 from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
-from glasshost.kit.sizes import RESERVED_BYTES, ceil_div, round_up
+from glasshost.kit.sizes import RESERVED_BYTES, ceil_div, has_vector_lines, round_up
 from glasshost.kit.source import Atom, Dialect
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, TINY_SIDE, Arranged
-from glasshost.ops.gemm.kernels.small_tiling import Tiling, has_odd_lines
+from glasshost.ops.gemm.kernels.small_tiling import Tiling
 from glasshost.ops.gemm.kernels.tall import first_product, products_fields
 from glasshost.ops.gemm.problem import GemmProblem
 
@@ -23,8 +23,8 @@ _SIMT_TILE, _SUM_REGISTERS, _OTHER_REGISTERS = (8, 4), 80, 50
 _CORE_REGISTERS = 1 << 16
 # While one block waits for its operands, another must be there to compute.
 _FEWEST_RESIDENT, _MOST_RESIDENT = 2, 4
-# Above this, copies of single 16-bit elements cost as much as a library loses to its padding.
-_LARGEST_ODD_SIDE = 96
+# Above these sides a library is the faster: on aligned 16-bit lines, and in float64.
+_LARGEST_ALIGNED_SIDE, _LARGEST_FLOAT64_SIDE = 96, 80
 
 
 def has_panels(p: GemmProblem) -> bool:
@@ -36,7 +36,10 @@ def panels_pay(dialect: Dialect, p: GemmProblem, target: Target) -> bool:
     """A library rounds these sides up to its tiles, unless the batch is really one tall product."""
     if p.count < target.cores or not p.stacked().batch:
         return False
-    if p.a.itemsize == 2 and has_odd_lines(p) and max(p.m, p.n, p.k) > _LARGEST_ODD_SIDE:
+    side, is_aligned = min(p.m, p.n, p.k), all(map(has_vector_lines, (p.a, p.b, p.out)))
+    if p.a.itemsize == 2 and is_aligned and side > _LARGEST_ALIGNED_SIDE:
+        return False
+    if p.a.itemsize == 8 and side > _LARGEST_FLOAT64_SIDE:
         return False
     return _resident(*_arranged(dialect, p.with_row_major_out(), target)) >= _FEWEST_RESIDENT
 

@@ -182,10 +182,10 @@ def _suits_tensor_cores(p: GemmProblem) -> bool:
         return min(p.m, p.n, p.k) > (20 if p.a.itemsize == 8 else 32)
     # The side of the cube that does as much arithmetic per element moved.
     side = 3 * p.m * p.n * p.k / (p.m * p.n + (p.m + p.n) * p.k)
-    return min(p.m, p.n) >= 12 and p.k >= 8 and side >= (25 if has_odd_lines(p) else 20)
+    return min(p.m, p.n) >= 12 and p.k >= 8 and side >= (25 if _has_odd_lines(p) else 20)
 
 
-def has_odd_lines(p: GemmProblem) -> bool:
+def _has_odd_lines(p: GemmProblem) -> bool:
     return bool(p.a.length % 2 or p.b.length % 2)
 
 
@@ -196,7 +196,7 @@ def _on_tensor_cores(p: GemmProblem, atom: Atom, tier: str | None, warp_size: in
             raise Declined(f"one warp has too few registers for {p.m}x{p.n} results")
         return Tiling(tier, rows, columns, atom)
     # Narrow copies and wide types need more threads to share the work.
-    height = 32 if p.a.itemsize == 2 and not has_odd_lines(p) else 16
+    height = 32 if p.a.itemsize == 2 and not _has_odd_lines(p) else 16
     width = 16 if p.a.itemsize == 8 else columns
     if columns % width:  # The last warps would be half idle, so let there be only one of them.
         height = rows

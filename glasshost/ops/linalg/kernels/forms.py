@@ -1,6 +1,7 @@
 """All of an operand's layout that a generated kernel is compiled for, and where it is staged."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
@@ -63,7 +64,8 @@ class Form(NamedTuple):
         lines = [(p, min(lane, x.lines - 1)) for p, lane in seats] + [(p, 0) for p, _ in seats]
         accesses = [(p, 0, line) if x.column_major else (p, line, 0) for p, line in lines]
         tight = Stage.tight(x, self.is_packed, problems, self.is_interleaved, self.is_dense)
-        return tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
+        padded = tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
+        return replace(padded, bypasses_cache=True)
 
 
 def traffic(forms: Sequence[Form | None]) -> int:

@@ -15,6 +15,8 @@ from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
 _GELU_DEPTH = 512
 # Up to this depth, our epilogue's pass over float32 sums costs more than the library saves.
 _SHALLOW = 512
+# With up to so many rows both only stream the weights, and we need no second kernel.
+FEW_ROWS = 16
 # Past this depth the library splits k to fill the device, and we do not.
 SPLITS_K_PAST = 1024
 # A float32 product needs sides of this, and twice the depth, for matrix units to pay.
@@ -77,4 +79,5 @@ def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
     if p.dtype == "float32":
         return p.numerics.precision == "exact" and min(p.m, p.n, p.k // 2) >= _TILE
     has_edge = p.a.itemsize == 8 or capability(target.arch) in NEWER_MATRIX_UNITS
-    return (p.k <= _SHALLOW or not has_edge) and bool(CublasLt().recipe(p, target, {}).copies)
+    keeps_up = p.k <= _SHALLOW or not has_edge or (p.count * p.m <= FEW_ROWS and p.a.itemsize == 2)
+    return keeps_up and bool(CublasLt().recipe(p, target, {}).copies)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from glass_nvidia.gemm.cublaslt import SPLITS_K_PAST, CublasLt
+from glass_nvidia.gemm.cublaslt import FEW_ROWS, SPLITS_K_PAST, CublasLt
 from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.dialect import MAPPED, HopperCandidate
 from glass_nvidia.hopper.tensor_maps import (
@@ -59,7 +59,10 @@ class WgmmaTile(NamedTuple):
 
 _WIDE, _NARROW = WgmmaTile(256, 4, 1.0), WgmmaTile(128, 6, 0.55)
 # With the widths between those, a few rows of tiles can still fill the device evenly.
-_DENSE_TILES = _WIDE, WgmmaTile(192, 4, 0.78), _NARROW, WgmmaTile(64, 8, 0.40)
+_THIN = WgmmaTile(64, 8, 0.40)
+_DENSE_TILES = _WIDE, WgmmaTile(192, 4, 0.84), _NARROW, _THIN
+# Up to this depth, one wave of thin tiles takes less than the library and a second kernel.
+_ONE_WAVE_DEPTH = 1536
 
 
 @dataclass(frozen=True)
@@ -170,12 +173,14 @@ class WgmmaGemm(WgmmaCandidate[GemmProblem]):
     def pays(self, problem: GemmProblem, work: Work, target: Target) -> bool:
         """cuBLASLt is the faster, where it may run and needs no second pass over the result."""
         p = work.product
-        if min(p.m, p.n) < _BLOCK or not super().pays(problem, work, target):
-            return False
+        is_large = min(p.m, p.n) >= _BLOCK and super().pays(problem, work, target)
         if problem.numerics.batch_invariant:
-            return True
+            return is_large
         fills_device = p.k <= SPLITS_K_PAST or 4 * work.work_tiles(_NARROW) >= 3 * target.cores
-        return fills_device and bool(CublasLt().recipe(problem, target, {}).copies)
+        is_layer = not p.batch and p.m > FEW_ROWS and min(p.n, p.k) > 2 * _BLOCK
+        is_short = p.k <= _ONE_WAVE_DEPTH and work.work_tiles(_THIN) <= target.cores
+        suits = (is_large and fills_device) or (is_layer and is_short)
+        return suits and bool(CublasLt().recipe(problem, target, {}).copies)
 
 
 def _refusal(work: Work) -> str | None:
