@@ -11,6 +11,9 @@ from glasshost.core.matrices import Matrices
 from glasshost.core.problem import LayoutProblem, Sizes
 from glasshost.ops.gemm.problem import GemmProblem, MxProblem
 
+# By the operand that each one masks, as `MaskedGemm` names them.
+Masks = Mapping[str, Matrices | None]
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -69,6 +72,10 @@ class MaskedProblem(SparseProblem):
     operands = ("a", "b", "mask_out", "mask_a", "mask_b", "out")
 
     block_size: int
+
+    @property
+    def masks(self) -> Masks:
+        return {name: self.steered_by(name) for name in ("mask_out", "mask_a", "mask_b")}
 
     @property
     def tuning_sizes(self) -> tuple[Sizes, Sizes]:

@@ -5,16 +5,15 @@ from glasshost.core.matrices import Matrices
 from glasshost.kit import arguments as pack
 from glasshost.kit.structs import Fields, Struct
 from glasshost.ops.gemm.kernels.launch import operand_strides
-from glasshost.ops.sparse.problem import GatherProblem, MaskedProblem, Pool, SegmentedProblem
+from glasshost.ops.sparse.problem import GatherProblem, Masks, Pool, SegmentedProblem
 
 _NO_POOL, _MOST_IN_POOL = Pool((), ()), 2**30
 
 
-def mask_arguments(problem: MaskedProblem) -> tuple[Fields, Fields]:
+def mask_arguments(masks: Masks, rank: int) -> tuple[Fields, Fields]:
     """The arrays and the params that a masked GEMM adds to the dense one's."""
-    masks = {name: problem.steered_by(name) for name in ("mask_out", "mask_a", "mask_b")}
-    return pack.optional_reads(masks, problem.layouts), {
-        **{name: pack.strides(x, len(problem.product.batch)) for name, x in masks.items()},
+    return {name: pack.reads(x.name if x else None) for name, x in masks.items()}, {
+        **{name: pack.strides(x, rank) for name, x in masks.items()},
         **pack.int64s(**{f"has_{name}": x is not None for name, x in masks.items()}),
     }
 

@@ -89,7 +89,7 @@ class Masked(_Sparse[MaskedProblem]):
         if (atom := self.dialect.atom(target, p.dtype)) and size < 2 * atom.k:
             settings = {**settings, "units": "plain"}
         tiling = Tiling.choose(self.dialect, p, target, settings, time)
-        arrays, params = mask_arguments(problem)
+        arrays, params = mask_arguments(problem.masks, len(p.batch))
         skips_blocks = bool(problem.layouts.keys() & {"mask_a", "mask_b"})
         config = {"kBlock": size, "skips_blocks": skips_blocks, "has_batch": True}
         step = tiling.launch(f"{__package__}:masked_gemm", config, arrays=arrays, params=params)

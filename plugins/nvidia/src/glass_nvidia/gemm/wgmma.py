@@ -36,10 +36,13 @@ from glasshost.plugin import (
 
 P = TypeVar("P", bound=Problem)
 
-_BLOCK, _DEPTH = 128, 64
-_MAX_WORK_TILES = 2**30
-# The epilogue's staging memory: eight padded rows of float32 for each of eight warps.
-_STAGING_BYTES = 8 * 8 * (_BLOCK + 8) * 4
+BLOCK, STEP_K = 128, 64
+MAX_WORK_TILES = 2**30
+
+
+def staging_bytes(rows: int = BLOCK, itemsize: int = 4) -> int:
+    """The epilogue's shared memory: eight padded rows for each warp, which computes sixteen."""
+    return rows // 2 * (BLOCK + 8) * itemsize
 
 
 class WgmmaTile(NamedTuple):
@@ -49,18 +52,18 @@ class WgmmaTile(NamedTuple):
     time: float
 
     def __str__(self) -> str:
-        return f"{_BLOCK}x{self.columns}"
+        return f"{BLOCK}x{self.columns}"
 
     @property
     def shared_memory(self) -> int:
-        steps = self.stages * 2 * (_BLOCK + self.columns) * _DEPTH
-        return steps + _STAGING_BYTES + dialect.CONTROL_BYTES
+        steps = self.stages * 2 * (BLOCK + self.columns) * STEP_K
+        return steps + staging_bytes() + dialect.CONTROL_BYTES
 
 
-_WIDE, _NARROW = WgmmaTile(256, 4, 1.0), WgmmaTile(128, 6, 0.55)
+WIDE, NARROW = WgmmaTile(256, 4, 1.0), WgmmaTile(128, 6, 0.55)
 # With the widths between those, a few rows of tiles can still fill the device evenly.
-_THIN = WgmmaTile(64, 8, 0.40)
-_DENSE_TILES = _WIDE, WgmmaTile(192, 4, 0.84), _NARROW, _THIN
+THIN = WgmmaTile(64, 8, 0.40)
+_DENSE_TILES = WIDE, WgmmaTile(192, 4, 0.84), NARROW, THIN
 # Up to this depth, one wave of thin tiles takes less than the library and a second kernel.
 _ONE_WAVE_DEPTH = 1536
 
@@ -77,7 +80,7 @@ class Work:
     config: Config = field(default_factory=dict)
     arrays: Fields | None = None
     params: Fields | None = None
-    tiles: tuple[WgmmaTile, ...] = (_WIDE, _NARROW)
+    tiles: tuple[WgmmaTile, ...] = (WIDE, NARROW)
     # An estimate of the fraction of those tiles that are not masked.
     likely: float = 1.0
 
@@ -101,7 +104,7 @@ class Work:
 class WgmmaCandidate(HopperCandidate[P]):
     kernel: str
     features = GEMM_FEATURES - {"float32", "float64", "batch_invariant"}
-    variants = tuple(f"tile={x}" for x in (_WIDE, _NARROW))
+    variants = tuple(f"tile={x}" for x in (WIDE, NARROW))
 
     @abstractmethod
     def work(self, problem: P) -> Work: ...
@@ -113,7 +116,7 @@ class WgmmaCandidate(HopperCandidate[P]):
         """The kit's smaller tiles suit smaller matrices, and fill the device with fewer."""
         p = work.product
         sides = (p.n, p.k) if work.experts else (p.m, p.n, p.k)
-        return min(sides) >= _BLOCK // 2 and 4 * work.work_tiles(_NARROW) >= target.cores
+        return min(sides) >= BLOCK // 2 and 4 * work.work_tiles(NARROW) >= target.cores
 
     def priority(self, problem: P, target: Target) -> int | str:
         work = self.work(problem)
@@ -139,7 +142,7 @@ class WgmmaCandidate(HopperCandidate[P]):
             p,
             {**config, **work.config},
             blocks=min(work.work_tiles(tile), target.cores),
-            threads=dialect.threads_for(_BLOCK),
+            threads=dialect.threads_for(BLOCK),
             shared_memory=tile.shared_memory,
             arrays=work.arrays,
             params=work.params,
@@ -168,36 +171,43 @@ class WgmmaGemm(WgmmaCandidate[GemmProblem]):
 
     def work(self, problem: GemmProblem) -> Work:
         p = library_form(problem)
-        return Work(p, p.count * ceil_div(p.m, _BLOCK), tiles=_DENSE_TILES)
+        return Work(p, p.count * ceil_div(p.m, BLOCK), tiles=_DENSE_TILES)
 
     def pays(self, problem: GemmProblem, work: Work, target: Target) -> bool:
         """cuBLASLt is the faster, where it may run and needs no second pass over the result."""
         p = work.product
-        is_large = min(p.m, p.n) >= _BLOCK and super().pays(problem, work, target)
+        is_large = min(p.m, p.n) >= BLOCK and super().pays(problem, work, target)
         if problem.numerics.batch_invariant:
             return is_large
-        fills_device = p.k <= SPLITS_K_PAST or 4 * work.work_tiles(_NARROW) >= 3 * target.cores
-        is_layer = not p.batch and p.m > FEW_ROWS and min(p.n, p.k) > 2 * _BLOCK
-        is_short = p.k <= _ONE_WAVE_DEPTH and work.work_tiles(_THIN) <= target.cores
+        fills_device = p.k <= SPLITS_K_PAST or 4 * work.work_tiles(NARROW) >= 3 * target.cores
+        is_layer = not p.batch and p.m > FEW_ROWS and min(p.n, p.k) > 2 * BLOCK
+        is_short = p.k <= _ONE_WAVE_DEPTH and work.work_tiles(THIN) <= target.cores
         suits = (is_large and fills_device) or (is_layer and is_short)
         return suits and bool(CublasLt().recipe(problem, target, {}).copies)
 
 
-def _refusal(work: Work) -> str | None:
-    p = work.product
+def factors_refusal(p: GemmProblem) -> str | None:
+    """Why no kernel on wgmma can multiply them, if none can."""
     if p.has_no_products:
         return "there is nothing to multiply"
-    if p.out.column_major or not p.out.has_dense_lines:
-        return "takes a result whose rows are dense"
     if p.epilogue_dtype != "float32":
         return "takes no float64 result"
-    if p.bias and p.bias.row_stride:
-        return "takes a bias that is the same for every row"
     if any(x.flat_stride(p.batch) is None for x in (p.a, p.b)):
         return "takes a batch that one stride walks through"
+    return None
+
+
+def _refusal(work: Work) -> str | None:
+    p = work.product
+    if refusal := factors_refusal(p):
+        return refusal
+    if p.out.column_major or not p.out.has_dense_lines:
+        return "takes a result whose rows are dense"
+    if p.bias and p.bias.row_stride:
+        return "takes a bias that is the same for every row"
     if (
         max(*map(work.work_tiles, work.tiles), p.m, work.experts.size if work.experts else 0)
-        > _MAX_WORK_TILES
+        > MAX_WORK_TILES
     ):
         return "has too many rows, tiles or groups to count in 32 bits"
     return first_refusal(work.maps())

@@ -1,7 +1,7 @@
 """The masked, grouped and segmented GEMMs on wgmma_gemm_mainloop.h."""
 
 from glass_nvidia.gemm.experts import Experts
-from glass_nvidia.gemm.wgmma import _BLOCK, _NARROW, _WIDE, WgmmaCandidate, Work
+from glass_nvidia.gemm.wgmma import BLOCK, NARROW, WIDE, WgmmaCandidate, Work
 from glass_nvidia.hopper.tensor_maps import (
     ELEMENT_BYTES,
     Axis,
@@ -29,13 +29,13 @@ class WgmmaGrouped(WgmmaCandidate[GroupedProblem]):
         p, experts = problem.product, Experts.of(problem)
         return Work(
             p,
-            p.m // _BLOCK + min(experts.number, p.m),
+            p.m // BLOCK + min(experts.number, p.m),
             experts=Axis(experts.number, experts.strides["b"] * ELEMENT_BYTES),
             arrays=experts.arrays,
             params=experts.params,
             # With few rows, reading the weights is all the work, and small work tiles share it out
             # best.
-            tiles=(_NARROW,) if p.m <= FEW_ROWS * experts.number else (_WIDE, _NARROW),
+            tiles=(NARROW,) if p.m <= FEW_ROWS * experts.number else (WIDE, NARROW),
         )
 
 
@@ -44,21 +44,21 @@ class WgmmaMasked(WgmmaCandidate[MaskedProblem]):
     ops = frozenset({"masked_gemm"})
 
     def own_refusal(self, problem: MaskedProblem) -> str | None:
-        if problem.block_size != _BLOCK:
-            return f"takes blocks of {_BLOCK}, not {problem.block_size}"
+        if problem.block_size != BLOCK:
+            return f"takes blocks of {BLOCK}, not {problem.block_size}"
         return None
 
     def work(self, problem: MaskedProblem) -> Work:
         p, given = problem.product, problem.layouts
-        arrays, params = mask_arguments(problem)
+        arrays, params = mask_arguments(problem.masks, len(p.batch))
         return Work(
             p,
-            p.count * ceil_div(p.m, _BLOCK),
-            config={f"has_{name}": name in given for name in ("mask_out", "mask_a", "mask_b")},
+            p.count * ceil_div(p.m, BLOCK),
+            config={f"has_{name}": name in given for name in problem.masks},
             arrays=arrays,
             params=params,
             # Two blocks of columns would need different ranges of k.
-            tiles=(_NARROW,) if "mask_b" in given else (_WIDE, _NARROW),
+            tiles=(NARROW,) if "mask_b" in given else (WIDE, NARROW),
             likely=0.5 if "mask_out" in given else 1.0,
         )
 
@@ -70,4 +70,4 @@ class WgmmaSegmented(WgmmaCandidate[SegmentedProblem]):
     def work(self, problem: SegmentedProblem) -> Work:
         p = problem.product
         arrays, params = segment_arguments(problem)
-        return Work(p, p.count * ceil_div(p.m, _BLOCK), arrays=arrays, params=params)
+        return Work(p, p.count * ceil_div(p.m, BLOCK), arrays=arrays, params=params)

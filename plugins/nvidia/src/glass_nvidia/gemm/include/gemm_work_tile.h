@@ -26,8 +26,8 @@ struct alignas(kVectorBytes) GemmWorkTile {
   FUNC int k_of(int step) const { return k_range.first / kWgmmaK * kWgmmaK + step * kStepK; }
 };
 
-// The tiles, BN wide, of some rows of a result.
-template <int BN>
+// The tiles, BM x BN, of some rows of a result.
+template <int BN, int BM = kBlockSize>
 struct TileGrid {
   // Tiles are ordered down this many M tiles before moving right, so that they share a and b in L2.
   CONST int kBand = 16;
@@ -36,18 +36,18 @@ struct TileGrid {
   int n;
   Span k_range;
 
-  FUNC int m_tiles() const { return ceil_div(larger(rows.end - rows.first, 0), kBlockSize); }
+  FUNC int m_tiles() const { return ceil_div(larger(rows.end - rows.first, 0), BM); }
   FUNC int count() const { return m_tiles() * ceil_div(n, BN); }
 
   FUNC GemmWorkTile at(unsigned index, int problem, int expert = 0) const {
     const unsigned across = ceil_div(n, BN), top = index / across / kBand * kBand;
     const unsigned height = smaller<unsigned>(kBand, m_tiles() - top), own = index - top * across;
-    const int row = rows.first + (top + own % height) * kBlockSize, left = own / height * BN;
+    const int row = rows.first + (top + own % height) * BM, left = own / height * BN;
     const bool is_wide = BN > kBlockSize && left + kBlockSize < n;
     GemmWorkTile work_tile{problem,
                            expert,
                            row,
-                           smaller(rows.end - row, kBlockSize),
+                           smaller(rows.end - row, BM),
                            {left, is_wide ? left + kBlockSize : kNoColumn},
                            k_range};
     work_tile.steps =

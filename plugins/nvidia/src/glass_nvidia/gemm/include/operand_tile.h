@@ -3,22 +3,31 @@
 
 #include "gemm_work_tile.h"
 #include "swizzled_tile.h"
+#include "warp.h"
 
 namespace glass {
 
 // kTileMN rows of a, or columns of b. It is MN-major if kAcross, and otherwise K-major.
 template <bool kAcross, int kTileMN>
 struct OperandTile {
-  // A TMA box is 64 x 64 in either layout.
+  // The side of a square TMA box, which suits either layout.
   CONST int kBox = kSwizzleWidth;
 
   Either<kAcross, SwizzledTile<kStepK, kTileMN>, SwizzledTile<kTileMN, kStepK>> tile;
 
-  // Loads the box at (first, k) of that matrix to `place` in this tile.
+  // Loads the box at (first, k) of that matrix to (place, deep) in this tile.
   FUNC void load_box(int place, const ptx::TensorMap& map, ptx::uint64* landed, int matrix,
-                     int first, int k) {
-    if (kAcross) return tile.load_box(0, place, map, landed, first, k, matrix);
-    tile.load_box(place, 0, map, landed, k, first, matrix);
+                     int first, int k, int deep = 0) {
+    if (kAcross) return tile.load_box(deep, place, map, landed, first, k, matrix);
+    tile.load_box(place, deep, map, landed, k, first, matrix);
+  }
+
+  // Called by a warp. Loads the 16 x 16 elements at (place, k), as a wgmma's `a` in registers.
+  FUNC void load_fragment(ptx::uint32 (&fragment)[4], int place, int k) {
+    place += lane() / 8 % 2 * 8, k += lane() / 16 * 8;
+    const int line = lane() % 8;
+    ptx::ldmatrix_x4<kAcross>(fragment,
+                              kAcross ? tile.at(k + line, place) : tile.at(place + line, k));
   }
 
   // Called by kThreads threads. Zeroes every k, counted within the step, that is outside `kept`.

@@ -36,8 +36,9 @@ struct PipelineProducer {
     return slots[iteration % kSlots];
   }
 
-  // The full barrier of the slot last acquired.
-  FUNC ptx::uint64* full() const { return barriers.full + (acquired - 1) % kSlots; }
+  // The number of the slot last acquired, and its full barrier.
+  FUNC int stage() const { return (acquired - 1) % kSlots; }
+  FUNC ptx::uint64* full() const { return barriers.full + stage(); }
 };
 
 template <typename Slot, int kSlots>
@@ -53,7 +54,8 @@ struct PipelineConsumer {
     return slots[iteration % kSlots];
   }
 
-  FUNC const Slot& latest() const { return slots[(taken - 1) % kSlots]; }
+  FUNC int stage() const { return (taken - 1) % kSlots; }
+  FUNC const Slot& latest() const { return slots[stage()]; }
 
   // Releases the slot last taken, or the one `back` before it.
   FUNC void release(int back = 0) const {

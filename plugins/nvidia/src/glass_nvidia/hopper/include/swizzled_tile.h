@@ -36,7 +36,8 @@ struct alignas(1024) SwizzledTile {
 
   // The descriptor of an MN-major operand that starts at (k, column).
   FUNC Descriptor<true> across(int column, int k) const {
-    return {describe((column / kSwizzleWidth * kRows + k) * kRowVectors)};
+    const int vector = (column / kSwizzleWidth * kRows + k) * kRowVectors;
+    return {describe(vector + column % kSwizzleWidth / kVectorElements)};
   }
 
   // A wgmma descriptor: the address, the stride between panels, the stride between groups of eight

@@ -7,11 +7,11 @@
 
 namespace glass {
 
-template <int kRows>
+template <int kRows, int kProducerRegisters = kRows == 2 * kWgmmaM ? 40 : 32>
 struct WarpSpecialization {
   CONST int kWarpgroups = kRows / kWgmmaM, kConsumerWarps = kWarpgroups * kWarpgroupWarps;
   // The producers give up registers, so that most of the SM's 65,536 can hold accumulators.
-  CONST int kProducerRegisters = kWarpgroups == 2 ? 40 : 32;
+  // A single consumer has enough anyway.
   CONST int kConsumerRegisters =
       (65536 / kWarpgroupThreads - kProducerRegisters) / kWarpgroups / 8 * 8;
 
@@ -25,10 +25,10 @@ struct WarpSpecialization {
     barrier();
     const int warp = uniform(threadIdx.x / kWarp);
     if (warp < kWarpgroupWarps) {
-      ptx::setmaxnreg_dec<kProducerRegisters>();
+      if constexpr (kWarpgroups > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
       produce(warp);
     } else {
-      ptx::setmaxnreg_inc<kConsumerRegisters>();
+      if constexpr (kWarpgroups > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
       consume(warp - kWarpgroupWarps);
     }
   }

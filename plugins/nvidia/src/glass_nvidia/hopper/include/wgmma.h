@@ -30,9 +30,11 @@ struct Wgmma;
 
 // An asm statement can name its registers only one by one.
 // clang-format off
+#define GLASS_UP_TO_16(X) \
+  X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
 #define GLASS_UP_TO_32(X) \
-  X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) X(16) X(17) \
-  X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
+  GLASS_UP_TO_16(X) X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) \
+  X(28) X(29) X(30) X(31)
 #define GLASS_UP_TO_40(X) \
   GLASS_UP_TO_32(X) X(32) X(33) X(34) X(35) X(36) X(37) X(38) X(39)
 #define GLASS_UP_TO_64(X) \
@@ -80,6 +82,7 @@ struct Wgmma;
     }                                                                                 \
   };
 
+GLASS_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 GLASS_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 GLASS_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 GLASS_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
