@@ -34,7 +34,7 @@ class Stage:
     interleaved: bool = False
     # Whether each matrix is one stretch of global memory.
     dense: bool = False
-    # For a kernel whose shared memory leaves the first cache too little room for copies in flight.
+    # Copies through the first cache wait for room in it, which only pays if they are read again.
     bypasses_cache: bool = False
 
     @classmethod
@@ -82,7 +82,7 @@ class Stage:
         """Whether its copies pass through the first cache, as the prelude's Copy explains."""
         x = self.operand
         is_padded = self.slot != x.lines * x.length
-        return x.is_shared or not self.packed or (is_padded and not self.bypasses_cache)
+        return x.is_shared or ((is_padded or not self.packed) and not self.bypasses_cache)
 
     def padded(self, lines: int, length: int, unit: int) -> "Stage":
         """With room for `lines` of `length`, an odd multiple of `unit` elements apart."""

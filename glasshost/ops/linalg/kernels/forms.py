@@ -65,7 +65,8 @@ class Form(NamedTuple):
         accesses = [(p, 0, line) if x.column_major else (p, line, 0) for p, line in lines]
         tight = Stage.tight(x, self.is_packed, problems, self.is_interleaved, self.is_dense)
         padded = tight.spread(accesses, VECTOR_BYTES // x.itemsize, align_lines=False)
-        return replace(padded, bypasses_cache=True)
+        # Shared memory leaves the first cache little room, but gathered matrices may repeat.
+        return replace(padded, bypasses_cache=self.is_packed)
 
 
 def traffic(forms: Sequence[Form | None]) -> int:

@@ -17,8 +17,9 @@ from glasshost.ops.linalg.kernels.reals import (
     any_is_bad,
     are_finite,
     as_matrix,
+    divided,
     dot,
-    quotient,
+    reciprocal,
     unit_rows,
 )
 from glasshost.ops.linalg.kernels.teams import Elements, Scalars, Team, Workspace, objects
@@ -70,7 +71,9 @@ def eigh(team: Team, a: Elements) -> tuple[Elements, ...]:
 
     columns = team.spread(space.elements())
     norms = code.call("sqrt", dot(code, columns, columns))
-    v = quotient(code, columns, (norms * _leading_signs(code, columns))[:, None])
+    # After the shift no norm is far from 1, so the division needs no scaling.
+    norms = (norms * _leading_signs(code, columns))[:, None]
+    v = divided(code, columns, code.one, norms, reciprocal(code, norms))
     # The Rayleigh quotient keeps the small eigenvalues that subtracting the shift would lose.
     w, lower = np.full(len(v), code.zero), team.uniform(a)
     for i in range(n):

@@ -9,6 +9,7 @@ from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.kit.arguments import int64s
 from glasshost.kit.sizes import ceil_div
+from glasshost.kit.stage import Stage
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.deep import Teams
 from glasshost.ops.gemm.kernels.small_gemm import TINY_SIDE, Arranged
@@ -19,6 +20,8 @@ from glasshost.ops.sparse.problem import GatherProblem, Pool, SegmentedProblem
 
 # Larger products fill a block each, and may gain by being sorted.
 _LARGEST_GATHERED = 32
+# Matrices that are picked so few times each are unlikely to be in the first cache.
+_FEW_USES = 4
 # A stride that no packed batch has.
 _FAR_APART = 1 << 40
 
@@ -41,6 +44,13 @@ class SmallGather(GemmCandidate[GatherProblem]):
         p, (arrays, params) = problem.product, gather_arguments(problem)
         staged = replace(p, a=_as_staged(p.a, problem.a_pool), b=_as_staged(p.b, problem.b_pool))
         arranged = Arranged.of(self.dialect, staged, target, settings)
+        pools = {"a": problem.a_pool, "b": problem.b_pool}
+
+        def choose_cache(stage: Stage) -> Stage:
+            pool = pools.get(stage.operand.name)
+            return replace(stage, bypasses_cache=bool(pool and pool.count * _FEW_USES >= p.count))
+
+        arranged = replace(arranged, block=arranged.block.map(choose_cache))
         step = arranged.launch(f"{__package__}:small_gather_gemm", p, arrays=arrays, params=params)
         return arranged.recipe(self.name, problem, "staged", step)
 
