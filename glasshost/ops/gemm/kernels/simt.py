@@ -1,10 +1,11 @@
 """`<plugin>.simt`: batches of small and medium GEMMs, tall ones with two tiny sides, and GEMV."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from glasshost.core.candidate import GENERIC, SPECIALISED
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
+from glasshost.kit.source import Dialect
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.elementwise import finish
 from glasshost.ops.gemm.kernels.gemv import fills_device, gemv_recipe
@@ -15,24 +16,28 @@ from glasshost.ops.gemm.problem import GemmProblem
 
 
 class Simt(GemmCandidate[GemmProblem]):
+    """A large GEMV ranks ahead of the vendor's library, unless `trails_library` says otherwise."""
+
     short_name = "simt"
     variants = ("tier=thread", "tier=warp", "tier=block")
+
+    def __init__(
+        self, dialect: Dialect, trails_library: Callable[[GemmProblem, Target], bool] | None = None
+    ) -> None:
+        super().__init__(dialect)
+        self._trails_library = trails_library
 
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
         if is_small(problem) or problem.has_no_products or with_long_rows(problem):
             return SPECIALISED
         if problem.op == "gemv":
-            is_ahead = fills_device(problem, target) and not self.trails_library(problem, target)
-            return SPECIALISED if is_ahead else GENERIC + 1
+            trails = self._trails_library and self._trails_library(problem, target)
+            return SPECIALISED if fills_device(problem, target) and not trails else GENERIC + 1
         if has_panels(problem):
             return SPECIALISED if panels_pay(self.dialect, problem, target) else GENERIC + 3
         return size_refusal(
             problem, f", or in a batch up to {LARGEST_SIDE} with m and n over {TINY_SIDE}"
         )
-
-    def trails_library(self, gemv: GemmProblem, target: Target) -> bool:
-        """For a vendor's plugin to say where its library is the faster."""
-        return False
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         if problem.has_no_products:

@@ -72,7 +72,7 @@ class StagedBlock:
             dialect,
             name,
             p,
-            {**sizes, "kIsInterleaved": False, **config, **self._arranged[0]},
+            {**sizes, **config, **self._arranged[0]},
             blocks=blocks or ceil_div(p.count, self.problems),
             threads=threads,
             shared_memory=self.nbytes,

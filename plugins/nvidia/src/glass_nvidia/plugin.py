@@ -10,18 +10,20 @@ from glass_nvidia.gemm.cublasdx import CublasDx
 from glass_nvidia.gemm.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.device_launch import DeviceLaunch
+from glass_nvidia.gemm.gemv import gemv_trails_cublaslt
 from glass_nvidia.gemm.mx_stream import MxStream
-from glass_nvidia.gemm.simt import NvidiaSimt
 from glass_nvidia.gemm.wgmma import WgmmaGemm
+from glass_nvidia.sparse.block_sparse import WgmmaBlockSparse
 from glass_nvidia.sparse.wgmma import WgmmaGrouped, WgmmaMasked, WgmmaSegmented
 from glasshost.ops.attention.kernels.candidates import unified_attention
+from glasshost.ops.gemm.kernels.simt import Simt
 from glasshost.ops.gemm.kernels.tiled import Tiled
 from glasshost.plugin import Candidate, VendorPlugin
 
 # Those of its own. The host adds each op's portable ones, where none of these has the name.
 _CANDIDATES: list[Candidate[Any]] = [
     CublasDx(),
-    NvidiaSimt(),
+    Simt(CUDA, gemv_trails_cublaslt),
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
     CublasLtMx(),
@@ -31,6 +33,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     WgmmaGemm(),
     WgmmaGrouped(),
     WgmmaMasked(),
+    WgmmaBlockSparse(),
     WgmmaSegmented(),
     MxStream(),
 ]

@@ -2,7 +2,7 @@
 // one panel of rows, with the whole of b.
 #pragma once
 
-#include "small_gemm.h"
+#include "one_product.h"
 
 namespace glass {
 
@@ -17,11 +17,7 @@ struct PanelGemm {
     // All panels have kM rows, so the last may start inside the one before it.
     const int first = unsigned(worker.block) % Config::kPanels * Config::kM;
     const int top = smaller(first, Config::kRows - Config::kM);
-    operands.a += params.products.offset(product, params.a) + top * params.a.row;
-    operands.b += params.products.offset(product, params.b);
-    operands.c += params.products.offset(product, params.c) + top * params.c.row;
-    operands.bias += top * params.gemm.bias.row;
-    operands.out += params.products.offset(product, params.out) + top * params.out.row;
+    operands = operands_of(operands, params, product, top);
     worker.block = 0;
     SmallGemm<Config>::run_with(OwnOperands{}, worker, operands, params.gemm, first - top);
   }

@@ -2,7 +2,7 @@
 // problems of small_gemm.h. A block keeps to one product, so that all its rows share one b.
 #pragma once
 
-#include "small_gemm.h"
+#include "one_product.h"
 
 namespace glass {
 
@@ -15,10 +15,7 @@ struct TallGemm {
   static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
     // A launch has fewer than 2^31 blocks, and a division in 32 bits is much the cheaper.
     const unsigned each = unsigned(params.blocks_each), product = unsigned(worker.block) / each;
-    operands.a += params.products.offset(product, params.a);
-    operands.b += params.products.offset(product, params.b);
-    operands.c += params.products.offset(product, params.c);
-    operands.out += params.products.offset(product, params.out);
+    operands = operands_of(operands, params, product);
     worker.block -= product * each;
     SmallGemm<Config>::run(worker, operands, params.gemm);
   }

@@ -49,9 +49,8 @@ class CublasDx(GemmCandidate[GemmProblem]):
         team = team_size(p)
         problems = _problems_per_block(p, team)
         block = StagedBlock.tight(p, problems).map(_without_conflicts)
-        step = block.launch(
-            self.dialect, "cublasdx_gemm", p, target, {"kTeam": team}, problems * team
-        )
+        config = {"kTeam": team, "kIsInterleaved": False}
+        step = block.launch(self.dialect, "cublasdx_gemm", p, target, config, problems * team)
         kernel = mathdx.MathdxKernel(**vars(step.kernel), team=team)
         return Recipe(
             self.name,
