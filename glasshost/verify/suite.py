@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from glasshost.dispatch.plugins import registry
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import under_test
 from glasshost.errors import Error, OpError, UnsupportedError
+from glasshost.verify.oracle import Reference
 from glasshost.verify.trial import FUNCTIONAL_LIBRARIES, LIBRARIES, Case, Inexpressible, Trial
 
 AUTOMATIC = "automatic"
@@ -102,12 +103,13 @@ def check(
 
     def attempt(case: Case) -> dict[str, Exception | None]:
         outcomes: dict[str, Exception | None] = {}
+        references: dict[Hashable, Reference] = {}
         winner = None
         for name in tallies:
             if name == winner:  # Forcing it would repeat the launches that have just passed.
                 outcomes[name] = None
                 continue
-            trial = Trial(case, found, None if name == AUTOMATIC else name, arrays)
+            trial = Trial(case, found, None if name == AUTOMATIC else name, arrays, references)
             outcomes[name] = _attempt(case, trial, name)
             if name == AUTOMATIC and outcomes[name] is None:
                 winner = trial.sole_winner

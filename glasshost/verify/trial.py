@@ -1,8 +1,9 @@
 """One case against one candidate: its arrays mirrored on the device, and the checks on them."""
 
+import hashlib
 import importlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from glasshost.core.unified import FunctionalDevice
 from glasshost.dispatch import explain, options, run, to_device
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import definition_of
+from glasshost.dispatch.settings import current_numerics
 from glasshost.errors import OpError, UnsupportedError
 from glasshost.verify.layouts import junk
 from glasshost.verify.oracle import Mismatch, Reference, Values, compare
@@ -50,8 +52,17 @@ class Case(NamedTuple):
 
 
 class Trial:
-    def __init__(self, case: Case, device: Device, candidate: str | None, library: str) -> None:
+    def __init__(
+        self,
+        case: Case,
+        device: Device,
+        candidate: str | None,
+        library: str,
+        references: dict[Hashable, Reference] | None = None,
+    ) -> None:
+        """The trials of one case run the same ops, so they can share their `references`."""
         self.device, self._candidate, self._library = device, candidate, library
+        self._references = references
         self._random = np.random.default_rng(zlib.crc32(case.name.encode()))
         # Automatic dispatch's choice for each op so far, or None where that is not known.
         self._winners: list[str | None] = []
@@ -84,7 +95,7 @@ class Trial:
         """
         # Arrays that own their memory, so that a case can make operands of them.
         results = [np.array(x) for x in self._run_mirrored(op)]
-        expected = reference(op, self._units)
+        expected = self._reference(op)
         expected(*results)
         if exact or equals is not None:
             self._check_exactly(results[0], expected, exact, equals)
@@ -96,6 +107,21 @@ class Trial:
         if [x.tobytes() for x in again] != [x.tobytes() for x in results]:
             raise Mismatch("the same call gave other bits the second time, into an `out` of NaNs")
         return op.joined(results[: len(op.results)])
+
+    def _reference(self, op: Op) -> Any:
+        if self._references is None:
+            return reference(op, self._units)
+        _, settings, scalars = op.unpack()
+        contents = (
+            (name, x.dtype, x.shape, hashlib.sha1(x.tobytes(), usedforsecurity=False).digest())
+            for name, x in op.arrays().items()
+        )
+        key = type(op), settings, repr(scalars), current_numerics(), self._units, *contents
+        found = self._references.get(key) or reference(op, self._units)
+        # Other checks read the op's arrays when they are called, and a case may change those.
+        if isinstance(found, Reference) and not found.others:
+            self._references[key] = found
+        return found
 
     def _check_exactly(self, result: Values, expected: Reference, exact: bool, equals: Any) -> None:
         compare(result, expected, exact=exact and expected.can_be_exact)
