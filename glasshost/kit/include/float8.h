@@ -74,14 +74,15 @@ FUNC float read_real(GLOBAL const Minifloat<kFractionBits, kBias, kSpecials>* fr
   return Minifloat<kFractionBits, kBias, kSpecials>::decode(from->bits);
 }
 
+// The same in the other direction, in registers.
 template <typename T>
-FUNC void write_real(GLOBAL T* to, float value) {
-  *to = static_cast<T>(value);
+FUNC void set_real(THREAD T& to, float value) {
+  to = static_cast<T>(value);
 }
 
 template <int kFractionBits, int kBias, Specials kSpecials>
-FUNC void write_real(GLOBAL Minifloat<kFractionBits, kBias, kSpecials>* to, float value) {
-  to->bits = Minifloat<kFractionBits, kBias, kSpecials>::encode(value);
+FUNC void set_real(THREAD Minifloat<kFractionBits, kBias, kSpecials>& to, float value) {
+  to.bits = Minifloat<kFractionBits, kBias, kSpecials>::encode(value);
 }
 
 // Makes one vector of `To` from bytes that are packed in words. A vendor's atoms.h may specialise

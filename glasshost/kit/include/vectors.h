@@ -42,10 +42,10 @@ struct Reals {
   int64 type, stride;
 
   FUNC float at(GLOBAL const void* array, int64 index, float if_absent) const THREAD {
+    if (type == absent) return if_absent;
     const int64 offset = index * stride;
     if (type == float32) return static_cast<GLOBAL const float*>(array)[offset];
     if (type == float16) return static_cast<float>(static_cast<GLOBAL const half*>(array)[offset]);
-    if (type == absent) return if_absent;
     return static_cast<float>(static_cast<GLOBAL const bfloat*>(array)[offset]);
   }
 };

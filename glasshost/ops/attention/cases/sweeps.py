@@ -13,7 +13,7 @@ from glasshost.ops.attention.cases.paging import paged, positions, zeros
 from glasshost.ops.attention.op import Attention, PagedAttention
 from glasshost.ops.attention.problem import ATTENTION_TYPES
 from glasshost.ops.attention.write_cache import WriteCache
-from glasshost.verify.layouts import LAYOUTS
+from glasshost.verify.layouts import LAYOUTS, every_other, misaligned
 from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial
 
@@ -235,6 +235,16 @@ def _write(trial: Trial, dtype: str, cache_dtype: str) -> None:
         trial.check_bad_index(bad, "v_scale", None, ())
 
 
+def _write_layouts(trial: Trial, cache_dtype: str) -> None:
+    """Each narrows the vectors. A token is more than one block's share."""
+    k, v = (trial.normal((3, 9, 136), "bfloat16") for _ in range(2))
+    cache = np.zeros((2, 4, 9, 136), numpy_dtype(cache_dtype))
+    op = WriteCache(k, v, cache, cache.copy(), np.array([7, 0, 2]), k_scale=0.3)
+    trial.check(op)
+    trial.check(op.replacing({"v": misaligned(v)}))
+    trial.check(op.replacing({"k_cache": every_other(op.k_cache)}))
+
+
 def _write_many(trial: Trial) -> None:
     """Two tokens that share a slot may be any distance apart."""
     k, cache = trial.normal((1600, 1, 8), "float16"), np.zeros((100, 16, 1, 8), np.float16)
@@ -315,6 +325,8 @@ def attention_sweeps() -> Iterator[Case]:
         dtype = next(dtypes) if cache_dtype in FP8 else cache_dtype
         title = f"write {dtype} to a cache of {cache_dtype}"
         yield _case(title, _write, "write_cache", dtype=dtype, cache_dtype=cache_dtype)
+    for name in ("bfloat16", FP8[0]):
+        yield _case(f"write layouts to {name}", _write_layouts, "write_cache", cache_dtype=name)
     yield _case("write many tokens, and two to one slot", _write_many, "write_cache")
     yield from (case._replace(huge=True) for case in _large_sweeps())
 

@@ -9,7 +9,9 @@ from glasshost.core.target import Target
 from glasshost.kit import arguments as pack
 from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.sizes import ceil_div
+from glasshost.kit.source import TYPES
 from glasshost.kit.structs import Fields, Struct
+from glasshost.ops.attention.kernels.tiles import head_run
 from glasshost.ops.attention.problem import ATTENTION_FEATURES, WriteCacheProblem
 
 _THREADS, _ITEMS = 128, 4
@@ -33,7 +35,9 @@ class CacheWriter(KitCandidate[WriteCacheProblem]):
     ) -> Recipe:
         x = problem.layouts
         pages, page_size, heads, head_size = x["k_cache"].shape
-        blocks_per_token = ceil_div(heads * head_size, _THREADS * _ITEMS)
+        run = min(head_run(x[name]) for name in ("k", "v", "k_cache", "v_cache"))
+        runs = ceil_div(_ITEMS, run)
+        blocks_per_token = ceil_div(heads * head_size, _THREADS * runs * run)
         tokens = x["k"].shape[0]
         tiles = ceil_div(tokens, _THREADS * _ITEMS) if tokens > 1 else 0
         shares = min(max(tiles // 2, 1), _MOST_SHARES)
@@ -57,9 +61,10 @@ class CacheWriter(KitCandidate[WriteCacheProblem]):
                 problem.op, kBadSlot="slots", kBadKeyScale="k_scale", kBadValueScale="v_scale"
             ),
         }
+        types = {"In": TYPES[problem.dtype], "Cache": TYPES[x["k_cache"].dtype]}
         step = self.dialect.launch(
             f"{__package__}:write_cache",
-            {"kItems": _ITEMS},
+            {"kItems": _ITEMS, "kRun": run, "kRuns": runs, **types},
             Struct("WriteCacheArrays", arrays),
             Struct("WriteCacheParams", params),
             blocks=checking_blocks + tokens * blocks_per_token,

@@ -46,6 +46,13 @@ struct AttentionCall {
             params.tokens,       params.group,        params.q_len};
   }
 
+  // A search for a request would otherwise take these cache misses one after another.
+  FUNC void prefetch_lengths(int request) const THREAD {
+    if (!params.is_paged || request >= params.requests) return;
+    prefetch(params.cu_seqlens_q.entry(arrays.cu_seqlens_q, request));
+    prefetch(params.kv_lens.entry(arrays.kv_lens, request));
+  }
+
   FUNC int kv_len(Group request) const THREAD {
     if (request.is_bad) return kUnknownLength;
     if (!requests().has(request.index)) return 0;
@@ -63,7 +70,8 @@ struct AttentionCall {
 
   // What the values are multiplied by, or NaN if either cache's scale is invalid.
   FUNC float result_scale() const THREAD {
-    return is_valid_scale(k_scale()) & is_valid_scale(v_scale()) ? v_scale() : not_a_number();
+    const float scale = v_scale();
+    return is_valid_scale(k_scale()) & is_valid_scale(scale) ? scale : not_a_number();
   }
 
   // What to subtract from a global token number to get this request's: 0 if paged.

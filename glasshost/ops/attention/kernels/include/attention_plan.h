@@ -19,11 +19,7 @@ struct AttentionPlan {
     GLOBAL PlanEntry* plan = static_cast<GLOBAL PlanEntry*>(arrays.output);
     SHARED int64* sums = worker.shared_at<int64>(0);
     if (worker.index == 0) plan[0].place = 0;
-    // Prefetch, or the search below would take these cache misses one after another.
-    if (params.is_paged && worker.index < params.requests) {
-      prefetch(params.cu_seqlens_q.entry(arrays.cu_seqlens_q, worker.index));
-      prefetch(params.kv_lens.entry(arrays.kv_lens, worker.index));
-    }
+    call.prefetch_lengths(worker.index);
 
     int64 before = 0;
     for (int first = 0; first < params.q_tiles; first += kThreads) {

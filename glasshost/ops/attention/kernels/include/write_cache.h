@@ -12,7 +12,9 @@ struct WriteCache {
   // write_cache.py generates these.
   using Arrays = WriteCacheArrays;
   using Params = WriteCacheParams;
-  CONST int kItems = Config::kItems;
+  CONST int kItems = Config::kItems, kRun = Config::kRun, kRuns = Config::kRuns;
+  using Given = Pack<typename Config::In, kRun>;
+  using Stored = Pack<typename Config::Cache, kRun>;
 
   // The first blocks look for a slot that two tokens share, while the others store.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
@@ -24,10 +26,10 @@ struct WriteCache {
     }
   }
 
-  // A block takes kItems x kThreads elements of one token.
+  // A block takes kRuns x kThreads runs of one token.
   static FUNC void store(int64 block, int thread, Arrays arrays, THREAD const Params& params) {
     const int64 token = block / params.blocks_per_token;
-    const int first = int(block % params.blocks_per_token) * kItems * Config::kThreads;
+    const int first = int(block % params.blocks_per_token) * kRuns * Config::kThreads;
     const Index slot = params.slots.at(arrays.slots, token);
     if (!slot.is_below(params.capacity)) {
       if (thread == 0 && !slot.is_padding(params.slots.words)) params.error.set(kBadSlot);
@@ -38,27 +40,34 @@ struct WriteCache {
     float v_scale = params.v_scale.at(arrays.v_scale, 0, params.v_factor);
 
     // All loads come before the first store, which the compiler must assume could alias them.
-    int heads[kItems], elements[kItems];
-    float k[kItems], v[kItems];
+    int heads[kRuns], elements[kRuns];
+    Given k[kRuns], v[kRuns];
     UNROLL
-    for (int i = 0; i < kItems; ++i) {
-      const unsigned item = first + i * Config::kThreads + thread;
+    for (int i = 0; i < kRuns; ++i) {
+      const unsigned item = unsigned(first + i * Config::kThreads + thread) * kRun;
       heads[i] = item / params.head_size;
       elements[i] = item % params.head_size;
       if (heads[i] >= params.heads) continue;
-      k[i] = read_real(arrays.k + params.k.offset(0, token, heads[i], elements[i]));
-      v[i] = read_real(arrays.v + params.v.offset(0, token, heads[i], elements[i]));
+      k[i] = load_pack<Given>(arrays.k + params.k.offset(0, token, heads[i], elements[i]));
+      v[i] = load_pack<Given>(arrays.v + params.v.offset(0, token, heads[i], elements[i]));
     }
     k_scale = params.error.checked_scale(k_scale, kBadKeyScale);
     v_scale = params.error.checked_scale(v_scale, kBadValueScale);
     UNROLL
-    for (int i = 0; i < kItems; ++i) {
+    for (int i = 0; i < kRuns; ++i) {
       if (heads[i] >= params.heads) continue;
-      write_real(arrays.k_cache + params.k_cache.offset(page, place, heads[i], elements[i]),
-                 k[i] / k_scale);
-      write_real(arrays.v_cache + params.v_cache.offset(page, place, heads[i], elements[i]),
-                 v[i] / v_scale);
+      store_pack(arrays.k_cache + params.k_cache.offset(page, place, heads[i], elements[i]),
+                 divided(k[i], k_scale));
+      store_pack(arrays.v_cache + params.v_cache.offset(page, place, heads[i], elements[i]),
+                 divided(v[i], v_scale));
     }
+  }
+
+  static FUNC Stored divided(Given given, float scale) {
+    Stored stored;
+    UNROLL
+    for (int e = 0; e < kRun; ++e) set_real(stored.at[e], static_cast<float>(given.at[e]) / scale);
+    return stored;
   }
 };
 

@@ -30,6 +30,7 @@ struct AttentionSchedule {
     let_next_kernel_start();
     const AttentionCall call{arrays, params};
     const Schedule schedule(call);
+    call.prefetch_lengths(worker.index);
     Tallies& tallies = *worker.shared_at<Tallies>(0);
     if (worker.index < sizeof(Tallies) / sizeof(int)) worker.shared_at<int>(0)[worker.index] = 0;
     barrier();
