@@ -59,6 +59,7 @@ def split_k_sweeps() -> Iterator[Case]:
         ("wide partial sums", _wide_partial_sums, Size((), 9, 24, 2056), "bfloat16", False),
         ("wide partial sums", _wide_partial_sums, Size((), 3, 8, 20008), "float16", False),
         ("one epilogue", _epilogue, Size((2,), 17, 19, 2051), "float32", False),
+        ("one epilogue", _epilogue, Size((3,), 43, 68, 264), "bfloat16", False),
         ("one epilogue", _epilogue, Size((3, 7), 8, 3, 70), "float32", False),
         ("one epilogue", _epilogue, Size((2,), 6, 6, 9001), "bfloat16", False),
         ("a transposed", partial(_sums, flipped="a"), Size((5,), 6, 4, 700), "float32", False),

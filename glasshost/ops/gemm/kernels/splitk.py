@@ -11,7 +11,7 @@ from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.kit.arguments import int64s
 from glasshost.kit.candidate import count_setting, counts_around
-from glasshost.kit.sizes import ceil_div
+from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, run_of
 from glasshost.kit.source import Dialect
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.launch import launch
@@ -87,13 +87,15 @@ def partial_sums(p: GemmProblem) -> GemmProblem:
 
 
 def sum_of_splits(dialect: Dialect, p: GemmProblem, sums: Matrices, splits: int) -> Launch:
-    team = _TEAM if splits > _TEAM else 1
+    team, results = _TEAM if splits > _TEAM else 1, p.count * p.m * p.n
+    has_runs = team == 1 and results > _FEW_RESULTS and not p.out.column_major
+    run = min(run_of(p.out), VECTOR_BYTES // sums.itemsize) if has_runs else 1
     step = launch(
         dialect,
         f"{__package__}:splitk_sum",
         replace(p, a=sums, b=sums),
-        {"kTeam": team, "kResident": 4},
-        blocks=ceil_div(p.count * p.m * p.n * team, _SUM_THREADS),
+        {"kTeam": team, "kRun": run, "kHasManyResults": results >= 1 << 31, "kResident": 4},
+        blocks=ceil_div(results // run * team, _SUM_THREADS),
         threads=_SUM_THREADS,
         shared_memory=_SUM_THREADS * sums.itemsize,
         params=int64s(splits=splits),
