@@ -42,9 +42,11 @@ class Teams(NamedTuple):
     size: int
 
     @classmethod
-    def for_depth(cls, k: int, settings: Mapping[str, str]) -> "Teams":
+    def for_depth(cls, k: int, settings: Mapping[str, str], idle_threads: int = 0) -> "Teams":
+        """`idle_threads` is how many each result can have before the device is busy."""
         depths = {x: _LEAST_DEPTH if x > _USUAL_TEAM else _SHALLOW_DEPTH for x in _TEAMS}
-        natural = max((x for x, depth in depths.items() if x * depth <= k), default=_TEAMS[0])
+        busy = (x for x, depth in depths.items() if x * depth <= k or x <= min(idle_threads, k))
+        natural = max(busy, default=_TEAMS[0])
         if (size := count_setting(settings, "team") or natural) not in _TEAMS:
             raise Declined(f"has teams of {', '.join(map(str, _TEAMS))} threads, not of {size}")
         return cls(size)

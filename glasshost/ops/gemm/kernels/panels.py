@@ -49,7 +49,12 @@ def panels_recipe(
 ) -> Recipe:
     panel, arranged = _arranged(dialect, p := problem.with_row_major_out(), target)
     count = ceil_div(p.m, panel.m)
-    config = {"kPanels": count, "kRows": p.m, "kResident": _resident(panel, arranged)}
+    config = {
+        "kPanels": count,
+        "kRows": p.m,
+        "kResident": _resident(panel, arranged),
+        "kPrefetches": p.a.is_dense and p.b.is_dense,
+    }
     step = arranged.launch(
         f"{__package__}:panel_gemm", panel, p.count * count, config, params=products_fields(p)
     )

@@ -22,6 +22,8 @@ from glasshost.ops.sparse.problem import GatherProblem, Pool, SegmentedProblem
 _LARGEST_GATHERED = 32
 # Matrices that are picked so few times each are unlikely to be in the first cache.
 _FEW_USES = 4
+# With fewer on each core, the time goes on waiting for one load after another.
+_BUSY_THREADS = 256
 # A stride that no packed batch has.
 _FAR_APART = 1 << 40
 
@@ -71,7 +73,9 @@ class SmallSegmented(GemmCandidate[SegmentedProblem]):
         self, problem: SegmentedProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p, (arrays, params) = problem.product, segment_arguments(problem)
-        teams = Teams.for_depth(ceil_div(p.k, p.count), settings)
+        teams = Teams.for_depth(
+            ceil_div(p.k, p.count), settings, target.cores * _BUSY_THREADS // p.count
+        )
         name, params = f"{__package__}:small_segmented_gemm", {**params, **int64s(team=teams.size)}
         step = teams.launch(self.dialect, name, p, 1, arrays=arrays, params=params)
         return teams.recipe(self.name, problem, step)

@@ -29,7 +29,8 @@ struct Gemv {
     int count;
     Sum accum[kRows];
 
-    FUNC void add_run(int64 k) THREAD {
+    // If it is not wanted, it only loads. A branch would keep its loads from those of the next.
+    FUNC void add_run(int64 k, bool is_wanted = true) THREAD {
       Sum x_values[kRun], a_values[kRun][kRows];
       read_strided<Config::kVectorX>(x_values, x + k * x_stride, x_stride);
       if (Config::kColumnMajor) {
@@ -44,8 +45,9 @@ struct Gemv {
       }
       UNROLL
       for (int e = 0; e < kRun * kRows; ++e) {
-        accum[e % kRows] =
+        const Sum sum =
             math::fma(a_values[e / kRows][e % kRows], x_values[e / kRows], accum[e % kRows]);
+        if (is_wanted) accum[e % kRows] = sum;
       }
     }
 
@@ -94,7 +96,13 @@ struct Gemv {
         for (int i = 0; i < kUnroll; ++i) rows.add_run(k + i * step);
       }
       UNROLL_BY(1)
-      for (; k < whole; k += step) rows.add_run(k);
+      while (k < whole) {
+        UNROLL
+        for (int i = 0; i < kUnroll / 2; ++i) {
+          rows.add_run(smaller(k, whole - kRun), k < whole);
+          if (k < whole) k += step;
+        }
+      }
       UNROLL_BY(1)
       for (; k < gemm.k; k += step) rows.add_ragged_run(k, gemm.k);
     }
