@@ -10,7 +10,7 @@ import glasshost as gh
 from glass_nvidia.architectures import typical_target
 from glass_nvidia.hopper.encoding import EncodedMaps
 from glass_nvidia.hopper.tensor_maps import Axis, MappedLaunch, TensorMap
-from glass_nvidia.testing.hopper_ops import halves, mx_weights, typical_hopper, unpaged
+from glass_nvidia.testing.hopper_ops import halves, masked, mx_weights, typical_hopper, unpaged
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import Frame
 from glasshost.testing.helpers import distinct_launches, launches_for, paged_spec
@@ -47,6 +47,12 @@ def under_a_name(cases):
         "experts": (gh.GroupedGemm(A, halves(8, 4096, 4096).mT, OFFSETS), "grouped_wgmma"),
         "tiny experts": (gh.GroupedGemm(halves(9, 64), halves(8, 64, 64), OFFSETS), "grouped"),
         "blocks": (gh.MaskedGemm(A, A, block_size=128, mask_out=MASK), "masked_wgmma"),
+        "pruned weights": (masked(128, "mask_b"), "block_sparse"),
+        "small blocks of weights": (masked(32, "mask_b"), "block_sparse"),
+        "small blocks of a": (masked(32, "mask_a"), "block_sparse"),
+        "small blocks of both": (masked(32, "mask_a", "mask_b"), "masked"),
+        "small blocks of the result": (masked(32, "mask_out"), "masked_dense"),
+        "larger blocks of the result": (masked(64, "mask_out"), "block_sparse"),
         "segments": (gh.SegmentedGemm(A, A, gh.spec((8, 2), "int32")), "segmented_wgmma"),
         "FP4": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096)), "mx_stream"),
         "FP8": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096, "e4m3")), "tiled"),
@@ -54,7 +60,7 @@ def under_a_name(cases):
 )
 def test_the_winner(op, expected):
     assert gh.explain(op, arch="sm_90").candidate == f"nvidia.{expected}"
-    assert not re.search("wgmma|stream", gh.explain(op, arch="sm_100").candidate)
+    assert not re.search("wgmma|stream|block_sparse", gh.explain(op, arch="sm_100").candidate)
 
 
 @under_a_name(
@@ -95,7 +101,9 @@ def test_the_tuner_tries_each_tile_once(hopper, monkeypatch, op, candidate):
     monkeypatch.setattr(hopper, "lacks", lambda library: None)
     entered = tuning_configs(Operands(op, allow_specs=True).problem, hopper, [candidate])
     tiles = map(str, entered[0].recipe.alternatives["tile"])
-    assert sorted(x.recipe.knobs["tile"] for x in entered) == sorted(tiles)
+    knobs = [x.recipe.knobs for x in entered]
+    assert {x["tile"] for x in knobs} == set(tiles)
+    assert len({str(x) for x in knobs}) == len(knobs)
 
 
 def test_lengths_and_tokens_compile_nothing_new():
@@ -130,11 +138,9 @@ def test_they_use_the_units_without_spills_or_stalls(inspect, part):
         kernel = launch.kernel
         usage = inspect("cuobjdump", "-res-usage", kernel, "sm_90")
         assert "STACK:0 " in usage, kernel.source
-        if kernel.entry.startswith(
-            "wgmma"
-        ):  # With fewer, the consumers would wait for theirs forever.
-            assert f"REG:{65536 // launch.threads // 8 * 8} " in usage
         listing = inspect("nvdisasm", "-c", kernel, "sm_90")
+        if "USETMAXREG" in listing:  # With fewer, the consumers would wait for theirs forever.
+            assert f"REG:{65536 // launch.threads // 8 * 8} " in usage
         assert ("UTMALDG" in listing) == isinstance(launch, MappedLaunch)
         products = listing.count("HGMMA")
         assert bool(products) == kernel.entry.startswith("wgmma")

@@ -68,6 +68,13 @@ def _masked_sweeps() -> Iterator[_Sweep]:
     yield _Sweep("mask_a, blocks of 32", "bfloat16", of((100, WIDTH, DEPTH), 32, "a"))
     yield _Sweep("mask_b, blocks of 64", "float16", of((70, 136, 200), 64, "b"), {"b": transposed})
     yield _Sweep("mask_out, blocks of 128", "bfloat16", of((130, 264, 40), 128, "out"))
+    yield _Sweep("mask_b, blocks of 32", "bfloat16", of((200, 392, 296), 32, "b"))
+    yield _Sweep(
+        "mask_out, blocks of 32", "float16", of((99, 136, 72), 32, "out"), {"out": transposed}
+    )
+    batch: dict[str, tuple[int, ...]] = {"mask_out": (2, 3)}
+    spread = partial(masked, sides=(70, 77, 64), size=64, masks=batch, batches=((3,), ()))
+    yield _Sweep("a batch that only mask_out has", "float32", spread)
     yield _Sweep("all masks, blocks of 32", "bfloat16", of((100, 104, 296), 32, "a b out"))
     yield _Sweep(
         "all masks, blocks of 64", "float32", of((131, 67, 133), 64, "a b out"), {"a": transposed}
@@ -94,6 +101,11 @@ def _masked_sweeps() -> Iterator[_Sweep]:
     for size, dtype in ((32, "float16"), (64, "bfloat16"), (128, "float32")):
         build = of((650, 520, 2200), size, "a b out")
         yield _Sweep(f"long rows of blocks of {size}", dtype, build, huge=True)
+    # Each order of the factors, with more steps along k than a warp has lanes.
+    for names, layouts in (("b", "b"), ("b out", "a"), ("a out", ""), ("a", "a b")):
+        title = f"many blocks of 32, {names.replace(' ', ' and ')} masked"
+        build = of((1192, 1320, 2216), 32, names)
+        yield _Sweep(title, "bfloat16", build, dict.fromkeys(layouts.split(), transposed), True)
     # More kept blocks than cores, and more blocks in a row than a warp has lanes.
     for names, layouts in (("out", "b"), ("a out", "a"), ("b out", "")):
         title = f"many blocks of 128, {names.replace(' ', ' and ')} masked"

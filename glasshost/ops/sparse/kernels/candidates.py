@@ -29,6 +29,7 @@ from glasshost.ops.sparse.kernels.arguments import (
     pool_struct,
     segment_arguments,
 )
+from glasshost.ops.sparse.kernels.masked_dense import MaskedDense
 from glasshost.ops.sparse.kernels.small import SmallGather, SmallSegmented
 from glasshost.ops.sparse.problem import (
     GatherProblem,
@@ -182,7 +183,8 @@ class Gather(_Sparse[GatherProblem]):
 
 
 def sparse_candidates(dialect: Dialect) -> list[GemmCandidate[Any]]:
-    return [x(dialect) for x in (Masked, Gather, Grouped, Segmented, SmallGather, SmallSegmented)]
+    kinds = Masked, MaskedDense, Gather, Grouped, Segmented, SmallGather, SmallSegmented
+    return [x(dialect) for x in kinds]
 
 
 def _as_rows(p: GemmProblem, experts: Pool) -> GemmProblem | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from glass_nvidia.architectures import CUDA
@@ -35,14 +36,19 @@ from glasshost.plugin import (
     Target,
 )
 
-_MOST_STAGES, _SPLITS = 8, (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_STAGES, _SPLITS = 8, (1, 2, 3, 4, 6, 8)
+
+# The times are microseconds on an H200, with half of b masked. Only the device sees the masks.
+# With blocks of 32 a step takes this much longer, since it tests four times as many.
+_SMALL_BLOCK_FACTOR = 1.55
+# To store one result; to launch the sum of splits; and for it to add one term.
+_STORE_TIME, _SUM_LAUNCH_TIME, _TERM_TIME = 1e-4, 2.0, 1.8e-6
 
 
 class SparseTile(NamedTuple):
     rows: int
     columns: int
-    # The microseconds of a K step.
-    step: float
+    step_time: float
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -50,22 +56,19 @@ class SparseTile(NamedTuple):
     def count(self, p: GemmProblem) -> int:
         return p.count * ceil_div(p.m, self.rows) * ceil_div(p.n, self.columns)
 
-    def time(self, p: GemmProblem, splits: int, target: Target) -> float:
-        waves = ceil_div(self.count(p) * splits, target.cores)
-        work_tile = ceil_div(p.k, STEP_K * splits) * self.step + self.rows * self.columns / 16000
-        summing = 2.0 + splits * p.result.size / 400000 if splits > 1 else 0
-        return waves * work_tile + summing
-
-    def best_splits(self, p: GemmProblem, target: Target) -> int:
-        return min(_SPLITS, key=lambda splits: self.time(p, splits, target))
+    def time(self, p: GemmProblem, block_size: int, splits: int, target: Target) -> float:
+        step = self.step_time * (_SMALL_BLOCK_FACTOR if block_size < STEP_K else 1)
+        each = ceil_div(p.k, STEP_K * splits) * step + self.rows * self.columns * _STORE_TIME
+        summing = _SUM_LAUNCH_TIME + splits * p.result.size * _TERM_TIME if splits > 1 else 0
+        return ceil_div(self.count(p) * splits, target.cores) * each + summing
 
 
 _TILES = (
-    SparseTile(128, 256, 0.45),
-    SparseTile(128, 128, 0.29),
-    SparseTile(128, 64, 0.21),
-    SparseTile(64, 128, 0.2),
-    SparseTile(64, 64, 0.14),
+    SparseTile(128, 256, 0.355),
+    SparseTile(128, 128, 0.22),
+    SparseTile(128, 64, 0.16),
+    SparseTile(64, 128, 0.16),
+    SparseTile(64, 64, 0.11),
 )
 
 
@@ -81,15 +84,13 @@ class WgmmaBlockSparse(HopperCandidate[MaskedProblem]):
             return f"takes mask_a and mask_b together only in blocks of {WARPGROUP_ROWS} or more"
         if refusal := factors_refusal(p) or first_refusal(_maps(p, problem.block_size)):
             return refusal
-        if max(x.count(p) for x in _TILES) > MAX_WORK_TILES:
-            return "has too many tiles to count in 32 bits"
+        if _TILES[-1].count(p) * ceil_div(p.k, STEP_K) > MAX_WORK_TILES:
+            return "has too many tiles and steps to count in 32 bits"
         return SPECIALISED + 1 if min(p.m, p.n, p.k) >= BLOCK // 2 else GENERIC + 3
 
     def recipe(self, problem: MaskedProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        (p, masks), wanted = _oriented(problem), count_setting(settings, "splits")
-        ranked = sorted(_TILES, key=lambda x: x.time(p, wanted or x.best_splits(p, target), target))
-        tile = choose_tile(ranked, settings.get("tile"))
-        split_k = STEP_K * ceil_div(p.k, STEP_K * (wanted or tile.best_splits(p, target)))
+        p, masks = _oriented(problem)
+        tile, split_k = _tile_and_depth(p, problem.block_size, target, settings)
         splits = ceil_div(p.k, split_k)
         own = partial_sums(p) if splits > 1 else p
 
@@ -131,6 +132,16 @@ class WgmmaBlockSparse(HopperCandidate[MaskedProblem]):
             knobs={"tile": str(tile), "splits": splits, "stages": stages},
             alternatives={"tile": _TILES, "splits": counts_around(splits)},
         )
+
+
+def _tile_and_depth(
+    p: GemmProblem, block_size: int, target: Target, settings: Mapping[str, str]
+) -> tuple[SparseTile, int]:
+    """The fastest tile that the settings allow, and how much of k each split takes."""
+    tiles = [choose_tile(_TILES, settings["tile"])] if "tile" in settings else _TILES
+    counts = [wanted] if (wanted := count_setting(settings, "splits")) else _SPLITS
+    tile, splits = min(product(tiles, counts), key=lambda x: x[0].time(p, block_size, x[1], target))
+    return tile, STEP_K * ceil_div(p.k, STEP_K * splits)
 
 
 def _oriented(problem: MaskedProblem) -> tuple[GemmProblem, Masks]:

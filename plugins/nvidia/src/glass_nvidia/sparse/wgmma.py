@@ -13,6 +13,7 @@ from glasshost.plugin import (
     GroupedProblem,
     MaskedProblem,
     SegmentedProblem,
+    Target,
 )
 
 
@@ -47,6 +48,11 @@ class WgmmaMasked(WgmmaCandidate[MaskedProblem]):
         if problem.block_size != BLOCK:
             return f"takes blocks of {BLOCK}, not {problem.block_size}"
         return None
+
+    def pays(self, problem: MaskedProblem, work: Work, target: Target) -> bool:
+        """Its gain over `nvidia.block_sparse` is in pairing the result's unmasked blocks."""
+        has_pairs = problem.masks["mask_out"] and not problem.masks["mask_b"]
+        return bool(has_pairs) and super().pays(problem, work, target)
 
     def work(self, problem: MaskedProblem) -> Work:
         p, given = problem.product, problem.layouts

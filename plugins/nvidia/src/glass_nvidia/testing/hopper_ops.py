@@ -17,6 +17,11 @@ def mx_weights(n: int, k: int, format: str = "e2m1", *batch: int) -> gh.Dequanti
     return gh.Dequantize(codes.mT, scales.mT, format)
 
 
+def masked(block_size: int, *names: str) -> gh.MaskedGemm:
+    masks: dict[str, Any] = dict.fromkeys(names, gh.spec((4096 // block_size,) * 2, "bool"))
+    return gh.MaskedGemm(halves(4096, 4096), halves(4096, 4096).mT, block_size=block_size, **masks)
+
+
 def unpaged(head_size: int, **rest: Any) -> gh.Attention:
     q, k = (halves(4, 4096, heads, head_size) for heads in (32, 8))
     return gh.Attention(q, k, k, layout="blhd", causal=True, **rest)
@@ -32,13 +37,14 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
         *map(unpaged, (64, 192, 256)),
     ):
         yield op, "nvidia.attention_wgmma"
-    a, mask, offsets = halves(4096, 4096), gh.spec((32, 32), "bool"), gh.spec((9,), "int32")
+    a, offsets = halves(4096, 4096), gh.spec((9,), "int32")
     yield gh.Gemm(a.mT, a, c=a, bias=halves(4096), activation="gelu"), "nvidia.wgmma"
     yield gh.Gemm(a, halves(4097, 4096).mT), "nvidia.wgmma"
     yield gh.GroupedGemm(a, halves(8, 4096, 4096).mT, offsets), "nvidia.grouped_wgmma"
-    for masks in ("mask_out", "mask_a"), ("mask_b",):
-        steering: dict[str, Any] = dict.fromkeys(masks, mask)
-        yield gh.MaskedGemm(a, a.mT, block_size=128, **steering), "nvidia.masked_wgmma"
+    for size, name in (32, "mask_b"), (32, "mask_a"), (64, "mask_out"):
+        yield masked(size, name), "nvidia.block_sparse"
+    for names in ("mask_out", "mask_a"), ("mask_b",):
+        yield masked(128, *names), "nvidia.masked_wgmma"
     yield gh.SegmentedGemm(a, a, gh.spec((8, 2), "int32")), "nvidia.segmented_wgmma"
     for rows, columns in (16, 14336), (1, 4096):
         yield gh.Gemm(halves(rows, 4096), mx_weights(columns, 4096)), "nvidia.mx_stream"

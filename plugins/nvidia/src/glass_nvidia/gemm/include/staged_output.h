@@ -29,6 +29,22 @@ struct StagedOutput {
   Output<Config> output;
   Stage& stage;
 
+  // Each pass of `store` would otherwise wait for its c and its bias to come from device memory.
+  template <int kColumns>
+  static FUNC void prefetch_terms(const Output<Config>& output, const GemmWorkTile& work_tile,
+                                  int top) {
+    const GemmParams& gemm = output.gemm;
+    const int64 row = work_tile.row + smaller(top + lane() / 2, work_tile.rows - 1);
+    UNROLL
+    for (int along = 0; along < kColumns; along += kSwizzleWidth) {
+      const int64 wanted = work_tile.columns[along / kBlockSize] + along % kBlockSize +
+                           lane() % 2 * kSwizzleWidth / 2;
+      const int64 column = smaller(wanted, gemm.n - 1);
+      if (Config::use_out_source) prefetch(output.c + row * gemm.c.row + column * gemm.c.column);
+      if (Config::has_bias) prefetch(output.bias + column * gemm.bias.column);
+    }
+  }
+
   // Stores a warp's 16 rows, which start at row `top` of the work tile.
   template <int kCount>
   FUNC void store(const float (&accum)[kCount], const GemmWorkTile& work_tile, int top) const {

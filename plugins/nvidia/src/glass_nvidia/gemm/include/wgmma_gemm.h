@@ -9,6 +9,8 @@ template <typename Config>
 struct DenseWork : DefaultWork {
   using Arrays = Operands;
   using Params = GemmParams;
+  // One warp cannot start the loads of a small tile as fast as they are used.
+  CONST int kLoaders = Config::BN <= kBlockSize ? 2 : 1;
 
   const Arrays& operands;
   const Params& gemm;

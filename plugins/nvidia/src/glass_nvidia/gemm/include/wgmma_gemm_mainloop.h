@@ -19,6 +19,8 @@ struct DefaultWork {
   CONST bool kHasPartialK = false;
   // Whether small work tiles load two K steps per stage. `has_step` must then agree on both.
   CONST bool kDoublesSteps = false;
+  // The warps that load. The other two or one have time to `clear`.
+  CONST int kLoaders = 1;
 
   // Whether a K step is computed, and not masked.
   FUNC bool has_step(const GemmWorkTile&, int) const { return true; }
@@ -35,7 +37,7 @@ struct WgmmaGemmMainloop {
   using B = OperandTile<Config::kAcrossB, Config::BN>;
   // The width of a work tile that is not wide.
   CONST int kNarrow = smaller<int>(Config::BN, kBlockSize);
-  enum Producer { kScheduler, kLoader, kFirstCleaner };
+  enum Producer { kScheduler, kFirstLoader, kFirstCleaner = kFirstLoader + Work::kLoaders };
 
   struct Step {
     A a;
@@ -55,13 +57,13 @@ struct WgmmaGemmMainloop {
     const auto set_up = [&] {
       ptx::prefetch_tensormap(&a);
       ptx::prefetch_tensormap(&b);
-      shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + 1);
+      shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + Work::kLoaders);
       shared.of_steps.initialise(Warps::kConsumerWarps);
     };
     const auto produce = [&](int warp) {
       constexpr int kCleaners = kWarpgroupWarps - kFirstCleaner;
       if (warp == kScheduler) return schedule(shared, work);
-      if (warp == kLoader) return load(shared, work, a, b);
+      if (warp < kFirstCleaner) return load(shared, work, a, b, warp - kFirstLoader);
       work.clear(blockIdx.x * kCleaners + warp - kFirstCleaner, gridDim.x * kCleaners);
     };
     Warps::run(set_up, produce, [&](int warp) { consume(shared, work, warp); });
@@ -89,7 +91,7 @@ struct WgmmaGemmMainloop {
   }
 
   static FUNC void load(Shared& shared, const Work& work, const ptx::TensorMap& a,
-                        const ptx::TensorMap& b) {
+                        const ptx::TensorMap& b, int warp) {
     auto ring = pipeline_producer(shared.steps, shared.of_steps);
     for_each_work_tile(shared.scheduler_pipeline, [&](const GemmWorkTile& work_tile) {
       UNROLL_BY(1)
@@ -97,6 +99,7 @@ struct WgmmaGemmMainloop {
            step += 1 + has_double_steps(work_tile)) {
         if (!work.has_step(work_tile, step)) continue;
         --missing;
+        if (Work::kLoaders > 1 && !ring.has_turn(warp, Work::kLoaders)) continue;
         Step& slot = ring.acquire();
         if (ptx::elect())
           start_step(slot, ring.full(), a, b, work.output(work_tile).gemm, work_tile, step);
@@ -151,6 +154,8 @@ struct WgmmaGemmMainloop {
   static FUNC void multiply(Shared& shared, const Work& work, const GemmWorkTile& work_tile,
                             PipelineConsumer<Step, Config::kStages>& ring, int warp) {
     const int steps = uniform(slots_of(work_tile)), first_row = warp / kWarpgroupWarps * kWgmmaM;
+    const int top = warp * (kWgmmaM / kWarpgroupWarps);
+    StagedOutput<Config>::template prefetch_terms<kN>(work.output(work_tile), work_tile, top);
     float accum[kN / 2] = {};
     UNROLL_BY(1)
     for (int step = 0; step < steps; ++step) {
@@ -171,7 +176,7 @@ struct WgmmaGemmMainloop {
     fence_operand(accum);
     if (steps > 0) ring.release();
     const StagedOutput<Config> output{work.output(work_tile), shared.outputs[warp]};
-    output.store(accum, work_tile, warp * (kWgmmaM / kWarpgroupWarps));
+    output.store(accum, work_tile, top);
   }
 
   // Called by all consumers. Zeroes both operands outside the work tile's range of k, since either

@@ -5,7 +5,7 @@
 
 namespace glass {
 
-// In shared memory. One warp fills the slots, and each of `readers` warps releases every one.
+// In shared memory. One warp fills each slot, and each of `readers` warps releases every one.
 template <int kSlots>
 struct PipelineBarriers {
   ptx::uint64 full[kSlots], empty[kSlots];
@@ -34,6 +34,14 @@ struct PipelineProducer {
     const unsigned iteration = acquired++;
     ptx::mbarrier_wait(barriers.empty + iteration % kSlots, ~(iteration / kSlots) & 1);
     return slots[iteration % kSlots];
+  }
+
+  // Where `warps` producers fill the slots in turn: whether the next is this one's. It passes over
+  // another's.
+  FUNC bool has_turn(int warp, int warps) {
+    const bool is_own = acquired % warps == warp;
+    acquired += !is_own;
+    return is_own;
   }
 
   // The number of the slot last acquired, and its full barrier.

@@ -1,8 +1,7 @@
 // A masked GEMM whose tiles span several blocks, so that small blocks still share their loads.
 //
-// Each strip of columns has its own wgmma, which is skipped where its block is masked. Such narrow
-// ones would be bound by reading a from shared memory, so a is held in registers. One warp reads
-// the masks and loads the tiles, and tells the consumers with each stage what to multiply.
+// Each strip of columns has its own wgmma, which is skipped where its block is masked. The loading
+// warps read the masks, and tell the consumers with each stage what to multiply.
 #pragma once
 
 #include "operand_tile.h"
@@ -21,7 +20,11 @@ struct WgmmaBlockSparse {
   using Masks = StepMasks<Config>;
   // The producer needs registers for the addresses of a step's masks.
   using Warps = WarpSpecialization<Config::BM, 72>;
-  CONST int kSums = Config::BN / 2;
+  CONST int kSums = Config::BN / 2, kWarpRows = kWgmmaM / kWarpgroupWarps;
+  // One warp cannot start the loads of a small tile as fast as they are used.
+  CONST int kLoaders = 2;
+  // Eight strips would be bound by reading a from shared memory, each for itself.
+  CONST bool kHoldsA = Masks::kStrips == 8;
 
   struct Step {
     OperandTile<Config::kAcrossA, Config::BM> a;
@@ -50,7 +53,7 @@ struct WgmmaBlockSparse {
       shared.of_steps.initialise(Warps::kConsumerWarps);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) load(shared, a, b, arrays, params);
+      if (warp < kLoaders) load(shared, a, b, arrays, params, warp);
     };
     Warps::run(set_up, produce, [&](int warp) { consume(shared, arrays, params, warp); });
   }
@@ -64,15 +67,19 @@ struct WgmmaBlockSparse {
     for (unsigned i = blockIdx.x; i < unsigned(gemm.batch.count) * splits * tiles; i += gridDim.x) {
       const int split = i / tiles % splits, first = split * int(params.split_k);
       if (Config::kIsSplit) grid.k_range = {first, int(smaller(first + params.split_k, gemm.k))};
-      take(grid.at(i % tiles, i / tiles / splits), split);
+      GemmWorkTile work_tile = grid.at(i % tiles, i / tiles / splits);
+      // Its second block is always stored, so it needs a place even past the edge.
+      work_tile.columns[1] = work_tile.columns[0] + kBlockSize;
+      take(work_tile, split);
       __syncwarp();
     }
   }
 
   static FUNC void load(Shared& shared, const ptx::TensorMap& a, const ptx::TensorMap& b,
-                        const Arrays& arrays, const Params& params) {
+                        const Arrays& arrays, const Params& params, int warp) {
     auto ring = pipeline_producer(shared.steps, shared.of_steps);
     const auto post = [&](Order order, auto start_loads) {
+      if (!ring.has_turn(warp, kLoaders)) return;
       Step& slot = ring.acquire();
       if (ptx::elect()) {
         shared.orders[ring.stage()] = order;
@@ -139,24 +146,14 @@ struct WgmmaBlockSparse {
 
   static FUNC void consume(Shared& shared, const Arrays& arrays, const Params& params, int warp) {
     auto ring = pipeline_consumer(shared.steps, shared.of_steps);
-    const int top = warp * (kWgmmaM / kWarpgroupWarps);
+    const int top = warp * kWarpRows;
     for_each_tile(params, [&](const GemmWorkTile& work_tile, int split) {
       float accum[kSums] = {};
-      Order order;
-      do {
-        Step& slot = ring.take();
-        order = shared.orders[ring.stage()];
-        const unsigned own = Masks::of_warpgroup(order.mask, warp / kWarpgroupWarps);
-        if (const unsigned mask = uniform(order.is_last ? 0 : own))
-          multiply(accum, slot, top, mask);
-        ring.release();
-      } while (!uniform(order.is_last));
-
+      const unsigned kept = multiply(accum, shared, ring, warp);
       // A warpgroup's wgmma also computed the half of its rows that may be masked.
       UNROLL
       for (int i = 0; i < kSums && Config::has_mask_out; ++i) {
-        if (!(order.mask & Masks::bit(top / Masks::kHalfRows, 2 * i / Masks::kStripWidth)))
-          accum[i] = 0;
+        if (!(kept & Masks::bit(top / Masks::kHalfRows, 2 * i / Masks::kStripWidth))) accum[i] = 0;
       }
       const GemmParams& gemm = params.gemm;
       Output<Config> output{gemm, arrays.operands, work_tile.problem};
@@ -170,29 +167,51 @@ struct WgmmaBlockSparse {
     });
   }
 
-  // The other warpgroup's wgmmas run while this one waits for its own.
-  static FUNC void multiply(float (&accum)[kSums], Step& slot, int top, unsigned mask) {
-    using Strip = float[Masks::kStripWidth / 2];
+  // All the steps of a work tile. One step's wgmmas run while the next is awaited. It returns the
+  // result's mask.
+  static FUNC unsigned multiply(float (&accum)[kSums], Shared& shared,
+                                PipelineConsumer<Step, Config::kStages>& ring, int warp) {
+    Order order;
+    bool holds_stage = false;
+    do {
+      Step& slot = ring.take();
+      order = shared.orders[ring.stage()];
+      const unsigned own = Masks::of_warpgroup(order.mask, warp / kWarpgroupWarps);
+      const unsigned mask = uniform(order.is_last ? 0 : own);
+      wgmma_wait<0>();
+      if (holds_stage) ring.release(1);
+      holds_stage = true;
+      if (mask) start_wgmmas(accum, slot, warp, mask);
+    } while (!uniform(order.is_last));
+    wgmma_wait<0>();
+    fence_operand(accum);
+    ring.release();
+    return order.mask;
+  }
+
+  static FUNC void start_wgmmas(float (&accum)[kSums], Step& slot, int warp, unsigned mask) {
+    using Mma = Wgmma<typename Config::In, Masks::kStripWidth>;
     ptx::uint32 a[kStepK / kWgmmaK][4];
     UNROLL
-    for (int k = 0; k < kStepK; k += kWgmmaK) slot.a.load_fragment(a[k / kWgmmaK], top, k);
+    for (int k = 0; k < kStepK && kHoldsA; k += kWgmmaK)
+      slot.a.load_fragment(a[k / kWgmmaK], warp * kWarpRows, k);
     wgmma_fence(accum);
     UNROLL
-    for (int deep = 0; deep < kStepK; deep += Masks::kSliceDepth) {
+    for (int block = 0; block < Masks::kSlices * Masks::kStrips; ++block) {
+      const int slice = block / Masks::kStrips, strip = block % Masks::kStrips;
+      if (!(mask & Masks::bit(slice, strip))) continue;
+      auto& sums = reinterpret_cast<float (*)[Masks::kStripWidth / 2]>(accum)[strip];
       UNROLL
-      for (int strip = 0; strip < Masks::kStrips; ++strip) {
-        if (!(mask & Masks::bit(deep / Masks::kSliceDepth, strip))) continue;
-        UNROLL
-        for (int k = deep; k < deep + Masks::kSliceDepth; k += kWgmmaK) {
-          Wgmma<typename Config::In, Masks::kStripWidth>::run(
-              reinterpret_cast<Strip*>(accum)[strip], a[k / kWgmmaK],
-              slot.b.at(strip * Masks::kStripWidth, k));
+      for (int k = slice * Masks::kSliceDepth; k < (slice + 1) * Masks::kSliceDepth; k += kWgmmaK) {
+        const auto b = slot.b.at(strip * Masks::kStripWidth, k);
+        if constexpr (kHoldsA) {
+          Mma::run(sums, a[k / kWgmmaK], b);
+        } else {
+          Mma::run(sums, slot.a.at(warp / kWarpgroupWarps * kWgmmaM, k), b);
         }
       }
     }
     wgmma_commit();
-    wgmma_wait<0>();
-    fence_operand(accum);
   }
 
   // Eight lanes hold neighbouring rows, so in a column-major result they store together.
