@@ -48,7 +48,7 @@ def tuning_configs(problem: Problem, device: Device, names: Collection[str]) -> 
         defaults = {x: enter(name, x) for x in ("", *registry().candidates[name].variants)}
         for variant, recipe in defaults.items():
             for knob, values in recipe.alternatives.items() if recipe else ():
-                for value in () if variant.startswith(f"{knob}=") else values:
+                for value in () if f",{knob}=" in f",{variant}" else values:
                     enter(name, variant, f"{knob}={value}")
     return sorted(found.values(), key=lambda x: (x.is_vendor_code, ":" in x.selector))
 
