@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from glasshost.arrays import DEFAULT_STREAM, Array, Buffer
 from glasshost.arrays.library import Probe
@@ -31,8 +32,11 @@ def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
 
 
 # One op: its launcher, the values with the addresses that its arrays had, what tells their library
-# of the write, and the arrays written. A plain tuple unpacks faster than a named one.
+# of the write, and the arrays written.
 _Launch = tuple[Launcher, Values, Callable[[tuple[Array, ...]], object] | None, tuple[Array, ...]]
+# It launches all the ops and returns True, unless it finds that an array has moved. Given False,
+# it launches whatever it finds.
+_Start = Callable[..., bool]
 
 
 class _Plan:
@@ -59,37 +63,30 @@ class _Plan:
 
     def launcher(self) -> Callable[[], Array]:
         """A closure, since each attribute that it looked up would be a per cent of a small call."""
-        current_stream, result = self._calls[0].current_stream, self._result
+        result, start = self._result, self._bind()
         # The error flags of the thread that ran it last.
         latest_flags = THREAD.flags
-        binding = self._bind()
 
         def run() -> Array:
-            nonlocal binding, latest_flags
+            nonlocal start, latest_flags
             if (flags := THREAD.flags) is not latest_flags:
                 raise_if_set(latest_flags)
                 latest_flags = flags
             for flag in flags:
                 if flag.raw != CLEAR:
                     raise_if_set(flags)
-            probes, launches, _ = binding
-            for probe, answer in probes:
-                if probe() != answer:
-                    _, launches, _ = binding = self._bind()
-                    break
             try:
-                for execute, values, mark_written, written in launches:
-                    execute(values, current_stream())
-                    if mark_written:
-                        mark_written(written)
+                if not start():
+                    start = fresh = self._bind()
+                    fresh(False)
             except Declined as declined:
                 raise UnsupportedError(f"a planned candidate declined: {declined}") from None
             return result
 
         return run
 
-    def _bind(self) -> tuple[list[tuple[Probe, object]], list[_Launch], list[Operands]]:
-        """The probes with their answers, the launches, and what keeps the arrays' memory alive."""
+    def _bind(self) -> _Start:
+        """To the addresses that the arrays have now."""
         launches: list[_Launch] = []
         held = []
         for op, each, views in zip(self._ops, self._calls, self._planned_views, strict=True):
@@ -103,7 +100,31 @@ class _Plan:
         if self._joined:
             launches = [(partial(_start_joined, self._joined, launches), (), None, ())]
         probes = probes_of(x for op in self._ops for x in op.arrays().values())
-        return [(probe, probe()) for probe in probes], launches, held
+        return _unrolled(probes, launches, self._calls[0].current_stream, held)
+
+
+def _unrolled(
+    probes: Sequence[Probe], launches: Sequence[_Launch], stream: Callable[[], int], held: object
+) -> _Start:
+    """Straight-line code, since loops over the two lists would be a tenth of a small call.
+
+    It refers to `held`, which keeps the arrays' memory alive.
+    """
+    names: dict[str, Any] = {"stream": stream, "held": held}
+    lines = []
+    for i, probe in enumerate(probes):
+        names |= {f"probe{i}": probe, f"answer{i}": probe()}
+        lines.append(f"if probe{i}() != answer{i} and may_refuse: return False")
+    for i, (execute, values, mark_written, written) in enumerate(launches):
+        names |= {f"execute{i}": execute, f"values{i}": values}
+        lines.append(f"execute{i}(values{i}, stream())")
+        if mark_written:
+            names |= {f"mark_written{i}": mark_written, f"written{i}": written}
+            lines.append(f"mark_written{i}(written{i})")
+    exec("\n    ".join(["def start(may_refuse=True):", *lines, "return True"]), names)
+    # Left among its own globals it would be in a cycle, and the memory would be freed late.
+    start: _Start = names.pop("start")
+    return start
 
 
 def _start_joined(joined: Joined, launches: Sequence[_Launch], *_: object) -> None:

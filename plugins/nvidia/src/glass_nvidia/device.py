@@ -2,14 +2,14 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from glass_nvidia import compiler, mathdx
 from glass_nvidia.architectures import OLDEST, capability
-from glass_nvidia.driver import API, call, cuda, explain
+from glass_nvidia.driver import API, bound_launch, call, cuda, explain
 from glass_nvidia.gemm import cublaslt_call
 from glass_nvidia.hopper.dialect import UNITS
 from glass_nvidia.hopper.encoding import EncodedMaps
@@ -129,14 +129,13 @@ class CudaDevice(GpuDevice):
         function = self.function(launch.kernel)
         if launch.shared_memory > _DEFAULT_SHARED_MEMORY:
             self._allow_all_shared_memory(function)
-        launch_kernel, success = cuda.cuLaunchKernelEx, cuda.CUresult.CUDA_SUCCESS
         thread = threading.local()
         starts_early = launch.starts_early and self._overlaps_launches
 
         def new_request() -> _Request:
             if isinstance(launch, MappedLaunch):
-                return _MappedRequest(launch, arguments, starts_early, self.call)
-            return _Request(launch, arguments, starts_early)
+                return _MappedRequest(self, launch, function, arguments, starts_early)
+            return _Request(self, launch, function, arguments, starts_early)
 
         # The hot path: every line here is a few per cent of a small call.
         def launcher(values: Values, stream: int) -> None:
@@ -148,17 +147,8 @@ class CudaDevice(GpuDevice):
                 request.fill(values)
             if stream != request.stream:
                 request.config.hStream = request.stream = stream
-            (status,) = launch_kernel(request.config, function, request.pointers, request.extra)
-            if status is success:
-                return
-            # The driver refuses a function of another context, so asking first would be wasted.
-            if status in _WRONG_CONTEXT:
-                with self.current():
-                    (status,) = launch_kernel(
-                        request.config, function, request.pointers, request.extra
-                    )
-            if status:
-                raise DeviceError(f"launching {launch.kernel.entry} failed: {explain(status)}")
+            if status := request.send():
+                request.recover(status)
 
         return launcher
 
@@ -183,8 +173,16 @@ class CudaDevice(GpuDevice):
 class _Request(ArgumentBuffer):
     """All that one thread needs for a launch, ready for the next."""
 
-    def __init__(self, launch: Launch, arguments: ArgumentBlock, starts_early: bool) -> None:
+    def __init__(
+        self,
+        device: CudaDevice,
+        launch: Launch,
+        function: object,
+        arguments: ArgumentBlock,
+        starts_early: bool,
+    ) -> None:
         super().__init__(arguments, end_tag=0)
+        self._device, self._launch, self.stream = device, launch, 0
         self.config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, launch.block_rows, 1
         kernel = launch.kernel
@@ -196,23 +194,32 @@ class _Request(ArgumentBuffer):
             early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        self.stream = self.pointers = 0
+        self.send = bound_launch(config, function, *self._parameters())
+
+    def recover(self, status: int) -> None:
+        """After `send` has failed: sends it again in the right context, or raises."""
+        # The driver refuses a function of another context, so asking first would be wasted.
+        if status in _WRONG_CONTEXT:
+            with self._device.current():
+                status = self.send()
+        if status:
+            reason = explain(cuda.CUresult(status))
+            raise DeviceError(f"launching {self._launch.kernel.entry} failed: {reason}")
+
+    def _parameters(self) -> tuple[int, int]:
+        """The driver's `kernelParams` and `extra`, of which one is null."""
+        return 0, self.extra
 
 
 class _MappedRequest(_Request):
     """Its arguments go by pointers, since only the driver knows how it will align a map."""
 
-    def __init__(
-        self,
-        launch: MappedLaunch,
-        arguments: ArgumentBlock,
-        starts_early: bool,
-        checked: Callable[..., Any],
-    ) -> None:
-        super().__init__(launch, arguments, starts_early)
-        rest = ctypes.addressof(self._block)
-        self._maps = EncodedMaps(launch.maps, arguments.frame, rest, checked)
-        self.pointers, self.extra = self._maps.parameters, 0
+    _launch: MappedLaunch
+
+    def _parameters(self) -> tuple[int, int]:
+        frame, rest = self._arguments.frame, ctypes.addressof(self._block)
+        self._maps = EncodedMaps(self._launch.maps, frame, rest, self._device.call)
+        return self._maps.parameters, 0
 
     def fill(self, values: Values) -> None:
         self.values = ()  # Should one map fail, the others may be of these values already.

@@ -1,7 +1,8 @@
 """The CUDA driver, with one status check."""
 
 import ctypes
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -9,7 +10,7 @@ from cuda.bindings import driver as cuda
 from glass_nvidia.fleet import DRIVER_LIBRARY, fleet
 from glasshost.plugin import GpuApi
 
-__all__ = ["API", "call", "cuda", "device_count", "explain"]
+__all__ = ["API", "bound_launch", "call", "cuda", "device_count", "explain"]
 
 
 def _time_events(start: Any, end: Any) -> tuple[Any, float]:
@@ -22,6 +23,15 @@ def _time_events(start: Any, end: Any) -> tuple[Any, float]:
 @cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(DRIVER_LIBRARY)
+
+
+def bound_launch(config: Any, function: Any, pointers: int, extra: int) -> Callable[[], int]:
+    """`cuLaunchKernelEx` on those, which must outlive it. It returns the status.
+
+    The bindings would convert every argument at every launch, which doubles the cost of the call.
+    """
+    addresses = config.getPtr(), int(function), pointers, extra
+    return partial(_library().cuLaunchKernelEx, *map(ctypes.c_void_p.from_param, addresses))
 
 
 API = GpuApi(
