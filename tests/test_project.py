@@ -22,9 +22,9 @@ ROOT = Path(__file__).parent.parent
 PLUGINS = sorted(ROOT.glob("plugins/*/src/glass_*"))
 
 # What each part of the host may import of the others. The engines know no op.
-_BASE = {"errors", "arrays", "core", "hookspecs", "progress"}
+_BASE = {"errors", "records", "arrays", "core", "hookspecs", "progress"}
 LAYERS = {
-    "arrays": {"errors"},
+    "arrays": {"errors", "records"},
     "core": _BASE,
     "kit": _BASE,
     "tables": _BASE,
