@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +11,14 @@ from numpy.typing import NDArray
 
 from glasshost.arrays.dtypes import ITEMSIZE, dtype_name, numpy_dtype
 from glasshost.errors import OpError
+from glasshost.records import cached_property, record, replace
 
 # The widest access of any kernel. Finer distinctions would only split the call cache.
 MAX_ALIGNMENT = 16
 _MAX_ELEMENTS = 2**48
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Layout:
     """Strides count elements; `alignment` is that of the first element's address, in bytes."""
 
@@ -47,7 +47,7 @@ class Layout:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
-    @property
+    @cached_property
     def is_contiguous(self) -> bool:
         step = 1
         for n, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
@@ -57,11 +57,18 @@ class Layout:
         return True
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for each axis of size 1."""
+        if 1 not in self.shape:
+            return self.strides
+        return tuple([0 if n == 1 else x for n, x in zip(self.shape, self.strides, strict=True)])
+
+    @property
     def axis_order(self) -> list[int]:
         """From the shortest stride to the longest."""
         return sorted(range(len(self.shape)), key=lambda axis: abs(self.strides[axis]))
 
-    @property
+    @cached_property
     def span(self) -> tuple[int, int]:
         """The bytes from the lowest element to just past the highest, relative to the first."""
         if 0 in self.shape:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -23,22 +23,25 @@ def _instance(library: type[ArrayLibrary]) -> ArrayLibrary:
     return library()
 
 
-@cache
-def _torch_libraries() -> tuple[ArrayLibrary, ArrayLibrary]:
+@lru_cache(maxsize=256)
+def _torch_libraries(kind: type) -> tuple[ArrayLibrary, ...]:
+    """For a kind of tensor: its library elsewhere, and on Metal. Nothing for any other type."""
+    if not _derives_from(kind, "torch", "Tensor"):
+        return ()
     from glasshost.arrays.torch_arrays import Torch, TorchOnMetal
 
-    return Torch(), TorchOnMetal()
+    return _instance(Torch), _instance(TorchOnMetal)
 
 
 def library_of(array: Array) -> ArrayLibrary | None:
     """The library, or None for a type that we know only through DLPack, if at all."""
-    kind = type(array)
+    kind: type = type(array)
     if kind is np.ndarray:
         return _instance(NumPy)
+    if torch_libraries := _torch_libraries(kind):
+        return torch_libraries[bool(array.is_mps)]
     if issubclass(kind, OwnArray):
         return _instance(kind.library)
-    if _derives_from(kind, "torch", "Tensor"):
-        return _torch_libraries()[array.is_mps]
     if issubclass(kind, np.ndarray):
         return None if _derives_from(kind, "numpy.ma", "MaskedArray") else _instance(NumPy)
     if _derives_from(kind, "cupy", "ndarray"):

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter, itemgetter
 
 import torch
 from torch.autograd import forward_ad
 
-from glasshost.arrays.dtypes import FLOATS, dtype_name
+from glasshost.arrays.dtypes import dtype_name
 from glasshost.arrays.layout import MAX_ALIGNMENT, Layout, alignment_of
 from glasshost.arrays.library import Array, ArrayLibrary, Matcher, Probe, View, default_stream
 from glasshost.arrays.memory import HOST, METAL, Memory, Place
@@ -20,8 +20,13 @@ _TRACING_MODES = {
     _ModeKey.FAKE: "FakeTensorMode",
     _ModeKey.FUNCTIONAL: "functionalization",
 }
-_DTYPE_NAMES = {getattr(torch, name): name for name in FLOATS}
 _REQUIRES_GRAD = attrgetter("requires_grad")
+# A device's type and a dtype's name are spelt out anew each time that torch is asked.
+_type_of = cache(attrgetter("type"))
+_dtype_name = lru_cache(maxsize=1024)(dtype_name)
+# Weights and caches keep their layouts as a size changes, and a result often has an input's. A
+# layout that is shared works out its span only once.
+_layout = lru_cache(maxsize=64)(Layout)
 
 
 def has_modes() -> bool:
@@ -152,8 +157,7 @@ class Torch(ArrayLibrary):
                 "use the operators of glasshost.integrations.torch"
             )
         refuse_gradient(array, role)
-        dtype = _DTYPE_NAMES.get(array.dtype) or dtype_name(array.dtype, role)
-        place = _place(array.device, role)
+        dtype, place = _dtype_name(array.dtype, role), _place(array.device, role)
         if array.is_neg():
             raise OpError(f"{role}: is lazily negated; call resolve_neg() first")
         try:
@@ -162,8 +166,8 @@ class Torch(ArrayLibrary):
             raise OpError(f"{role}: expected a dense, strided tensor ({error})") from None
         if not address and array.numel():
             raise OpError(f"{role}: this {type(array).__name__} has no memory of its own")
-        layout = Layout(shape, strides, dtype, alignment_of(address))
-        if not _has_storage_for(array, _span(array)):
+        layout = _layout(shape, strides, dtype, alignment_of(address))
+        if not _has_storage_for(array, layout.span[1] // layout.itemsize):
             held = array.untyped_storage().nbytes()
             raise OpError(f"{role}: its storage has shrunk to {held} bytes, which do not hold it")
         return View(layout, place, address)
@@ -241,7 +245,7 @@ def _compiled_guard(tensors: Sequence[Array]) -> Callable[..., bool] | None:
 
 
 def _place(device: torch.device, role: str) -> Place:
-    kind = device.type
+    kind = _type_of(device)
     if kind == "cpu":
         return HOST
     if kind == "cuda":

@@ -35,8 +35,10 @@ def require(
 def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
     if len(shape) != len(wanted):
         return False
-    pairs = zip(shape, wanted, strict=True)
-    return shape == wanted or not any(x != y for x, y in pairs if isinstance(y, int))
+    for size, expected in zip(shape, wanted, strict=True):
+        if isinstance(expected, int) and size != expected:
+            return False
+    return True
 
 
 def require_matrices(layouts: Mapping[str, Layout], name: str) -> tuple[int, ...]:
@@ -106,6 +108,8 @@ def broadcast(role: str, batch: tuple[Any, ...], other: tuple[Any, ...]) -> tupl
     """A size may be a tracer's symbol, which is not compared with a plain 1."""
     if not batch or not other:
         return tuple(batch or other)
+    if {*map(type, batch), *map(type, other)} == {int} and batch == other:
+        return tuple(batch)
 
     def is_one(size: object) -> bool:
         return isinstance(size, int) and size == 1

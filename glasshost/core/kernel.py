@@ -3,7 +3,6 @@
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -12,13 +11,15 @@ from typing import Any, NamedTuple, Protocol
 from glasshost.arrays import Layout
 from glasshost.core.error_flags import first_code
 from glasshost.core.frame import Frame, Launcher, Values
+from glasshost.records import record
 
 # The `struct` code of each type that a kernel can take by value.
 _CODES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_TRAILER, _WORD_BYTES = struct.Struct("6N"), struct.calcsize("N")
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     """Source that defines the `extern "C"` kernel `entry`, with the (name, text) it includes."""
 
@@ -69,7 +70,7 @@ def error_flag(op: str, *operands: str) -> list[Argument]:
     return [_FLAG_ADDRESS, Constant(first_code(op, operands))]
 
 
-@dataclass(frozen=True)
+@record
 class Launch:
     """A recipe step that launches one kernel."""
 
@@ -165,11 +166,11 @@ class ArgumentBlock:
         self, arguments: Sequence[Argument], frame: Frame, device: "Kernels | None" = None
     ) -> None:
         self.frame = frame
-        packing = _packing(tuple([x if isinstance(x, Value) else x.type for x in arguments]))
+        packing = _packing(tuple([x if type(x) is Value else x.type for x in arguments]))
         self.format = packing.format
         # Where each argument starts, in bytes.
         self.offsets = list(packing.offsets)
-        numbers = [x.value if isinstance(x, Stride) else x[0] for x in arguments]
+        numbers = [x[1] if type(x) is Stride else x[0] for x in arguments]
         packed = [run.pack(*numbers[place]) for run, place in packing.runs]
         # The last stands for the address of the error flag, which differs from thread to thread.
         self.constants: tuple[bytes | int, ...] = (*packed, 0)
@@ -193,12 +194,14 @@ class ArgumentBuffer:
 
     def __init__(self, arguments: ArgumentBlock, end_tag: int) -> None:
         self._arguments, self._layout = arguments, struct.Struct(arguments.format)
-        self._constants = arguments.own_constants()
-        self._block = ctypes.create_string_buffer(self._layout.size)
-        self._size = ctypes.c_size_t(self._layout.size)
-        block, size = ctypes.addressof(self._block), ctypes.addressof(self._size)
-        self._tags = (ctypes.c_size_t * 5)(_BUFFER_POINTER, block, _BUFFER_SIZE, size, end_tag)
-        self.extra = ctypes.addressof(self._tags)
+        self._constants, size = arguments.own_constants(), self._layout.size
+        # One piece of memory has the arguments, then their size, then `extra`.
+        end = size + -size % _WORD_BYTES
+        self._block = (ctypes.c_char * (end + _TRAILER.size))()
+        block = ctypes.addressof(self._block)
+        tags = _BUFFER_POINTER, block, _BUFFER_SIZE, block + end, end_tag
+        _TRAILER.pack_into(self._block, end, size, *tags)
+        self.extra = block + end + _WORD_BYTES
         # What it holds now. A plan, and most loops, never change that.
         self.values: Values = ()
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from glasshost.arrays import Layout
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.arrays.layout import MAX_ALIGNMENT, alignment_of
+from glasshost.records import cached_property, record, replace
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Matrices:
     """One operand. Strides count elements, and are 0 where it is broadcast or the size is 1.
 
@@ -29,11 +29,8 @@ class Matrices:
     @classmethod
     def of(cls, name: str, x: Layout, batch_rank: int) -> "Matrices":
         """An array, broadcast to that many batch dimensions."""
-        shape, own = x.shape, x.strides
-        if 1 in shape:
-            own = tuple([0 if n == 1 else stride for n, stride in zip(shape, own, strict=True)])
-        own = (0,) * (batch_rank + 2 - len(own)) + own
-        rows, columns = (1, 1, *shape)[-2:]
+        own = (0,) * (batch_rank + 2 - len(x.shape)) + x.steps
+        rows, columns = (1, 1, *x.shape)[-2:]
         return cls(name, x.dtype, rows, columns, own[-2], own[-1], own[:-2], x.alignment)
 
     @property
@@ -45,7 +42,7 @@ class Matrices:
         sides, strides = (self.columns, self.rows), (self.column_stride, self.row_stride)
         return Matrices(self.name, self.dtype, *sides, *strides, self.batch_strides, self.alignment)
 
-    @property
+    @cached_property
     def column_major(self) -> bool:
         if self.column_stride == 1 or self.rows == 1:
             return False
@@ -96,7 +93,7 @@ class Matrices:
         """Whether the batch is its fastest axis."""
         return bool(self.batch_strides) and abs(self.batch_strides[-1]) == 1
 
-    @property
+    @cached_property
     def line_alignment(self) -> int:
         """The alignment, in bytes, that the start of every line has."""
         step = math.gcd(self.line_stride, *self.batch_strides)

@@ -33,14 +33,14 @@ class Plugin:
 
     def _offer(self, candidates: dict[str, Candidate[Any]]) -> None:
         self._candidates = candidates
-        self._by_platform: dict[str, list[tuple[str, Candidate[Any]]]] = {}
+        self._by_subject: dict[tuple[str, str], list[tuple[str, Candidate[Any]]]] = {}
 
-    def _candidates_on(self, platform: str) -> list[tuple[str, Candidate[Any]]]:
-        if platform not in (known := self._by_platform):
-            known[platform] = [
-                (x, y) for x, y in self._candidates.items() if y.platform == platform
-            ]
-        return known[platform]
+    def _candidates_for(self, op: str, platform: str) -> list[tuple[str, Candidate[Any]]]:
+        if (found := self._by_subject.get((op, platform))) is None:
+            offered = self._candidates.items()
+            found = [(name, x) for name, x in offered if x.platform == platform and op in x.ops]
+            self._by_subject[op, platform] = found
+        return found
 
     @hookimpl
     def ops(self) -> Iterable[OpDefinition]:
@@ -53,10 +53,7 @@ class Plugin:
     @hookimpl
     def supports(self, problem: Problem, target: Target) -> dict[str, int | str]:
         verdicts: dict[str, int | str] = {}
-        op = problem.op
-        for name, candidate in self._candidates_on(target.platform):
-            if op not in candidate.ops:
-                continue
+        for name, candidate in self._candidates_for(problem.op, target.platform):
             try:
                 verdicts[name] = candidate.excludes(problem, target) or candidate.priority(
                     problem, target

@@ -1,12 +1,11 @@
 """A problem is an op without its arrays: all that the choice of a kernel may depend on."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from glasshost.arrays import Array, Layout
 from glasshost.arrays.layout import MAX_ALIGNMENT
+from glasshost.records import cached_property, record
 
 Sizes = dict[str, int]
 
@@ -18,7 +17,7 @@ class Numerics(NamedTuple):
     batch_invariant: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Problem:
     """A validated op without its arrays."""
 
@@ -91,7 +90,7 @@ class Problem:
         return None
 
 
-@dataclass(frozen=True)
+@record
 class LayoutProblem(Problem):
     # The operands that are present, by their names in `operands`.
     given: tuple[tuple[str, Layout], ...]
@@ -114,7 +113,7 @@ class LayoutProblem(Problem):
         return misalignment(x for _, x in self.given if x.dtype == self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class PlainProblem(LayoutProblem):
     """The problem of an op that has no class of its own for it. `given` has the results too."""
 

@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from glasshost.core.device import Device
-from glasshost.core.problem import Problem
+from glasshost.core.problem import Problem, Sizes
 from glasshost.core.target import Target
 from glasshost.dispatch.discovery import find_target
 from glasshost.dispatch.plugins import Memo, registry, remembered
@@ -27,12 +28,34 @@ class Found(NamedTuple):
     is_exact: bool
 
 
-class _Shortlist(NamedTuple):
-    # Those that cover a problem's form and fixed sizes, each with its number. They are grouped by
-    # their distance from these, nearest first.
-    groups: list[tuple[tuple[bool, float], list[tuple[int, Row]]]]
-    # By place: those whose sizes have other names than the problem's.
-    misnamed: dict[str, str]
+# Rows with their numbers, grouped by their distance from a form and fixed sizes, nearest first.
+_Groups = list[tuple[tuple[bool, float], list[tuple[int, Row]]]]
+
+
+class _Shortlist:
+    """The rows that cover a problem's form and fixed sizes."""
+
+    def __init__(self, groups: _Groups, misnamed: dict[str, str], growing: Iterable[str]) -> None:
+        self._groups = groups
+        # By place: the rows whose sizes have other names than the problem's.
+        self.misnamed = misnamed
+        # For each growing size: the values at which some row begins or ceases to cover it.
+        rows = [row for _, members in groups for _, row in members]
+        self._edges = [sorted({x for row in rows for x in row.edges(name)}) for name in growing]
+        self._covering = Memo()
+
+    def covering(self, growing: Sizes) -> _Groups:
+        """Those that cover the growing sizes too. They are the same between any two edges."""
+        cell = tuple(map(bisect, self._edges, growing.values()))
+        found: _Groups | None = self._covering.get(cell)
+        if found is None:
+            found = [
+                (distance, covering)
+                for distance, rows in self._groups
+                if (covering := [x for x in rows if x[1].apart(growing) is not None])
+            ]
+            self._covering.remember(cell, found)
+        return found
 
 
 def tables_for(target: Target) -> list[tuple[str, Path]]:
@@ -64,11 +87,10 @@ class IndexedTable:
         self, key: TuningKey, target: Target, device: Device | None, skipped: dict[str, str]
     ) -> Iterator[Found]:
         """The nearest first. What cannot be used gets a line in `skipped`."""
-        groups, misnamed = self._shortlist(target.arch, key)
-        skipped |= misnamed
-        for distance, rows in groups:
-            each = ((row.apart(key.growing), number, row) for number, row in rows)
-            for _, number, row in sorted(x for x in each if x[0] is not None):
+        shortlist = self._shortlist(target.arch, key)
+        skipped |= shortlist.misnamed
+        for distance, rows in shortlist.covering(key.growing):
+            for number, row in sorted(rows, key=lambda x: x[1].apart(key.growing) or 0):
                 if not (reason := _of_another_machine(row, target, device)):
                     yield Found(row, self._place(number), distance == (False, 0))
                 elif reason not in skipped.values():  # A sweep has dozens that cover one problem.
@@ -87,7 +109,7 @@ class IndexedTable:
                     misnamed[self._place(number)] = f"its sizes should be {', '.join(names)}"
                 elif distance := row.distance(fixed):
                     groups.setdefault(distance[:2], []).append((number, row))
-            found = _Shortlist(sorted(groups.items()), misnamed)
+            found = _Shortlist(sorted(groups.items()), misnamed, key.growing)
             self._shortlists.remember(memo_key, found)
         return found
 

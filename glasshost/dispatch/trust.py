@@ -52,7 +52,8 @@ _self_test_recipes: ContextVar[list[Recipe] | None] = ContextVar("glasshost.reci
 
 def _record(name: str, device: Device) -> _Record:
     subject = name, registry().candidates[name].source_hash()
-    return _records.setdefault(device, {}).setdefault(subject, _Record())
+    records = _records.get(device) or _records.setdefault(device, {})
+    return records.get(subject) or records.setdefault(subject, _Record())
 
 
 def switched_off(name: str, device: Device) -> str | None:
@@ -137,7 +138,9 @@ def _code(recipe: Recipe) -> tuple[str, ...]:
     """Equal for recipes that run the same code."""
     kernels = [step.kernel for step in recipe.steps if isinstance(step, Launch)]
     parts = (_wiring(step) for step in recipe.steps if isinstance(step, Subproblem))
-    return (str(dict(recipe.details)), *(f"{x.entry} {x.source}" for x in kernels), *parts)
+    # A source is not joined to other text, since a new string would have to be hashed anew.
+    texts = [text for x in kernels for text in (x.entry, x.source)]
+    return (str(dict(recipe.details)), *texts, *parts)
 
 
 def _wiring(step: Subproblem) -> str:

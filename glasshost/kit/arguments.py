@@ -1,7 +1,7 @@
 """The fields that kernels' argument structs are built from."""
 
 from collections.abc import Container, Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Argument, Constant, Stride, Value, error_flag
@@ -42,8 +42,8 @@ def int64s(**values: int) -> dict[str, Argument]:
 
 def strides_of(x: Layout | None, rank: int) -> tuple[int, ...]:
     """With 0 for an axis of size 1, and for the leading axes that it lacks."""
-    own = [0 if n == 1 else step for n, step in zip(x.shape, x.strides, strict=True)] if x else []
-    return (*[0] * (rank - len(own)), *own)
+    own = x.steps if x else ()
+    return (0,) * (rank - len(own)) + own
 
 
 def head_strides(
@@ -52,7 +52,12 @@ def head_strides(
     lazy: str | None = None,
 ) -> Struct:
     """`axes` is the array's order. `lazy` names an operand that is read at its real strides."""
-    steps = dict(zip(axes, strides_of(x, 4), strict=True))
+    return _head_strides(strides_of(x, 4), tuple(axes), lazy)
+
+
+@lru_cache(maxsize=1024)
+def _head_strides(own: tuple[int, ...], axes: tuple[str, ...], lazy: str | None) -> Struct:
+    steps = dict(zip(axes, own, strict=True))
     fields = {
         axis: Stride(lazy, steps[axis]) if lazy else Constant(steps[axis])
         for axis in ("outer", "token", "head", "element")
@@ -61,17 +66,25 @@ def head_strides(
 
 
 def indices(x: Layout | None) -> Struct:
-    words = x.itemsize // 4 if x else 0
-    row, column, *_ = (*strides_of(x, len(x.shape) if x else 0), 0, 0)
+    return _indices(x.itemsize // 4, *strides_of(x, 0)[:2]) if x else _indices(0)
+
+
+@lru_cache(maxsize=1024)
+def _indices(words: int, row: int = 0, column: int = 0) -> Struct:
     fields = int64s(words=words, row_stride=row * words, column_stride=column * words)
     return Struct("Indices", fields, header="vectors.h")
 
 
 def reals(x: Layout | None) -> Struct:
-    fields = int64s(type=_REAL_TYPES.index(x.dtype if x else None), stride=strides_of(x, 1)[-1])
-    return Struct("Reals", fields, header="vectors.h")
+    return _reals(x.dtype, strides_of(x, 1)[-1]) if x else _reals(None, 0)
 
 
+@lru_cache(maxsize=1024)
+def _reals(dtype: str | None, stride: int) -> Struct:
+    return Struct("Reals", int64s(type=_REAL_TYPES.index(dtype), stride=stride), header="vectors.h")
+
+
+@lru_cache(maxsize=1024)
 def errors(op: str | None, **operands: str) -> Struct:
     """The error flag. Each keyword is the enumerator by which the kernel reports that operand.
 
@@ -84,13 +97,14 @@ def errors(op: str | None, **operands: str) -> Struct:
 
 def batch(count: int, sizes: Sequence[int], rank: int) -> Struct:
     """The sizes are padded with ones to the rank, which is at least 1."""
-    return _batch(count, tuple(sizes), max(rank, 1))
+    rank = max(rank, 1)
+    return _batch(rank).holding(count, *(*sizes, *[1] * rank)[:rank])
 
 
-@lru_cache(maxsize=256)
-def _batch(count: int, sizes: tuple[int, ...], rank: int) -> Struct:
-    padded: list[Argument] = [Constant(n) for n in (*sizes, *[1] * rank)[:rank]]
-    return Struct(f"Batch<{rank}>", {"count": Constant(count), "sizes": padded}, header="batch.h")
+@cache
+def _batch(rank: int) -> Struct:
+    sizes: list[Argument] = [Constant(1)] * rank
+    return Struct(f"Batch<{rank}>", {"count": Constant(1), "sizes": sizes}, header="batch.h")
 
 
 def strides(x: Matrices | None, rank: int, is_lazy: bool = False) -> Struct:

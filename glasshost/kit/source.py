@@ -36,7 +36,7 @@ class Definition(NamedTuple):
 
 # A `StructType` or a `Definition` is declared ahead of the kernel's header, under its own name.
 # No plain `str` is a valid member, so no text of a user's can reach the compiler.
-Config = Mapping[str, "bool | int | Type | Enumerator | StructType | Definition | Config"]
+Config = Mapping[str, "bool | int | Type | Enumerator | StructType | Definition | _Frozen | Config"]
 
 TYPES = {
     "float64": Type("double"),
@@ -190,10 +190,7 @@ class Dialect(ABC):
 
         With "package:" before the name, that package's `include` folder is searched too.
         """
-        package, _, stem = name.rpartition(":")
-        source, included = _source(self.atoms_header, self.entry_header, stem, _frozen(config))
-        packages = (*self.sources, package) if package else self.sources
-        return Kernel(stem, source, included_headers(included, packages))
+        return _kernel(self.atoms_header, self.entry_header, self.sources, name, _frozen(config))
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -213,7 +210,12 @@ class _Frozen(tuple[tuple[Any, ...], ...]):
     __slots__ = ()
 
 
-_MEMBER_TYPES = frozenset({bool, int, Type, Enumerator, StructType, Definition})
+_MEMBER_TYPES = frozenset({bool, int, Type, Enumerator, StructType, Definition, _Frozen})
+
+
+def settled(config: Config) -> Config:
+    """For a configuration that many launches use: its inner ones become keys only once."""
+    return {name: _member(name, x) for name, x in config.items()}
 
 
 def _frozen(config: Config) -> _Frozen:
@@ -226,7 +228,7 @@ def _frozen(config: Config) -> _Frozen:
     return _Frozen((tuple(config), values, types))
 
 
-def _member(name: str, value: Any) -> object:
+def _member(name: str, value: Any) -> Any:
     if isinstance(value, (dict, Mapping)):
         return _frozen(value)
     if not isinstance(value, tuple(_MEMBER_TYPES)):
@@ -235,8 +237,8 @@ def _member(name: str, value: Any) -> object:
 
 
 @lru_cache(maxsize=1024)
-def _source(atoms: str, entry: str, stem: str, config: _Frozen) -> tuple[str, tuple[str, ...]]:
-    """A variant's source, and the headers that it names."""
+def _kernel(atoms: str, entry: str, sources: tuple[str, ...], name: str, config: _Frozen) -> Kernel:
+    package, _, stem = name.rpartition(":")
     values = config[1]
     structs = declarations(tuple(x for x in values if isinstance(x, StructType)))
     for x in values:
@@ -250,7 +252,8 @@ def _source(atoms: str, entry: str, stem: str, config: _Frozen) -> tuple[str, tu
         kernel=stem.title().replace("_", ""),
         config="\n".join(_declare("Config", config)),
     )
-    return source, tuple(_INCLUDE.findall(source))
+    packages = (*sources, package) if package else sources
+    return Kernel(stem, source, included_headers(tuple(_INCLUDE.findall(source)), packages))
 
 
 @cache

@@ -1,10 +1,11 @@
 """A kernel's argument structs. One list of named fields gives the C++ and the packed values."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from glasshost.core.kernel import Argument
+from glasshost.core.kernel import Argument, Constant
 
 _POINTER_BYTES = 8
 
@@ -46,8 +47,12 @@ class _Field(NamedTuple):
     length: int | None
 
 
-class StructType(NamedTuple):
-    """A struct without its values. The generated source depends on this alone."""
+@dataclass(frozen=True, eq=False)
+class StructType:
+    """A struct without its values. The generated source depends on this alone.
+
+    Equal structs share one of these, so a key that holds it is hashed without walking its fields.
+    """
 
     name: str
     fields: tuple[_Field, ...]
@@ -55,13 +60,14 @@ class StructType(NamedTuple):
     enumerators: tuple[str, ...]
     alignment: int | None
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         *_, (_, offset, nbytes) = _offsets(self)
         return offset + nbytes + -(offset + nbytes) % (self.alignment or 1)
 
 
 _Kind = _Scalar | _Array | StructType
+_TYPES: dict[tuple[object, ...], StructType] = {}
 # A list is an array field.
 Fields = Mapping[str, "Argument | Pointer | Struct | list[Argument]"]
 
@@ -102,12 +108,17 @@ class Struct:
                 arguments.append(value)
         # Structs are shared between launches, so nothing in one can be changed.
         self.arguments: tuple[Argument, ...] = tuple(arguments)
-        self.type: StructType = _struct_type(
-            name, tuple(fields), tuple(kinds), header, enumerators, alignment
-        )
+        parts = name, tuple(fields), tuple(kinds), header, enumerators, alignment
+        self.type: StructType = _TYPES.get(parts) or _TYPES.setdefault(parts, _struct_type(*parts))
+
+    def holding(self, *numbers: int) -> "Struct":
+        """A struct of constants, with other values. That is much quicker than making one."""
+        other = object.__new__(Struct)
+        pairs = zip(numbers, self.arguments, strict=True)
+        other.type, other.arguments = self.type, tuple([Constant(n, x.type) for n, x in pairs])
+        return other
 
 
-@cache
 def _struct_type(
     name: str, keys: tuple[str, ...], kinds: tuple[_Kind, ...], *rest: Any
 ) -> StructType:

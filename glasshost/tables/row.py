@@ -90,6 +90,11 @@ class Row:
         fixed, growing = self.apart(key.fixed), self.apart(key.growing)
         return None if fixed is None or growing is None else (is_other_form, fixed, growing)
 
+    def edges(self, name: str) -> tuple[int, ...]:
+        """The least value of a size that it covers, and the next that it does not, if any."""
+        low, high = self.covers.get(name, (self.sizes[name],) * 2)
+        return (low,) if high is None else (low, high + 1)
+
     def apart(self, sizes: Sizes) -> float | None:
         """How far it is from some of those sizes; None if one is not covered."""
         total = 0.0

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from glasshost.arrays import Array, Layout
 from glasshost.arrays.dtypes import FP8
 from glasshost.core.problem import LayoutProblem, Sizes
 from glasshost.ops.attention.indices import paged_requests, written_tokens
 from glasshost.ops.attention.scales import SCALES, require_positive_scales
+from glasshost.records import cached_property, record
 
 ATTENTION_TYPES = ("float32", "float16", "bfloat16")
 ATTENTION_FEATURES = frozenset(
@@ -17,12 +17,12 @@ ATTENTION_FEATURES = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@record
 class _ProblemOnHeads(LayoutProblem):
     # The parts of the op, beyond its types and strides, that are in use.
     uses: frozenset[str]
 
-    @property
+    @cached_property
     def features(self) -> frozenset[str]:
         dtypes = set(self.dtypes.values())
         used = {
@@ -37,7 +37,7 @@ class _ProblemOnHeads(LayoutProblem):
         return ", ".join([f"{self.op} {sizes}", self.dtype, *extras])
 
 
-@dataclass(frozen=True)
+@record
 class AttentionProblem(_ProblemOnHeads):
     """Both kinds end `q`, `k`, `v` and `out` with the axes (token, head, element)."""
 
@@ -49,24 +49,24 @@ class AttentionProblem(_ProblemOnHeads):
     max_kv_len: int
     window: int | None
 
-    @property
+    @cached_property
     def heads(self) -> int:
         return self.layouts["q"].shape[-2]
 
-    @property
+    @cached_property
     def kv_heads(self) -> int:
         return self.layouts["k"].shape[-2]
 
-    @property
+    @cached_property
     def head_size(self) -> int:
         return self.layouts["q"].shape[-1]
 
-    @property
+    @cached_property
     def group(self) -> int:
         """The query heads that share a KV head."""
         return self.heads // max(self.kv_heads, 1)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         """The queries of all requests, padding included."""
         return math.prod(self.layouts["q"].shape[:-2])
@@ -87,7 +87,7 @@ class AttentionProblem(_ProblemOnHeads):
         return self._describe(f"{lengths}, {self.heads}/{self.kv_heads} heads of {self.head_size}")
 
 
-@dataclass(frozen=True)
+@record
 class PagedProblem(AttentionProblem):
     """A cache's scale is its array, if there is one, times its factor."""
 
@@ -106,14 +106,14 @@ class PagedProblem(AttentionProblem):
         paged_requests(self, arrays["cu_seqlens_q"], arrays["kv_lens"], arrays["block_table"])
 
 
-@dataclass(frozen=True)
+@record
 class UnpagedProblem(AttentionProblem):
     """`mask` is `[B, Hq, Lq, Lk]`, with strides of 0 where it is broadcast."""
 
     operands = ("q", "k", "v", "mask", "sinks", "alibi_slopes", "out")
 
 
-@dataclass(frozen=True)
+@record
 class WriteCacheProblem(_ProblemOnHeads):
     """Its `result` is the new keys, in the cache's type."""
 

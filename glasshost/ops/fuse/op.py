@@ -2,8 +2,8 @@
 
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import KW_ONLY
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 from glasshost.arrays import Array, Layout
@@ -19,9 +19,10 @@ from glasshost.ops.fuse.take import Take
 from glasshost.ops.linalg.graph import Graph
 from glasshost.ops.linalg.op import SmallOp
 from glasshost.ops.linalg.problem import REALS, SmallProblems
+from glasshost.records import cached_property, record, replace
 
 
-@dataclass(frozen=True)
+@record
 class Trace:
     """What a function computes, for arguments of some shapes and one type."""
 
@@ -43,11 +44,22 @@ class Trace:
         return {fields[i]: f"argument_{i + 1}_index" if x in fields else x for i, x in own.items()}
 
     @cached_property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """In one problem, by the field of each argument that is an array."""
+        pairs = zip(_field_names(self.names), self.graph.arguments, strict=True)
+        return {name: x.shape for name, x in pairs if not x.is_number}
+
+    @cached_property
+    def input_ndims(self) -> dict[str, int]:
+        own = {name: len(shape) for name, shape in self.input_shapes.items()}
+        return own | dict.fromkeys(self.index_names.values(), 0)
+
+    @cached_property
     def hoisted(self) -> Hoisted:
         """A float64 kernel computes on the numbers as well as the host would."""
         return Hoisted(self.graph) if self.dtype == "float64" else hoisted(self.graph)
 
-    @property
+    @cached_property
     def derived_names(self) -> tuple[str, ...]:
         return tuple(f"derived {i}" for i in range(self.hoisted.derived_count))
 
@@ -74,7 +86,7 @@ class Trace:
         return cls(graph, dtype, title, names, tuple if len(graph.results) > 1 else None, gathered)
 
 
-@dataclass(frozen=True)
+@record
 class FusedProblem(SmallProblems):
     trace: Trace
     # False for code that no host calls, which takes just the function's own arguments.
@@ -84,7 +96,7 @@ class FusedProblem(SmallProblems):
     def graph(self) -> Graph:
         return self.trace.hoisted.graph if self.is_hoisted else self.trace.graph
 
-    @property
+    @cached_property
     def argument_names(self) -> tuple[str, ...]:
         return _field_names(self.trace.names) + self.trace.derived_names * self.is_hoisted
 
@@ -146,8 +158,7 @@ class Fused(SmallOp):
         return {"the function": self.trace.description}
 
     def input_ndims(self, operands: Shapes) -> dict[str, int]:
-        own = {name: len(shape) for name, shape in self._input_shapes.items()}
-        return own | dict.fromkeys(self.trace.index_names.values(), 0)
+        return self.trace.input_ndims
 
     def batch_of(self, operands: Shapes) -> tuple[Any, ...]:
         """A gathered argument has its index's batch."""
@@ -169,13 +180,13 @@ class Fused(SmallOp):
         return [Shaped(x.refs.shape, x.dtype or self.trace.dtype) for x in self.trace.graph.results]
 
     def validate(self, layouts: Mapping[str, Layout]) -> None:
-        for name, shape in self._input_shapes.items():
+        for name, shape in self.trace.input_shapes.items():
             if layouts[name].dtype == "bool":
                 raise OpError(f"{name}: has type bool; expected {self.trace.dtype}; {FOR_MASKS}")
             leading = ["..."] * (len(layouts[name].shape) - len(shape))
             require(layouts, name, (*leading, *shape), [self.trace.dtype])
         for name, index in self.trace.index_names.items():
-            require(layouts, name, ("entries", *self._input_shapes[name]), [self.trace.dtype])
+            require(layouts, name, ("entries", *self.trace.input_shapes[name]), [self.trace.dtype])
             rank = len(layouts[index].shape) if index in layouts else 0
             require(layouts, index, ("...",) * rank, INDICES)
         # A kernel reads a pool's first entry in place of one that does not exist.
@@ -185,11 +196,6 @@ class Fused(SmallOp):
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> FusedProblem:
         return self._problem_as(FusedProblem, layouts, numerics, trace=self.trace)
-
-    @property
-    def _input_shapes(self) -> dict[str, tuple[int, ...]]:
-        pairs = zip(_field_names(self.trace.names), self.trace.graph.arguments, strict=True)
-        return {name: x.shape for name, x in pairs if not x.is_number}
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 from glasshost.arrays import Array, Layout
@@ -26,6 +26,7 @@ from glasshost.ops.gemm.checks import (
 )
 from glasshost.ops.gemm.factors import MX_FACTOR, Product, alias
 from glasshost.ops.gemm.problem import GemmProblem, MxGemmProblem
+from glasshost.records import replace
 
 
 def _kind(scalar: float) -> str:

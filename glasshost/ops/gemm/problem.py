@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import field
 from itertools import compress
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from glasshost.arrays.dtypes import FLOATS
 from glasshost.arrays.layout import Layout
@@ -14,6 +13,7 @@ from glasshost.core.problem import Problem, Sizes, misalignment
 from glasshost.ops.gemm.activation import ACTIVATIONS
 from glasshost.ops.quantize.encoded import Encoded
 from glasshost.ops.quantize.problem import DequantizeProblem
+from glasshost.records import cached_property, record, replace
 
 GEMM_FEATURES = frozenset(
     {*FLOATS, *ACTIVATIONS, "batch", "strided", "mixed_types", "alpha", "c", "bias"}
@@ -24,7 +24,7 @@ GEMM_FORM_WORDS = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@record
 class GemmProblem(Problem):
     """`out = activation(alpha * a @ b + beta * c + bias)` for each index of `batch`.
 
@@ -46,19 +46,19 @@ class GemmProblem(Problem):
     a_encoded: Encoded | None = None
     b_encoded: Encoded | None = None
 
-    @property
+    @cached_property
     def m(self) -> int:
         return self.out.rows
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.out.columns
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.a.columns
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.batch)
 
@@ -66,7 +66,7 @@ class GemmProblem(Problem):
     def is_empty(self) -> bool:
         return 0 in self.result.shape and super().is_empty
 
-    @property
+    @cached_property
     def has_no_products(self) -> bool:
         return self.k == 0 or 0 in self.result.shape
 
@@ -146,10 +146,13 @@ class GemmProblem(Problem):
     def _is_plain(self, x: Matrices) -> bool:
         return (x.columns == 1 or not x.column_major) and x.is_packed(self.batch)
 
-    def map_outputs(self, change: Callable[[Matrices], Matrices]) -> "GemmProblem":
-        """The problem with `change` applied to `c`, `bias` and `out`, which all are `[m, n]`."""
-        c, bias = (x and change(x) for x in (self.c, self.bias))
-        return replace(self, c=c, bias=bias, out=change(self.out))
+    def map_outputs(self, change: Callable[[Matrices], Matrices], **more: Any) -> "GemmProblem":
+        """The problem with `change` applied to `c`, `bias` and `out`, which all are `[m, n]`.
+
+        `more` replaces other fields.
+        """
+        c, bias = self.c and change(self.c), self.bias and change(self.bias)
+        return replace(self, c=c, bias=bias, out=change(self.out), **more)
 
     def stacked(self) -> "GemmProblem":
         """Many products with one `b` as one tall product, if their rows are evenly spaced."""
@@ -166,8 +169,8 @@ class GemmProblem(Problem):
         def alone(x: Matrices) -> Matrices:
             return replace(x, batch_strides=())
 
-        return replace(
-            self.map_outputs(stack),
+        return self.map_outputs(
+            stack,
             batch=(),
             a=stack(self.a),
             b=alone(self.b),
@@ -181,9 +184,7 @@ class GemmProblem(Problem):
     def transposed(self) -> "GemmProblem":
         """`b.T @ a.T`. Operands keep their names."""
         a, b = (x and x.T for x in (self.b_encoded, self.a_encoded))
-        return replace(
-            self.map_outputs(lambda x: x.T), a=self.b.T, b=self.a.T, a_encoded=a, b_encoded=b
-        )
+        return self.map_outputs(lambda x: x.T, a=self.b.T, b=self.a.T, a_encoded=a, b_encoded=b)
 
     def __str__(self) -> str:
         sides = (self.m, self.k) if self.op == "gemv" else (self.m, self.n, self.k)
@@ -196,7 +197,7 @@ def _parts(x: Matrices, encoded: Encoded | None) -> tuple[Matrices, ...]:
     return encoded.parts if encoded else (x,)
 
 
-@dataclass(frozen=True)
+@record
 class MxProblem(Problem):
     """A product with an MX operand. It has its plain kin's `op`, and more operands."""
 
@@ -217,6 +218,6 @@ class MxProblem(Problem):
         return super().features | ({"materialised"} if self.expansions else set())
 
 
-@dataclass(frozen=True)
+@record
 class MxGemmProblem(MxProblem, GemmProblem):
     operands = (*GemmProblem.operands, "a_scales", "b_scales", "a_out", "b_out")

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from glasshost.errors import OpError
 from glasshost.ops.linalg.builder import Builder
 from glasshost.ops.linalg.formulas import FORMULAS
 from glasshost.ops.linalg.graph import Argument, Graph, Refs, Result, matrix_shape
+from glasshost.records import cached_property, record, replace
 
 REALS = ("float32", "float64")
 FEATURES = frozenset({*REALS, "strided", "batch_invariant"})
@@ -39,7 +39,7 @@ class Pool(NamedTuple):
         return self.matrices.batch_strides[0]
 
 
-@dataclass(frozen=True)
+@record
 class SmallProblems(PlainProblem):
     """A batch of problems, each of which is one evaluation of `graph`."""
 
@@ -128,7 +128,7 @@ class SmallProblems(PlainProblem):
         return {f"side_{i}": n for i, n in enumerate(sides)}, {"batch": self.count}
 
 
-@dataclass(frozen=True)
+@record
 class LinalgProblem(SmallProblems):
     @property
     def settings(self) -> dict[str, Any]:
@@ -182,6 +182,8 @@ class _SolvingInParts(Builder):
 
 def _as_matrices(x: Layout, ndim: int) -> Layout:
     """With two axes after the batch."""
+    if ndim == 2:
+        return x
     rank, added = len(x.shape) - ndim, 2 - ndim
     shape = (*x.shape[:rank], *[1] * added, *x.shape[rank:])
-    return replace(x, shape=shape, strides=(*x.strides[:rank], *[0] * added, *x.strides[rank:]))
+    return Layout(shape, (*x.strides[:rank], *[0] * added, *x.strides[rank:]), x.dtype, x.alignment)

@@ -1,15 +1,16 @@
 """Launches of the attention kernels: the host's side of attention_call.h."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from functools import lru_cache
 
 from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.kit import arguments as pack
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
 from glasshost.kit.structs import Fields, Struct
-from glasshost.ops.attention.kernels.tiles import Geometry, has_vector_rows, head_run
+from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry, has_vector_rows, head_run
 from glasshost.ops.attention.problem import AttentionProblem
+from glasshost.records import replace
 
 # Keys and rows are counted in 32 bits, with room for their sums and differences.
 MAX_COUNT = 2**30 - 2**12
@@ -155,10 +156,21 @@ def attention_arguments(
     g: Geometry, reads: Collection[str], writes: str, segments: int = 1
 ) -> tuple[Struct, Struct]:
     """The `Arrays` and `Params` of every attention kernel. An array not in `reads` is null."""
-    p, x = g.problem, g.problem.layouts
+    return _arrays(frozenset(reads), writes), _params(g.problem, g.tile, g.q_tiles, segments)
+
+
+@lru_cache(maxsize=1024)
+def _arrays(reads: frozenset[str], writes: str) -> Struct:
     inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "plan", "partials")
     # `output` is what this kernel writes: the plan, the partial results, or the result.
-    arrays = {**pack.optional_reads(inputs, reads), "output": pack.writes(writes)}
+    fields = {**pack.optional_reads(inputs, reads), "output": pack.writes(writes)}
+    return Struct("AttentionArrays", fields)
+
+
+# All the kernels of a recipe take the same.
+@lru_cache(maxsize=1)
+def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: int) -> Struct:
+    x = p.layouts
     pages, page_size = x["k"].shape[:2]
     window_left = min(p.window or 2 * MAX_COUNT, 2 * MAX_COUNT) - 1
     params: Fields = {
@@ -178,10 +190,10 @@ def attention_arguments(
             # How many keys a query sees before and after its own position.
             window_left=window_left,
             window_right=0 if "causal" in p.uses else window_left,
-            q_tiles=g.q_tiles,
+            q_tiles=q_tiles,
             segments=segments,
-            least_share=ceil_div(_LEAST_SHARE, g.tile.keys),
-            q_tile_overhead=ceil_div(_Q_TILE_OVERHEAD, g.tile.keys),
+            least_share=ceil_div(_LEAST_SHARE, tile.keys),
+            q_tile_overhead=ceil_div(_Q_TILE_OVERHEAD, tile.keys),
         ),
         **{name: pack.head_strides(x[name], lazy=name) for name in ("q", "k", "v")},
         "mask": pack.head_strides(x.get("mask"), ("outer", "head", "token", "element")),
@@ -197,4 +209,4 @@ def attention_arguments(
             kBadValueScale="v_scale",
         ),
     }
-    return Struct("AttentionArrays", arrays), Struct("AttentionParams", params)
+    return Struct("AttentionParams", params)

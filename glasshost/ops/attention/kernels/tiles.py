@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.arrays.layout import Layout
+from glasshost.core.problem import Numerics
 from glasshost.core.target import Target
 from glasshost.kit.arguments import strides_of
 from glasshost.kit.candidate import choose_tile
 from glasshost.kit.sizes import RESERVED_BYTES, VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import Atom, Dialect, Type
 from glasshost.ops.attention.problem import AttentionProblem
+from glasshost.records import record, replace
 
 # Heads are padded to a multiple of this, which every atom's N and K divide.
 _WIDTH_MULTIPLE = 32
@@ -68,7 +70,7 @@ _SIMT_SHORT = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Geometry:
     """A tile, as it comes out for one problem on one device."""
 
@@ -167,11 +169,34 @@ def choose_geometry(
     problem: AttentionProblem, target: Target, dialect: Dialect, is_split: bool, wanted: str | None
 ) -> Geometry:
     """The best tile for the rows that a request has on average, or the one named `wanted`."""
+    kind = problem.head_size, problem.dtype, problem.layouts["k"].dtype, problem.uses
+    ranked = _ranked(
+        problem, target, is_split, *_fitting(dialect, target, is_split, problem.numerics, *kind)
+    )
+    tiles = tuple([x.tile for x in ranked])
+    chosen = ranked[tiles.index(choose_tile(tiles, wanted))]
+    return replace(chosen, problem=problem, alternatives=tiles)
+
+
+@lru_cache(maxsize=256)
+def _fitting(
+    dialect: Dialect,
+    target: Target,
+    is_split: bool,
+    numerics: Numerics,
+    head_size: int,
+    dtype: str,
+    cache: str,
+    uses: frozenset[str],
+) -> tuple[list[Geometry], ...]:
+    """The tall, the short and the one-warp tiles that fit, for a problem of one query and key."""
+    q, k = (Layout.contiguous((1, 1, 1, head_size), x) for x in (dtype, cache))
+    problem = AttentionProblem("attention", q, numerics, (("q", q), ("k", k)), uses, 1, 1, 1, None)
     atom = dialect.attention_atom(target, problem.dtype)
     tables = (_TALL, _SHORT, [_LONE_WARP]) if atom else (_SIMT_TALL, _SIMT_SHORT, [])
     atom = atom or Atom(_SIMT_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
-    fp8_atoms, cache = None, problem.dtypes["k"]
+    fp8_atoms = None
     # FP8 atoms accumulate in a different order from the atoms of the tall tiles.
     if cache != problem.dtype and not problem.numerics.batch_invariant:
         fp8_atoms = dialect.fp8_atoms(target, problem.dtype, cache)
@@ -189,16 +214,11 @@ def choose_geometry(
                 loads[g] = g.register_load(dialect, is_split)
         return loads
 
-    tall, short, lone = map(possible, tables)
-    bearable = max(1, min(short.values(), default=1))
-    ranked = _ranked(
-        problem,
-        target,
-        is_split,
-        *([g for g in x if x[g] <= bearable] for x in (tall, short, lone)),
-    )
-    tiles = tuple(x.tile for x in ranked)
-    return replace(ranked[tiles.index(choose_tile(tiles, wanted))], alternatives=tiles)
+    loads = [*map(possible, tables)]
+    bearable = max(1, min(loads[1].values(), default=1))  # By the lightest of the short tiles.
+    tall, short, lone = ([g for g in x if x[g] <= bearable] for x in loads)
+    # One block on an SM would leave the memory idle while it computes.
+    return tall, sorted(short, key=lambda x: x.resident < 2), lone
 
 
 def _ranked(
@@ -209,8 +229,6 @@ def _ranked(
     short: list[Geometry],
     lone: list[Geometry],
 ) -> list[Geometry]:
-    # One block on an SM would leave the memory idle while it computes.
-    short = sorted(short, key=lambda x: x.resident < 2)
     fills_device = p.requests * p.kv_heads >= _RESIDENT_WARPS * target.cores
     has_small_rows = p.head_size * p.layouts["k"].itemsize <= 128
     prefers_lone = has_small_rows if is_split else fills_device

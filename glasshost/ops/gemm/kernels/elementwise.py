@@ -1,7 +1,6 @@
 """Launches of elementwise.h: a separate epilogue, and repacking."""
 
 import math
-from dataclasses import replace
 
 from glasshost.core.kernel import Launch
 from glasshost.core.matrices import Matrices
@@ -10,6 +9,7 @@ from glasshost.kit.sizes import ceil_div, run_of
 from glasshost.kit.source import Dialect
 from glasshost.ops.gemm.kernels.launch import launch
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.records import replace
 
 _THREADS = 128
 # Each thread has this much in flight, which keeps the memory busy even without vector loads.

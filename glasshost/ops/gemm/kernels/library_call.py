@@ -9,7 +9,6 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from operator import add, itemgetter
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -19,6 +18,7 @@ from glasshost.core.gpu import GpuDevice
 from glasshost.core.matrices import Matrices
 from glasshost.errors import DeviceError
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.records import record
 
 Handle = TypeVar("Handle")
 
@@ -50,7 +50,6 @@ class LibraryCall(ABC):
         self._beta = self._alpha + ctypes.sizeof(self._scalars) // 2
         self._epilogue: tuple[Any, ...] | None = None
         self._owned: list[tuple[Callable[[Any], object], Any]] = []
-        weakref.finalize(self, _destroy, self._owned).atexit = False
 
         self.descriptor = self.describe()
         if problem.bias:
@@ -90,6 +89,8 @@ class LibraryCall(ABC):
         """Call the library with a handle, `arguments` and the stream."""
 
     def own(self, handle: Handle, destroy: Callable[[Handle], object]) -> Handle:
+        if not self._owned:
+            weakref.finalize(self, _destroy, self._owned).atexit = False
         self._owned.append((destroy, handle))
         return handle
 
@@ -116,7 +117,7 @@ class LibraryCall(ABC):
             )
 
 
-@dataclass(frozen=True)
+@record
 class Matmul:
     """A recipe step: a problem that the library can take as it stands, with a row-major `out`."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe, Step
@@ -11,14 +11,15 @@ from glasshost.kit.source import Dialect
 from glasshost.ops.gemm.kernels.elementwise import finish, repack
 from glasshost.ops.gemm.kernels.library_call import LibraryCall, Matmul
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.records import record, replace
 
 _MAX_DIMENSION = 2**31 - 1
-_CACHE_LINE_BYTES = 128
+_CACHE_LINE_BYTES, _WIDEST_BYTES = 128, 8
 # Below these, in a side and in multiply-adds, the copies would cost more than they save.
 _PADDED_SIDE, _PADDED_WORK = 128, 1 << 31
 
 
-@dataclass(frozen=True)
+@record
 class LibraryRules:
     """What a BLAS-like library takes, beyond dense lines and one stride through the batch."""
 
@@ -53,6 +54,19 @@ def library_recipe(
     if settings.get("epilogue") == "separate" or not _can_fuse(p, rules):
         return separate()
     return _Builder(dialect, rules, p).fused(name, problem, separate)
+
+
+def makes_copies(rules: LibraryRules, problem: GemmProblem) -> bool:
+    """Whether `library_recipe` has any `copies`, without making its launches."""
+    p = library_form(problem)
+    return not (_can_fuse(p, rules) and _Sides.of(p).fit_all(p))
+
+
+def most_scratch(p: GemmProblem) -> int:
+    """A bound on the bytes of `library_recipe`'s scratch, which is far quicker to find."""
+    # A side is padded by less than a vector's elements, and a pitch is under twice its line.
+    m, n, k = p.m + VECTOR_BYTES, p.n + VECTOR_BYTES, p.k + VECTOR_BYTES
+    return 2 * _WIDEST_BYTES * p.count * (m * k + k * n + 2 * m * n)
 
 
 def library_form(problem: GemmProblem) -> GemmProblem:
@@ -98,7 +112,7 @@ def _can_fuse(p: GemmProblem, rules: LibraryRules) -> bool:
     def is_like_out(x: Matrices) -> bool:
         return x.dtype == p.out.dtype and not x.column_major and is_readable(x, p.batch)
 
-    operands = (p.a, p.b, p.out, *filter(None, [p.bias]))
+    operands = (p.a, p.b, p.out, p.bias) if p.bias else (p.a, p.b, p.out)
     pads = _is_worth_padding(p)
     aligned = pads or all(map(has_vector_lines, operands))
     return (
@@ -124,26 +138,57 @@ def _is_worth_padding(p: GemmProblem) -> bool:
     )
 
 
+class _Sides(NamedTuple):
+    """Those that the library is given, which may be padded."""
+
+    m: int
+    n: int
+    k: int
+    are_padded: bool
+
+    @classmethod
+    def of(cls, p: GemmProblem) -> "_Sides":
+        if not _is_worth_padding(p):
+            return cls(p.m, p.n, p.k, False)
+        # Only a side along which some operand's lines run needs padding.
+        unit = VECTOR_BYTES // p.a.itemsize
+        m = round_up(p.m, unit if p.a.column_major else 1)
+        k = round_up(p.k, 1 if p.a.column_major and not p.b.column_major else unit)
+        return cls(m, round_up(p.n, unit), k, True)
+
+    def fit(self, x: Matrices, rows: int, columns: int, batch: tuple[int, ...]) -> bool:
+        """Whether the library can take it where it is."""
+        readable = (x.rows, x.columns) == (rows, columns) and is_readable(x, batch)
+        return readable and (not self.are_padded or has_vector_lines(x))
+
+    def fit_bias(self, p: GemmProblem, bias: Matrices) -> bool:
+        return self.n == p.n and not (self.are_padded and bias.alignment < VECTOR_BYTES)
+
+    def fit_all(self, p: GemmProblem) -> bool:
+        m, n, k, _ = self
+        return (
+            self.fit(p.a, m, k, p.batch)
+            and self.fit(p.b, k, n, p.batch)
+            and self.fit(p.out, m, n, p.batch)
+            and (not p.bias or self.fit_bias(p, p.bias))
+        )
+
+
 class _Builder:
     def __init__(self, dialect: Dialect, rules: LibraryRules, problem: GemmProblem) -> None:
         self._dialect, self._rules, self._problem = dialect, rules, problem
         self._steps: list[Step] = []
         self._scratch: dict[str, int] = {}
         self._copies: list[str] = []
-
-        # Only a side along which some operand's lines run needs padding.
-        p, self._pads = problem, _is_worth_padding(problem)
-        unit = VECTOR_BYTES // p.a.itemsize if self._pads else 1
-        self._m = round_up(p.m, unit if p.a.column_major else 1)
-        self._n = round_up(p.n, unit)
-        self._k = round_up(p.k, 1 if p.a.column_major and not p.b.column_major else unit)
+        self._sides = _Sides.of(problem)
+        self._m, self._n, self._k, _ = self._sides
 
     def fused(self, name: str, original: GemmProblem, fallback: Callable[[], Recipe]) -> Recipe:
         p = self._with_readable_inputs()
-        if p.bias and (self._n != p.n or (self._pads and p.bias.alignment < VECTOR_BYTES)):
+        if p.bias and not self._sides.fit_bias(p, p.bias):
             bias = self._repacked(replace(p.bias, rows=1), p.bias.dtype, 1, self._n)
             p = replace(p, bias=replace(bias, rows=self._m))
-        if self._fits(p.out, self._m, self._n):
+        if self._sides.fit(p.out, self._m, self._n, p.batch):
             self._steps.append(Matmul(self._rules.call, p))
         else:
             result = self._buffer("result", p.out, p.out.dtype, self._m, self._n)
@@ -180,11 +225,8 @@ class _Builder:
     def _readable(self, x: Matrices, rows: int, columns: int) -> Matrices:
         if x.dtype in self._rules.lacking:
             return self._repacked(x, self._problem.sum_dtype, rows, columns)
-        return x if self._fits(x, rows, columns) else self._repacked(x, x.dtype, rows, columns)
-
-    def _fits(self, x: Matrices, rows: int, columns: int) -> bool:
-        readable = (x.rows, x.columns) == (rows, columns) and is_readable(x, self._problem.batch)
-        return readable and (not self._pads or has_vector_lines(x))
+        fits = self._sides.fit(x, rows, columns, self._problem.batch)
+        return x if fits else self._repacked(x, x.dtype, rows, columns)
 
     def _repacked(self, x: Matrices, dtype: str, rows: int, columns: int) -> Matrices:
         copy = self._buffer(f"{x.name}_copy", x, dtype, rows, columns)

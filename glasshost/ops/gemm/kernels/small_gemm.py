@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from glasshost.arrays import Layout
 from glasshost.core.kernel import Launch
 from glasshost.core.matrices import Matrices
 from glasshost.core.problem import Problem
@@ -17,12 +17,14 @@ from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.small_tiling import Tiling, tilings
 from glasshost.ops.gemm.kernels.staged_block import StagedBlock
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.records import record, replace
 
 MAX_SIDE = 64
 # With two sides up to this, the third may have any length.
 TINY_SIDE = 8
 # With one b and up to so many rows in all, the launch costs more than any tiling could save.
 _FEW_ROWS = 4096
+_NO_RESULT = Layout((), (), "bool")
 
 
 def small_gemm_recipe(
@@ -38,7 +40,7 @@ def small_gemm_recipe(
     return arranged.recipe(name, problem, "staged", arranged.launch("small_gemm", p))
 
 
-@dataclass(frozen=True)
+@record
 class Arranged:
     """How a block computes its problems, for small_gemm.h or a kernel that is made of it."""
 
@@ -58,13 +60,7 @@ class Arranged:
         least_bytes: int = 0,
     ) -> "Arranged":
         """A block gets more problems, if it can, until it moves `least_bytes`."""
-        # The SIMT path adds in order of k whatever the shape, which is what batch invariance needs.
-        atom = None if p.numerics.batch_invariant else dialect.atom(target, p.dtype)
-        for tiling in tilings(p, target, atom, settings, least_bytes):
-            arranged = cls.for_tiling(dialect, p, target, tiling)
-            if arranged.block.nbytes <= target.shared_memory:
-                break
-        return arranged
+        return _arranged(dialect, _of_any_length(p), target, tuple(settings.items()), least_bytes)
 
     @classmethod
     def for_tiling(
@@ -97,6 +93,28 @@ class Arranged:
         return Recipe(name, problem, (step,), details=details, knobs=self.tiling.knobs())
 
 
+def _of_any_length(p: GemmProblem) -> GemmProblem:
+    """Equal for batches that differ only in their first size, which bears on no block's work."""
+    return replace(p, batch=(1, *p.batch[1:]) if p.batch else (), result=_NO_RESULT)
+
+
+@lru_cache(maxsize=1024)
+def _arranged(
+    dialect: Dialect,
+    p: GemmProblem,
+    target: Target,
+    settings: tuple[tuple[str, str], ...],
+    least_bytes: int,
+) -> Arranged:
+    # The SIMT path adds in order of k whatever the shape, which is what batch invariance needs.
+    atom = None if p.numerics.batch_invariant else dialect.atom(target, p.dtype)
+    for tiling in tilings(p, target, atom, dict(settings), least_bytes):
+        arranged = Arranged.for_tiling(dialect, p, target, tiling)
+        if arranged.block.nbytes <= target.shared_memory:
+            break
+    return arranged
+
+
 def rows_as_batch(p: GemmProblem, group: int) -> GemmProblem:
     """One GEMM as a batch of groups of rows, so that a changing m (tokens) compiles nothing new."""
 
@@ -105,7 +123,7 @@ def rows_as_batch(p: GemmProblem, group: int) -> GemmProblem:
         return replace(x, rows=group, row_stride=step * (group > 1), batch_strides=(group * step,))
 
     b = replace(p.b, batch_strides=(0,))
-    return replace(p.map_outputs(split), batch=(p.m // group,), a=split(p.a), b=b)
+    return p.map_outputs(split, batch=(p.m // group,), a=split(p.a), b=b)
 
 
 def _on_tensor_cores(block: StagedBlock, tiling: Tiling, atom: Atom) -> tuple[Type, StagedBlock]:

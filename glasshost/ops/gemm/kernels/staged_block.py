@@ -10,7 +10,7 @@ from glasshost.core.kernel import Launch
 from glasshost.core.matrices import Matrices
 from glasshost.core.target import Target
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div
-from glasshost.kit.source import Config, Dialect
+from glasshost.kit.source import Config, Dialect, settled
 from glasshost.kit.stage import Stage, Unstaged, is_one_stretch
 from glasshost.ops.gemm.kernels.launch import launch
 from glasshost.ops.gemm.problem import GemmProblem
@@ -98,4 +98,4 @@ class StagedBlock:
                 specs[name] = stage.config(offset, end)
                 end += stage.starts_nbytes
         specs.setdefault("StageC", {**specs["StageOut"], "kPacked": True})
-        return specs, end
+        return settled(specs), end

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 from glasshost.arrays.layout import alignment_of
 from glasshost.core.matrices import Matrices
@@ -14,6 +13,7 @@ from glasshost.kit.source import Dialect
 from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE, TINY_SIDE, Arranged, rows_as_batch
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.records import replace
 
 # So many narrow rows go together, since one alone would give a thread too few bytes to move.
 _GROUP, _NARROW_BYTES = 4, 16
@@ -23,9 +23,10 @@ _BLOCK_BYTES = 8 << 10
 
 def with_long_rows(p: GemmProblem) -> GemmProblem | None:
     """The product or its transpose, if it then has many rows and its other sides are tiny."""
-    turned = p.transposed() if p.n > p.m else p
-    is_tall = p.op == "gemm" and turned.m > MAX_SIDE and max(turned.n, turned.k) <= TINY_SIDE
-    return turned if is_tall and not p.has_no_products else None
+    short, long = sorted((p.m, p.n))
+    if p.op != "gemm" or long <= MAX_SIDE or max(short, p.k) > TINY_SIDE or p.has_no_products:
+        return None
+    return p.transposed() if p.n > p.m else p
 
 
 def tall_recipe(
@@ -54,7 +55,7 @@ def first_product(p: GemmProblem, row_step: int = 0) -> GemmProblem:
         alignment = alignment_of(x.alignment, *(step * x.itemsize for step in steps))
         return replace(x, batch_strides=(), alignment=alignment)
 
-    return replace(p.map_outputs(first), batch=(), a=first(p.a), b=first(p.b, 0))
+    return p.map_outputs(first, batch=(), a=first(p.a), b=first(p.b, 0))
 
 
 def products_fields(p: GemmProblem) -> Fields:

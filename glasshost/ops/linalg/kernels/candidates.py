@@ -13,7 +13,7 @@ from glasshost.core.target import Target
 from glasshost.kit.candidate import KitCandidate, count_setting
 from glasshost.kit.source import Dialect
 from glasshost.ops.linalg.formulas import FORMULAS
-from glasshost.ops.linalg.kernels.forms import Form, staged_bytes, traffic
+from glasshost.ops.linalg.kernels.forms import Form, staged_bytes
 from glasshost.ops.linalg.problem import FEATURES, SmallProblems
 
 # A warp of the thread tier may stage this share of a core's shared memory, or else so many bytes.
@@ -40,7 +40,7 @@ class _Tier(KitCandidate[SmallProblems]):
         # Every program lists the candidates, and only some need the generator.
         from glasshost.ops.linalg.kernels.index_checks import with_index_checks
         from glasshost.ops.linalg.kernels.launches import launches
-        from glasshost.ops.linalg.kernels.tiers import Request, forms_of, kernels_for
+        from glasshost.ops.linalg.kernels.tiers import Request, details_of, kernels_for
 
         if problem.is_empty:
             return Recipe(self.name, problem, (), details={"tier": self.tier})
@@ -54,15 +54,7 @@ class _Tier(KitCandidate[SmallProblems]):
         if isinstance(kernels := kernels_for(request), str):
             raise Declined(kernels)
         steps, scratch = launches(self.dialect, problem, kernels, is_widest=self.tier == "block")
-        moved = [forms_of(request, x)[i] for x, y in kernels for i in y.fields.values()]
-        indices = request.forms[len(problem.argument_names) :]
-        moved += (indices[i] for _, x in kernels for i in x.gathers)
-        details = {
-            "tier": self.tier,
-            "kernels": len(kernels),
-            "registers": max(x.registers for _, x in kernels),
-            "bytes_per_problem": traffic(moved),
-        }
+        details = details_of(request, len(problem.argument_names))
         knobs, alternatives = {}, {}
         if self.knob:
             knobs[self.knob] = used = max(getattr(x.arrangement, self.knob) for _, x in kernels)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from glasshost.arrays import Layout
 from glasshost.core.frame import Declined, Frame, Launcher
@@ -16,12 +15,13 @@ from glasshost.ops.linalg.graph import matrix_shape
 from glasshost.ops.linalg.kernels.program import Program
 from glasshost.ops.linalg.kernels.splitting import Given, Part, Scratch
 from glasshost.ops.linalg.problem import SmallProblems
+from glasshost.records import record
 
 # The sine's reduction of a large argument keeps a few words there, and a few spills cost little.
 _MOST_LOCAL_BYTES = 128
 
 
-@dataclass(frozen=True)
+@record
 class WatchedLaunch(Launch):
     """Only the compiler knows whether generated code really fits in registers."""
 

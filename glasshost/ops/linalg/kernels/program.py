@@ -10,7 +10,7 @@ import numpy as np
 
 from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div
-from glasshost.kit.source import TYPES, Config, Definition
+from glasshost.kit.source import TYPES, Config, Definition, settled
 from glasshost.kit.stage import Stage
 from glasshost.ops.linalg.graph import Graph, matrix_shape
 from glasshost.ops.linalg.kernels.code import REAL, Code, Instruction, Memory
@@ -161,7 +161,7 @@ class Program:
         for x, stage in self._staged.items():
             config[x.name.capitalize()] = stage.config(self._offsets[x.place.memory], table)
             table += stage.starts_nbytes
-        return config
+        return settled(config)
 
     def _stage(self, form: Form) -> Stage | None:
         x = self.arrangement

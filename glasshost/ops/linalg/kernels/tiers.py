@@ -1,7 +1,7 @@
 """How each tier arranges a graph's kernels: the lanes for a problem, and what goes where."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -58,6 +58,21 @@ def kernels_for(request: Request) -> tuple[tuple[Part, Program], ...] | str:
         return tuple(splitter.parts(lambda part, is_whole: _program(request, part, is_whole)))
     except Declined as declined:
         return str(declined)
+
+
+@lru_cache(maxsize=256)
+def details_of(request: Request, argument_count: int) -> Mapping[str, object]:
+    """What a recipe says of the kernels of a request that has some."""
+    kernels = kernels_for(request)
+    assert not isinstance(kernels, str)
+    moved = [forms_of(request, x)[i] for x, y in kernels for i in y.fields.values()]
+    moved += (request.forms[argument_count + i] for _, x in kernels for i in x.gathers)
+    return {
+        "tier": request.tier,
+        "kernels": len(kernels),
+        "registers": max(x.registers for _, x in kernels),
+        "bytes_per_problem": traffic(moved),
+    }
 
 
 def forms_of(request: Request, part: Part) -> list[Form | None]:

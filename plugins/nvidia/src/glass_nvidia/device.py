@@ -72,6 +72,8 @@ class CudaDevice(GpuDevice):
             shared_memory=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         self._overlaps_launches = major >= 9 and version >= _OVERLAPS_IN_GRAPHS
+        # The kernels that may use all the shared memory.
+        self._unlimited: set[Kernel] = set()
 
     @cached_property
     def context(self) -> Any:
@@ -127,8 +129,9 @@ class CudaDevice(GpuDevice):
 
     def launcher(self, launch: Launch, arguments: ArgumentBlock) -> Launcher:
         function = self.function(launch.kernel)
-        if launch.shared_memory > _DEFAULT_SHARED_MEMORY:
+        if launch.shared_memory > _DEFAULT_SHARED_MEMORY and launch.kernel not in self._unlimited:
             self._allow_all_shared_memory(function)
+            self._unlimited.add(launch.kernel)
         thread = threading.local()
         starts_early = launch.starts_early and self._overlaps_launches
 

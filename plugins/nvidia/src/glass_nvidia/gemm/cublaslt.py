@@ -1,13 +1,19 @@
 """`nvidia.cublaslt`: the library where it keeps our rules, and our kernels around it elsewhere."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cache, partial
 
 from glass_nvidia.architectures import CUDA, capability
 from glass_nvidia.gemm.cublaslt_call import CublasLtCall, may_round_twice
 from glasshost.kit.sizes import ceil_div, has_vector_lines
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
-from glasshost.ops.gemm.kernels.library_gemm import LibraryRules, library_recipe, library_refusal
+from glasshost.ops.gemm.kernels.library_gemm import (
+    LibraryRules,
+    library_recipe,
+    library_refusal,
+    makes_copies,
+    most_scratch,
+)
 from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
 
 # The library's GELU uses the hardware's approximate tanh. From this depth on, that error is
@@ -38,23 +44,27 @@ class CublasLt(GemmCandidate[GemmProblem]):
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
         if refusal := library_refusal(problem):
             return refusal
-        # Our kernels need no scratch, where this would need more than the operands themselves.
-        scratch = sum(self.recipe(problem, target, {}).scratch.values())
-        sizes = (x.layout(problem.batch).nbytes for x in (problem.a, problem.b, problem.out))
-        is_wasteful = scratch > AMPLE_SCRATCH and scratch > 1.25 * sum(sizes)
         expands = any(0 in x.batch_strides and not x.is_shared for x in (problem.a, problem.b))
-        return GENERIC + 2 if expands or is_wasteful else GENERIC
+        return GENERIC + 2 if self._is_wasteful(problem, target) or expands else GENERIC
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        return _recipe(self.name, problem, target, settings.get("epilogue", ""))
+        return library_recipe(self.name, CUDA, library_rules(target), problem, settings)
+
+    def _is_wasteful(self, p: GemmProblem, target: Target) -> bool:
+        """Our kernels need no scratch, where this would need more than the operands themselves."""
+        if most_scratch(p) <= AMPLE_SCRATCH:
+            return False
+        scratch = sum(self.recipe(p, target, {}).scratch.values())
+        sizes = (x.layout(p.batch).nbytes for x in (p.a, p.b, p.out))
+        return scratch > AMPLE_SCRATCH and scratch > 1.25 * sum(sizes)
 
 
-# The priorities of several candidates ask for it.
-@lru_cache(maxsize=4)
-def _recipe(name: str, problem: GemmProblem, target: Target, epilogue: str) -> Recipe:
-    return library_recipe(name, CUDA, library_rules(target), problem, {"epilogue": epilogue})
+def cublaslt_copies(p: GemmProblem, target: Target) -> bool:
+    """Whether the library would need an operand repacked, or a second pass over the result."""
+    return makes_copies(library_rules(target), p)
 
 
+@cache
 def library_rules(target: Target) -> LibraryRules:
     lacking = () if capability(target.arch) >= 80 else ("bfloat16",)
     return LibraryRules(CublasLtCall, partial(fuses, target), lacking)
@@ -80,4 +90,4 @@ def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
         return p.numerics.precision == "exact" and min(p.m, p.n, p.k // 2) >= _TILE
     has_edge = p.a.itemsize == 8 or capability(target.arch) in NEWER_MATRIX_UNITS
     keeps_up = p.k <= _SHALLOW or not has_edge or (p.count * p.m <= FEW_ROWS and p.a.itemsize == 2)
-    return keeps_up and bool(CublasLt().recipe(p, target, {}).copies)
+    return keeps_up and cublaslt_copies(p, target)

@@ -1,6 +1,7 @@
 """The calls into cuBLASLt, through nvmath-python's bindings."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -12,6 +13,8 @@ from glasshost.plugin import Declined, DeviceError, GemmProblem, GpuDevice, Matr
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _DATA_TYPES |= {"float8_e4m3fn": 28, "float8_e5m2": 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
+# cublasLtEpilogue_t. The bit for a bias is added to an activation's.
+_EPILOGUES, _BIAS = {None: 0, "relu": 2, "gelu_tanh": 32}, 4
 _NOT_SUPPORTED = 15
 _FIRST_WITH_ROW_SCALES = 120900
 
@@ -67,6 +70,40 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -
     setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
 
 
+def _new_descriptor(compute: int, scale: int, turns_a: bool, turns_b: bool, epilogue: int) -> int:
+    lt = _bindings()
+    names, descriptor = lt.MatmulDescAttribute, int(lt.matmul_desc_create(compute, scale))
+    for name, value in (
+        (names.TRANSA, turns_a),
+        (names.TRANSB, turns_b),
+        (names.EPILOGUE, epilogue or lt.Epilogue.DEFAULT),
+    ):
+        _set(lt.matmul_desc_set_attribute, descriptor, name, ctypes.c_int32(value))
+    return descriptor
+
+
+# For the calls that put no address into it. There are only a few dozen.
+_shared_descriptor = cache(_new_descriptor)
+
+
+class _Layout:
+    """A matrix's descriptor. The library only reads it, so calls share it while any needs it."""
+
+    def __init__(
+        self, dtype: str, length: int, lines: int, pitch: int, count: int, stride: int
+    ) -> None:
+        lt = _bindings()
+        self.handle = int(lt.matrix_layout_create(_DATA_TYPES[dtype], length, lines, pitch))
+        weakref.finalize(self, lt.matrix_layout_destroy, self.handle).atexit = False
+        if count > 1:
+            names, setter = lt.MatrixLayoutAttribute, lt.matrix_layout_set_attribute
+            _set(setter, self.handle, names.BATCH_COUNT, ctypes.c_int32(count))
+            _set(setter, self.handle, names.STRIDED_BATCH_OFFSET, ctypes.c_int64(stride))
+
+
+_layouts: weakref.WeakValueDictionary[tuple[object, ...], _Layout] = weakref.WeakValueDictionary()
+
+
 @cache
 def _preference(*alignments: int) -> int:
     """For those of A, B, C and D. The library only reads it, so all calls can share it."""
@@ -104,6 +141,7 @@ def _algorithm_name(algorithm: bytes) -> str:
 class CublasLtCall(LibraryCall):
     def __init__(self, device: GpuDevice, problem: GemmProblem, count: int) -> None:
         self._lt = _bindings()
+        self._held: list[_Layout] = []
         try:
             self._handle = _handle(device)
             super().__init__(device, problem, count)
@@ -121,21 +159,15 @@ class CublasLtCall(LibraryCall):
             raise DeviceError(f"cublasLtMatmul failed: {error}") from None
 
     def describe(self) -> int:
-        lt, names, p = self._lt, self._lt.MatmulDescAttribute, self.problem
+        lt, p = self._lt, self.problem
         compute = _COMPUTE_64F if p.dtype == "float64" else _COMPUTE_32F
         if p.dtype == "float32" and p.numerics.precision == "fast":
             compute = _COMPUTE_32F_FAST_TF32
-        descriptor: int = lt.matmul_desc_create(compute, _DATA_TYPES[p.sum_dtype])
-        self.own(descriptor, lt.matmul_desc_destroy)
-        activations = {None: 0, "relu": lt.Epilogue.RELU, "gelu_tanh": lt.Epilogue.GELU}
-        epilogue = activations[p.activation] | (lt.Epilogue.BIAS if p.bias else 0)
-        for name, value in (
-            (names.TRANSA, p.b.column_major),
-            (names.TRANSB, p.a.column_major),
-            (names.EPILOGUE, epilogue or lt.Epilogue.DEFAULT),
-        ):
-            _set(lt.matmul_desc_set_attribute, descriptor, name, ctypes.c_int32(value))
-        return descriptor
+        epilogue = _EPILOGUES[p.activation] | (_BIAS if p.bias else 0)
+        kind = compute, _DATA_TYPES[p.sum_dtype], p.b.column_major, p.a.column_major, epilogue
+        if p.bias or self.scales:
+            return self.own(_new_descriptor(*kind), lt.matmul_desc_destroy)
+        return _shared_descriptor(*kind)
 
     def set_epilogue(self, bias: int, low: float, high: float) -> None:
         if self.problem.bias:
@@ -143,16 +175,12 @@ class CublasLtCall(LibraryCall):
             _set(self._lt.matmul_desc_set_attribute, self.descriptor, name, ctypes.c_void_p(bias))
 
     def lay_out(self, x: Matrices) -> int:
-        lt, names = self._lt, self._lt.MatrixLayoutAttribute
-        layout: int = lt.matrix_layout_create(
-            _DATA_TYPES[x.dtype], x.length, x.lines, x.leading_dimension
-        )
-        self.own(layout, lt.matrix_layout_destroy)
-        if self.count > 1:
-            count, stride = ctypes.c_int32(self.count), ctypes.c_int64(x.batch_strides[-1])
-            _set(lt.matrix_layout_set_attribute, layout, names.BATCH_COUNT, count)
-            _set(lt.matrix_layout_set_attribute, layout, names.STRIDED_BATCH_OFFSET, stride)
-        return layout
+        stride = x.batch_strides[-1] if self.count > 1 else 0
+        key = x.dtype, x.length, x.lines, x.leading_dimension, self.count, stride
+        if (layout := _layouts.get(key)) is None:
+            layout = _layouts[key] = _Layout(*key)
+        self._held.append(layout)
+        return layout.handle
 
     def choose_algorithm(self) -> tuple[int, int]:
         lt = self._lt

@@ -1,8 +1,8 @@
 """How Hopper's kernels are put together and launched, and what their candidates share."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 from glass_nvidia.architectures import Cuda
 from glass_nvidia.hopper.tensor_maps import HopperKernel, MappedLaunch, TensorMap
@@ -26,7 +26,7 @@ CONTROL_BYTES = 1024
 class Hopper(Cuda):
     """With this package's headers too."""
 
-    @property
+    @cached_property
     def sources(self) -> tuple[str, ...]:
         families = "glasshost.ops.{}.kernels", "glass_nvidia.{}"
         own = (x.format(name) for x in families for name in ("attention", "sparse"))
@@ -60,4 +60,5 @@ def threads_for(rows: int) -> int:
 
 
 def with_maps(launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False) -> Launch:
-    return MappedLaunch(**vars(replace(launch, starts_early=starts_early)), maps=tuple(maps))
+    fields: dict[str, Any] = vars(launch) | {"starts_early": starts_early, "maps": tuple(maps)}
+    return MappedLaunch(**fields)

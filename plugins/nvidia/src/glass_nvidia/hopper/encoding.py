@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from glass_nvidia.driver import cuda
@@ -55,8 +55,9 @@ def _encoder() -> Callable[..., int]:
     return signature(("cuTensorMapEncodeTiled", ctypes.CDLL(DRIVER_LIBRARY)))
 
 
+@lru_cache(maxsize=256)
 def _shape(x: TensorMap) -> tuple[Any, ...]:
-    """The sizes, the strides, the box, and the steps within it."""
-    wide = ((ctypes.c_uint64 * len(each))(*each) for each in (x.sizes, x.byte_strides))
-    narrow = ((ctypes.c_uint32 * len(each))(*each) for each in (x.box, [1] * len(x.box)))
-    return (*wide, *narrow)
+    """The sizes, the strides, the box, and the steps within it. The driver only reads them."""
+    sizes, strides, box = x.sizes, x.byte_strides, x.box
+    wide, narrow = ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(box)
+    return wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
