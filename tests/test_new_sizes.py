@@ -1,7 +1,11 @@
 """What dispatch keeps from one size to the next must never change what a later size gets."""
 
+import re
 import struct
+import sys
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,25 +14,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import glasshost as gh
-from glass_nvidia.architectures import CUDA
-from glasshost.core import kernel
+from glass_nvidia.architectures import CUDA, typical_target
+from glass_nvidia.gemm.cublaslt import CublasLt, cublaslt_copies
 from glasshost.core.environment import variable
 from glasshost.core.kernel import ArgumentBlock, Constant, Stride, Value
-from glasshost.dispatch import lookup
-from glasshost.kit import arguments, source, structs
+from glasshost.dispatch.operands import Operands
 from glasshost.kit.source import Enumerator, Type
-from glasshost.ops.gemm.kernels import launch
+from glasshost.kit.structs import Struct
+from glasshost.ops.gemm.kernels.library_gemm import most_scratch
 from glasshost.plugin import GEMM_FEATURES, Candidate, Declined, Plugin, Recipe, hookimpl
 from glasshost.testing.helpers import launches_for
 
 A = np.ones((2, 2), np.float32)
 CODES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+KEEPERS = re.compile(r"glasshost\.(kit|core\.kernel|dispatch\.lookup|ops\.(gemm|attention))")
 
 
 def forget_what_is_kept():
-    for module in (arguments, kernel, launch, lookup, source, structs):
+    for module in (x for name, x in [*sys.modules.items()] if KEEPERS.search(name)):
         for x in vars(module).values():
-            getattr(x, "cache_clear", bool)()
+            if hasattr(x, "cache_clear") and x.__module__ == module.__name__:
+                x.cache_clear()
 
 
 def linear(m, **more):
@@ -39,12 +45,29 @@ def squares(batch, n=6):
     return gh.Gemm(gh.spec((batch, n, n)), gh.spec((batch, n, n)))
 
 
+def paged(tokens, requests=None, head_size=128, cache="float16", **more):
+    requests, pages = requests or tokens, gh.spec((64, 16, 2, head_size), cache)
+    return gh.PagedAttention(
+        gh.spec((tokens, 8, head_size), "float16"),
+        pages,
+        pages,
+        cu_seqlens_q=gh.spec((requests + 1,), "int32"),
+        kv_lens=gh.spec((requests,), "int32"),
+        block_table=gh.spec((requests, 256), "int32"),
+        **more,
+    )
+
+
 @pytest.mark.parametrize(
     ("op_of", "candidate"),
     [
         (linear, "nvidia.tiled"),
         (lambda m: linear(m, activation="silu"), "nvidia.cublaslt"),
         (squares, None),
+        (lambda m: gh.Gemm(gh.spec((m, 8)), gh.spec((8, 8))), "nvidia.simt"),
+        (lambda n: gh.Gemm(gh.spec((3, n, 6, 6)), gh.spec((n, 6, 6))), "nvidia.simt"),
+        (paged, None),
+        (partial(paged, requests=1), None),
         (lambda batch: gh.Cholesky(gh.spec((batch, 6, 6))), None),
     ],
 )
@@ -55,6 +78,54 @@ def test_a_size_gets_the_same_launches_after_others_as_it_does_first(op_of, cand
         forget_what_is_kept()
         assert launches
         assert launches == launches_for(op_of(size), "sm_90", candidate)
+
+
+def test_options_settings_and_targets_get_the_same_launches_after_others_as_they_do_first():
+    wide = gh.spec((500, 32, 32), "float16")
+    cases = [(gh.Gemm(wide, wide), f"nvidia.simt{x}") for x in ("", ":tier=warp", ":tier=block")]
+    kinds = ({}, {"head_size": 256}, {"cache": "float8_e4m3fn"}, {"softcap": 9.0})
+    cases += [(paged(9, **x), "nvidia.attention_unified_2d:path=2d") for x in kinds]
+
+    def launches(case, arch, is_invariant):
+        with gh.options(batch_invariant=is_invariant):
+            return launches_for(case[0], arch, case[1])
+
+    every = [*product(cases, ("sm_75", "sm_90"), (False, True))]
+    for each, in_turn in zip(every, [launches(*x) for x in every], strict=True):
+        forget_what_is_kept()
+        assert in_turn
+        assert in_turn == launches(*each)
+
+
+@given(st.data())
+def test_the_librarys_copies_and_scratch_are_foretold_without_its_recipe(data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    def matrices(rows, columns):
+        plain = gh.spec((*batch, rows, columns), dtype)
+        spread = replace(plain, strides=tuple(2 * x for x in plain.strides))
+        turned = gh.spec((*batch, columns, rows), dtype).mT
+        return draw(plain, plain, turned, spread, replace(plain, alignment=plain.itemsize))
+
+    m, n, k = (draw(1, 7, 129, 2048, 2049) for _ in range(3))
+    batch, dtype = draw((), (3,)), draw("bfloat16", "float32", "float64")
+    bias = gh.spec((n,), dtype)
+    more = {"bias": draw(None, bias, replace(bias, alignment=8)), "out": matrices(m, n)}
+    op = gh.Gemm(matrices(m, k), matrices(k, n), activation=draw(None, None, "silu"), **more)
+    problem, target = Operands(op, allow_specs=True).problem, typical_target(draw("sm_75", "sm_90"))
+    recipe = CublasLt().recipe(problem, target, {})
+    assert cublaslt_copies(problem, target) == bool(recipe.copies)
+    assert most_scratch(problem) >= sum(recipe.scratch.values())
+
+
+def test_a_struct_that_holds_other_numbers_is_the_one_that_they_would_make():
+    def made(*numbers):
+        return Struct("S", {"a": Constant(numbers[0], "int32"), "b": [Constant(numbers[1])]})
+
+    assert vars(made(1, 2).holding(3, 4)) == vars(made(3, 4))
+    with pytest.raises(ValueError, match="zip"):
+        made(1, 2).holding(3)
 
 
 def test_equal_values_of_other_types_give_other_source():
@@ -93,6 +164,17 @@ def test_each_batch_gets_its_own_nearest_row_and_an_edit_counts_at_once(table, w
     assert winners() == ["tiled", "cublaslt", "simt", "simt"]
     write_rows(table, squares(8), row("nvidia.tiled", 8, [500, None]))
     assert winners() == ["simt", "tiled", "tiled", "simt"]
+
+
+def test_a_row_covers_its_limits_and_no_more_in_whatever_order_sizes_come(table, write_rows):
+    sizes = {"m": 6, "n": 6, "k": 6, "batch": 50}
+    ranged = {"winner": "nvidia.tiled", "sizes": sizes, "covers": {"batch": [10, 99]}}
+    write_rows(
+        table, squares(8), ranged, {"winner": "nvidia.tiled", "sizes": sizes | {"batch": 200}}
+    )
+    for batch in (9, 10, 99, 100, 199, 200, 201, 100, 99, 9):
+        source = gh.explain(squares(batch), arch="sm_80").source
+        assert (source == "local table") == (10 <= batch <= 99 or batch == 200)
 
 
 class Signing(Candidate):

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -34,6 +35,15 @@ def test_a_plan_fixes_scalars_and_keeps_its_arrays_alive():
     clutter = [np.zeros((300, 300)) for _ in range(4)]
     assert (step() == 600).all()
     assert not any(x.any() for x in clutter)
+
+
+def test_a_plan_lets_go_of_the_memory_that_a_tensor_has_left():
+    a, out = torch.ones(4, 4), torch.empty(4, 4)
+    step, old = gh.plan(gh.Gemm(a, a, out=out)), weakref.ref(a.untyped_storage())
+    a.data = torch.ones(4, 4)
+    assert old() is not None
+    step()
+    assert old() is None
 
 
 def test_an_empty_plan_is_an_error():

@@ -88,6 +88,20 @@ def test_descriptors_are_destroyed_with_the_decision(hopper):
     assert len(hopper.cublaslt.records) > before == live_records()
 
 
+def test_sizes_share_descriptors_and_each_gets_its_own_result(hopper):
+    def product(rows, b):
+        a = np.arange(rows * 72, dtype="float32").reshape(rows, 72) % 5
+        assert (gh.run(gh.Gemm(a, b), device=hopper, candidate=LIBRARY) == a @ b).all()
+
+    b = np.arange(72 * 72, dtype="float32").reshape(72, 72) % 7
+    product(80, b)
+    before = len(hopper.cublaslt.records)
+    product(81, b)
+    assert len(hopper.cublaslt.records) <= before + 1  # One layout serves both a and the result.
+    for rows, other in ((81, b.T), (80, b[:, :64]), (72, b)):
+        product(rows, other)
+
+
 def test_without_cublaslt_the_reason_is_shown_and_our_kernel_runs(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvmath.bindings", None)
     monkeypatch.setattr(cublaslt_call, "_bindings", cublaslt_call._bindings.__wrapped__)
