@@ -1,7 +1,7 @@
 """Where a recipe's steps find a call's operands, scalars and scratch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from glasshost.core.problem import Problem
 
@@ -11,6 +11,20 @@ Values = tuple[Any, ...]
 # A prepared step. It takes a call's values and a stream, and may run on many threads at once.
 Launcher = Callable[[Values, int], object]
 SCRATCH_ALIGNMENT = 256
+
+
+class Request(Protocol):
+    """A launch on fixed values and a fixed stream, which any thread may send.
+
+    A launcher that can make one has the attribute `request_for(values, stream)`. A plan then sends
+    it without a Python frame. A wrapper hides that attribute, and so is never skipped.
+    """
+
+    # It returns the driver's status, which is 0 for success.
+    send: Callable[[], int]
+
+    def recover(self, status: int) -> None:
+        """After `send` has failed: launches in another way, or raises."""
 
 
 class Declined(Exception):

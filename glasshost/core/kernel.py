@@ -180,6 +180,10 @@ class ArgumentBlock:
             itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
         )
 
+    @property
+    def differs_by_thread(self) -> bool:
+        return self._flagged_device is not None
+
     def own_constants(self) -> tuple[bytes | int, ...]:
         """`constants`, with the calling thread's error flag."""
         device = self._flagged_device

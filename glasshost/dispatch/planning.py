@@ -9,13 +9,16 @@ from glasshost.arrays.library import Probe
 from glasshost.arrays.lookup import is_mlx
 from glasshost.arrays.moves import probes_of, require_same_layout
 from glasshost.core.error_flags import CLEAR, THREAD, raise_if_set
-from glasshost.core.frame import Declined, Launcher, Values
+from glasshost.core.frame import Declined, Launcher, Request, Values
 from glasshost.core.op import Op
 from glasshost.dispatch.call_kinds import call_for
 from glasshost.dispatch.joining import Joined
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
 from glasshost.errors import OpError, UnsupportedError
+
+# A program may make streams without end.
+_KEPT_STREAMS = 64
 
 
 def plan(*ops: Op, candidate: str | None = None) -> Callable[[], Array]:
@@ -103,6 +106,19 @@ class _Plan:
         return _unrolled(probes, launches, self._calls[0].current_stream, held)
 
 
+class _Requests(dict[int, Request]):
+    """One op's, by stream. Each is made when it is first asked for."""
+
+    def __init__(self, make: Callable[[int], Request]) -> None:
+        self._make = make
+
+    def __missing__(self, stream: int) -> Request:
+        if len(self) >= _KEPT_STREAMS:
+            self.clear()
+        self[stream] = request = self._make(stream)
+        return request
+
+
 def _unrolled(
     probes: Sequence[Probe], launches: Sequence[_Launch], stream: Callable[[], int], held: object
 ) -> _Start:
@@ -116,8 +132,13 @@ def _unrolled(
         names |= {f"probe{i}": probe, f"answer{i}": probe()}
         lines.append(f"if probe{i}() != answer{i} and may_refuse: return False")
     for i, (execute, values, mark_written, written) in enumerate(launches):
-        names |= {f"execute{i}": execute, f"values{i}": values}
-        lines.append(f"execute{i}(values{i}, stream())")
+        if request_for := getattr(execute, "request_for", None):
+            names[f"requests{i}"] = _Requests(partial(request_for, values))
+            lines.append(f"request = requests{i}[stream()]")
+            lines.append("if status := request.send(): request.recover(status)")
+        else:
+            names |= {f"execute{i}": execute, f"values{i}": values}
+            lines.append(f"execute{i}(values{i}, stream())")
         if mark_written:
             names |= {f"mark_written{i}": mark_written, f"written{i}": written}
             lines.append(f"mark_written{i}(written{i})")

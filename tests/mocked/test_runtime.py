@@ -261,6 +261,24 @@ def test_a_plan_is_ordered_on_the_streams_of_all_its_ops(device, cupy):
         assert work(device) == [("small_gemm", SIDE_STREAM, None)] * 2
 
 
+def test_a_plan_follows_the_current_stream_in_any_thread(device, cupy):
+    a = cupy.array(ones(8, 8))
+    step = gh.plan(gh.Gemm(a, a))
+    streams = [SIDE_STREAM, 0, SIDE_STREAM, *range(SIDE_STREAM, SIDE_STREAM + 70), 0]
+
+    def call_on(stream):
+        with cupy.on_stream(stream):
+            step()
+
+    device.card.history.clear()
+    with ThreadPoolExecutor(1) as pool:  # Its thread has no current context.
+        for stream in streams:
+            call_on(stream)
+            pool.submit(call_on, stream).result()
+    assert [x.stream for x in device.card.history] == [x for x in streams for _ in range(2)]
+    assert (gh.to_device(step(), "cpu").numpy() == 8).all()
+
+
 def test_no_two_threads_streams_or_graphs_borrow_the_same_scratch(device):
     def borrow(stream):
         address = device.borrow(256, stream)

@@ -2,9 +2,9 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from glass_nvidia import compiler, mathdx
@@ -153,6 +153,8 @@ class CudaDevice(GpuDevice):
             if status := request.send():
                 request.recover(status)
 
+        if not arguments.differs_by_thread:
+            vars(launcher)["request_for"] = partial(_fixed_request, new_request)
         return launcher
 
     def local_bytes(self, kernel: Kernel) -> int:
@@ -212,6 +214,13 @@ class _Request(ArgumentBuffer):
     def _parameters(self) -> tuple[int, int]:
         """The driver's `kernelParams` and `extra`, of which one is null."""
         return 0, self.extra
+
+
+def _fixed_request(new_request: Callable[[], _Request], values: Values, stream: int) -> _Request:
+    request = new_request()
+    request.fill(values)
+    request.config.hStream = request.stream = stream
+    return request
 
 
 class _MappedRequest(_Request):
