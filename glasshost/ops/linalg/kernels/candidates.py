@@ -54,7 +54,7 @@ class _Tier(KitCandidate[SmallProblems]):
         if isinstance(kernels := kernels_for(request), str):
             raise Declined(kernels)
         steps, scratch = launches(self.dialect, problem, kernels, is_widest=self.tier == "block")
-        details = details_of(request, len(problem.argument_names))
+        details = details_of(request, kernels, len(problem.argument_names))
         knobs, alternatives = {}, {}
         if self.knob:
             knobs[self.knob] = used = max(getattr(x.arrangement, self.knob) for _, x in kernels)

@@ -61,10 +61,10 @@ def kernels_for(request: Request) -> tuple[tuple[Part, Program], ...] | str:
 
 
 @lru_cache(maxsize=256)
-def details_of(request: Request, argument_count: int) -> Mapping[str, object]:
-    """What a recipe says of the kernels of a request that has some."""
-    kernels = kernels_for(request)
-    assert not isinstance(kernels, str)
+def details_of(
+    request: Request, kernels: tuple[tuple[Part, Program], ...], argument_count: int
+) -> Mapping[str, object]:
+    """What a recipe says of a request's kernels."""
     moved = [forms_of(request, x)[i] for x, y in kernels for i in y.fields.values()]
     moved += (request.forms[argument_count + i] for _, x in kernels for i in x.gathers)
     return {
