@@ -51,9 +51,16 @@ def library_recipe(
     def separate() -> Recipe:
         return _Builder(dialect, rules, p).separate(name, problem)
 
-    if settings.get("epilogue") == "separate" or not _can_fuse(p, rules):
+    # ReLU and clamp give the same result after the rounding, so they need no wide sums in scratch.
+    fused = replace(p, activation=None) if would_drop_nan(p) else p
+    if settings.get("epilogue") == "separate" or not _can_fuse(fused, rules):
         return separate()
-    return _Builder(dialect, rules, p).fused(name, problem, separate)
+    recipe = _Builder(dialect, rules, fused).fused(name, problem, separate)
+    if fused is p:
+        return recipe
+    last = finish(dialect, replace(p, c=None, bias=None, alpha="one"), p.out)
+    copies = *recipe.copies, f"out: read again by our kernel, for {p.activation}"
+    return replace(recipe, steps=(*recipe.steps, last), copies=copies)
 
 
 def makes_copies(rules: LibraryRules, problem: GemmProblem) -> bool:
