@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 
 import glasshost as gh
-from glasshost.dispatch import registry
+from glasshost.dispatch import forget_decisions, registry
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import GEMM_FEATURES, Candidate, Plugin, Recipe
 from glasshost.tables import Row, TableError, add_row, read_table, tuning_key
@@ -57,6 +57,7 @@ class Newcomer(Candidate):
 def test_forced_then_local_then_shipped_then_priority(table, shipped, write_rows):
     assert chosen() == ("nvidia.simt", "priority")
     write_rows(shipped, OP, TILED)
+    forget_decisions()  # A shipped table is read once.
     assert chosen() == ("nvidia.tiled", "shipped table")
     write_rows(table, OP, LIBRARY)
     assert chosen() == ("nvidia.cublaslt", "local table")

@@ -120,9 +120,9 @@ class IndexedTable:
 _EMPTY = IndexedTable(Path(), Table())
 
 
-def table_at(path: Path, target: Target, skipped: dict[str, str]) -> IndexedTable:
+def table_at(source: str, path: Path, target: Target, skipped: dict[str, str]) -> IndexedTable:
     """What cannot be used of it gets a line in `skipped`."""
-    table = _table(path)
+    table = _installed_table(path) if source == SHIPPED else _table(path)
     if isinstance(table, str):
         skipped[str(path)] = table
         return _EMPTY
@@ -148,6 +148,12 @@ def _table(path: Path) -> IndexedTable | str:
     except OSError:
         return _read(path, (), _vocabulary())
     return _read(path, (status.st_ino, status.st_size, status.st_mtime_ns), _vocabulary())
+
+
+@remembered
+def _installed_table(path: Path) -> IndexedTable | str:
+    """A package's file does not change under us, and in a sandbox each look at it is slow."""
+    return _table(path)
 
 
 @remembered

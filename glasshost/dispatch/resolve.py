@@ -101,7 +101,7 @@ def _apply_tables(
     """Each table moves its winner ahead of those in `names` that it measured, and of no other."""
     measured = {}
     for source, path in tables_for(target):
-        if not (table := table_at(path, target, skipped)).speaks_of(problem, target):
+        if not (table := table_at(source, path, target, skipped)).speaks_of(problem, target):
             continue
         failed: set[str] = set()
         for found in table.rows_for(tuning_key(problem), target, device, skipped):

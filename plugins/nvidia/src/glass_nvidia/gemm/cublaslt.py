@@ -1,5 +1,6 @@
 """`nvidia.cublaslt`: the library where it keeps our rules, and our kernels around it elsewhere."""
 
+import math
 from collections.abc import Mapping
 from functools import cache, partial
 
@@ -13,6 +14,7 @@ from glasshost.ops.gemm.kernels.library_gemm import (
     library_refusal,
     makes_copies,
     most_scratch,
+    would_drop_nan,
 )
 from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
 
@@ -21,8 +23,9 @@ from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
 _GELU_DEPTH = 512
 # Up to this depth, our epilogue's pass over float32 sums costs more than the library saves.
 _SHALLOW = 512
-# With up to so many rows both only stream the weights, and we need no second kernel.
-FEW_ROWS = 16
+# With up to so many rows both only stream the weights, and we need no second kernel. That outweighs
+# the library's splits of k in rows up to this long, or twice that where our tiles fill the device.
+FEW_ROWS, _FEW_ROWS_BYTES = 16, 8192
 # Past this depth the library splits k to fill the device, and we do not.
 SPLITS_K_PAST = 1024
 # A float32 product needs sides of this, and twice the depth, for matrix units to pay.
@@ -64,6 +67,13 @@ def cublaslt_copies(p: GemmProblem, target: Target) -> bool:
     return makes_copies(library_rules(target), p)
 
 
+def two_pass_time(p: GemmProblem) -> float:
+    """The microseconds of an aligned 16-bit product and our epilogue after it, on an H200."""
+    arithmetic, weights = 2.67e-9 * p.m * p.n * p.k, 4.6e-7 * p.n * p.k
+    second_pass = (0.95e-6 if would_drop_nan(p) else 2.6e-6) * p.m * p.n
+    return 6 + p.count * (math.hypot(arithmetic, weights) + second_pass)
+
+
 @cache
 def library_rules(target: Target) -> LibraryRules:
     lacking = () if capability(target.arch) >= 80 else ("bfloat16",)
@@ -84,10 +94,13 @@ def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
     if not CUDA.atom(target, p.dtype) or not all(map(has_vector_lines, (p.a, p.b, p.out))):
         return False
     tiles = p.count * ceil_div(p.m, _TILE) * ceil_div(p.n, _TILE)
-    if p.k > SPLITS_K_PAST and 2 * tiles < target.cores:
+    fills_device = 2 * tiles >= target.cores
+    if p.count * p.m <= FEW_ROWS and p.a.itemsize < 8:
+        deepest = 2 * _FEW_ROWS_BYTES if fills_device else _FEW_ROWS_BYTES
+        return p.k * p.a.itemsize <= deepest and cublaslt_copies(p, target)
+    if p.k > SPLITS_K_PAST and not fills_device:
         return False
     if p.dtype == "float32":
         return p.numerics.precision == "exact" and min(p.m, p.n, p.k // 2) >= _TILE
     has_edge = p.a.itemsize == 8 or capability(target.arch) in NEWER_MATRIX_UNITS
-    keeps_up = p.k <= _SHALLOW or not has_edge or (p.count * p.m <= FEW_ROWS and p.a.itemsize == 2)
-    return keeps_up and cublaslt_copies(p, target)
+    return (p.k <= _SHALLOW or not has_edge) and cublaslt_copies(p, target)

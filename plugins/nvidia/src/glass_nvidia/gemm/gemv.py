@@ -1,11 +1,13 @@
 """Which GEMVs `nvidia.simt` leaves to cuBLASLt."""
 
-from glass_nvidia.gemm.cublaslt import CublasLt
+from glass_nvidia.gemm.cublaslt import cublaslt_copies
 from glasshost.kit.sizes import has_vector_lines
 from glasshost.plugin import GemmProblem, Target
 
 # Fitted on an H200. With a smaller matrix our short launch outweighs the library's deeper pipeline.
 _LARGE_BYTES = 16 << 20
+# More rows than this need a second wave of our blocks.
+_ONE_WAVE_ROWS = 2048
 
 
 def gemv_trails_cublaslt(gemv: GemmProblem, target: Target) -> bool:
@@ -14,5 +16,8 @@ def gemv_trails_cublaslt(gemv: GemmProblem, target: Target) -> bool:
     # The library's fast 16-bit kernels need aligned lines.
     if gemv.batch or (a.itemsize == 2 and not has_vector_lines(a)):
         return False
-    is_slow = (is_large or a.itemsize == 2) if a.column_major else is_large and gemv.m > gemv.k
-    return is_slow and not CublasLt().recipe(gemv, target, {}).copies
+    if a.column_major:
+        is_slow = is_large or a.itemsize == 2
+    else:
+        is_slow = gemv.m > gemv.k and (is_large or (a.itemsize == 2 and gemv.m > _ONE_WAVE_ROWS))
+    return is_slow and not cublaslt_copies(gemv, target)

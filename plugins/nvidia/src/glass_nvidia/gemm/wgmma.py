@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from glass_nvidia.gemm.cublaslt import FEW_ROWS, SPLITS_K_PAST, CublasLt
+from glass_nvidia.gemm.cublaslt import FEW_ROWS, SPLITS_K_PAST, cublaslt_copies, two_pass_time
 from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.dialect import MAPPED, HopperCandidate
 from glass_nvidia.hopper.tensor_maps import (
@@ -17,7 +17,7 @@ from glass_nvidia.hopper.tensor_maps import (
     first_refusal,
 )
 from glasshost.kit.candidate import choose_tile
-from glasshost.kit.sizes import ceil_div, run_of
+from glasshost.kit.sizes import ceil_div, has_vector_lines, run_of
 from glasshost.kit.source import Config
 from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.launch import launch as product_launch
@@ -66,6 +66,8 @@ THIN = WgmmaTile(64, 8, 0.40)
 _DENSE_TILES = WIDE, WgmmaTile(192, 4, 0.84), NARROW, THIN
 # Up to this depth, one wave of thin tiles takes less than the library and a second kernel.
 _ONE_WAVE_DEPTH = 1536
+# Microseconds on an H200: for a K step of the wide tile, and for each column of a tile's epilogue.
+_STEP_TIME, _COLUMN_TIME = 0.71, 0.018
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,18 @@ class WgmmaGemm(WgmmaCandidate[GemmProblem]):
         fills_device = p.k <= SPLITS_K_PAST or 4 * work.work_tiles(NARROW) >= 3 * target.cores
         is_layer = not p.batch and p.m > FEW_ROWS and min(p.n, p.k) > 2 * BLOCK
         is_short = p.k <= _ONE_WAVE_DEPTH and work.work_tiles(THIN) <= target.cores
-        suits = (is_large and fills_device) or (is_layer and is_short)
-        return suits and bool(CublasLt().recipe(problem, target, {}).copies)
+        if not ((is_large and fills_device) or (is_layer and is_short)):
+            return False
+        is_aligned = all(map(has_vector_lines, (p.a, p.b, p.out)))
+        keeps_up = is_short or not is_aligned or _time(work, target) < two_pass_time(p)
+        return keeps_up and cublaslt_copies(problem, target)
+
+
+def _time(work: Work, target: Target) -> float:
+    """The microseconds of a dense product."""
+    tile = work.fastest_first(target)[0]
+    each = ceil_div(work.product.k, STEP_K) * tile.time * _STEP_TIME + tile.columns * _COLUMN_TIME
+    return ceil_div(work.work_tiles(tile), target.cores) * each
 
 
 def factors_refusal(p: GemmProblem) -> str | None:
