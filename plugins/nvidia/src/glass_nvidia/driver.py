@@ -1,6 +1,7 @@
 """The CUDA driver, with one status check."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,6 +12,10 @@ from glass_nvidia.fleet import DRIVER_LIBRARY, fleet
 from glasshost.plugin import GpuApi
 
 __all__ = ["API", "bound_launch", "call", "cuda", "device_count", "explain"]
+
+# Under this variable the bindings take stream 0 for the thread's own, so a launch must too.
+_IS_PER_THREAD = os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
+_LAUNCH = "cuLaunchKernelEx" + "_ptsz" * _IS_PER_THREAD
 
 
 def _time_events(start: Any, end: Any) -> tuple[Any, float]:
@@ -31,7 +36,7 @@ def bound_launch(config: Any, function: Any, pointers: int, extra: int) -> Calla
     The bindings would convert every argument at every launch, which doubles the cost of the call.
     """
     addresses = config.getPtr(), int(function), pointers, extra
-    return partial(_library().cuLaunchKernelEx, *map(ctypes.c_void_p.from_param, addresses))
+    return partial(getattr(_library(), _LAUNCH), *map(ctypes.c_void_p.from_param, addresses))
 
 
 API = GpuApi(

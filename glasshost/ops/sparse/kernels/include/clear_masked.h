@@ -30,9 +30,10 @@ struct ClearMasked {
                                  column / Config::kBlock * params.mask_out.column;
     const Output<Config> output(gemm, arrays.operands, problem);
 
+    // The read is volatile, so that it cannot find a line that was prefetched too early.
     prefetch(is_kept);
     wait_for_previous_kernel();
-    if (*is_kept) return;
+    if (*static_cast<GLOBAL const volatile bool*>(is_kept)) return;
     UNROLL
     for (int i = 0; i < kAcross; ++i) {
       const int64 row = top + i * Config::kRun + member / kAcross;

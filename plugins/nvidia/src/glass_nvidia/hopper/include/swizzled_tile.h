@@ -34,7 +34,8 @@ struct alignas(1024) SwizzledTile {
     return {describe(vector + k % kSwizzleWidth / kVectorElements)};
   }
 
-  // The descriptor of an MN-major operand that starts at (k, column).
+  // The descriptor of an MN-major operand that starts at (k, column). The PTX manual does not
+  // describe a column inside a panel. It works as a k inside one does, and the suite checks it.
   FUNC Descriptor<true> across(int column, int k) const {
     const int vector = (column / kSwizzleWidth * kRows + k) * kRowVectors;
     return {describe(vector + column % kSwizzleWidth / kVectorElements)};

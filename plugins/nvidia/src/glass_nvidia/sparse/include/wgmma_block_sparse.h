@@ -193,8 +193,10 @@ struct WgmmaBlockSparse {
     using Mma = Wgmma<typename Config::In, Masks::kStripWidth>;
     ptx::uint32 a[kStepK / kWgmmaK][4];
     UNROLL
-    for (int k = 0; k < kStepK && kHoldsA; k += kWgmmaK)
+    for (int k = 0; k < kStepK && kHoldsA; k += kWgmmaK) {
       slot.a.load_fragment(a[k / kWgmmaK], warp * kWarpRows, k);
+      fence_operand(a[k / kWgmmaK]);
+    }
     wgmma_fence(accum);
     UNROLL
     for (int block = 0; block < Masks::kSlices * Masks::kStrips; ++block) {
