@@ -57,7 +57,7 @@ def test_options_change_the_winner():
         (linear(activation="gelu_tanh"), "fused", []),
         (linear(activation="gelu"), "separate", ["out"]),
         (linear(alpha=0), "separate", ["out"]),
-        (linear(activation="relu"), "fused", ["out"]),
+        (linear(activation="relu"), "in_place", ["out"]),
         (linear(c=gh.spec((4096, 4096), "bfloat16")), "separate", ["out"]),
         (gemm(4095, 4097, 4093, "bfloat16"), "fused", ["a", "b", "out"]),
         (gemm(4095, 4096, 4096, "bfloat16"), "fused", []),

@@ -52,7 +52,8 @@ def library_recipe(
         return _Builder(dialect, rules, p).separate(name, problem)
 
     # ReLU and clamp give the same result after the rounding, so they need no wide sums in scratch.
-    fused = replace(p, activation=None) if would_drop_nan(p) else p
+    is_late = p.activation in ("relu", "clamp") and not _can_fuse(p, rules)
+    fused = replace(p, activation=None) if is_late else p
     if settings.get("epilogue") == "separate" or not _can_fuse(fused, rules):
         return separate()
     recipe = _Builder(dialect, rules, fused).fused(name, problem, separate)
@@ -60,7 +61,9 @@ def library_recipe(
         return recipe
     last = finish(dialect, replace(p, c=None, bias=None, alpha="one"), p.out)
     copies = *recipe.copies, f"out: read again by our kernel, for {p.activation}"
-    return replace(recipe, steps=(*recipe.steps, last), copies=copies)
+    return replace(
+        recipe, steps=(*recipe.steps, last), details={"epilogue": "in_place"}, copies=copies
+    )
 
 
 def makes_copies(rules: LibraryRules, problem: GemmProblem) -> bool:

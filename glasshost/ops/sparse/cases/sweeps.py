@@ -285,6 +285,13 @@ def _segmented_invariant(trial: Trial, make: Make) -> list[Values]:
     return [trial.check(op)[1, 99], trial.check(op.replacing(moved))[0, 0]]
 
 
+def _masked_windows(trial: Trial) -> None:
+    """The rows of `a` overlap, as those of a signal's sliding windows do."""
+    op = masked(partial(trial.normal, dtype="float16"), (40, 40, 32), 32, {"mask_out": ()})
+    op.a = np.lib.stride_tricks.sliding_window_view(trial.normal((3, 2, 71), "float16"), 32, -1)
+    trial.check(op)
+
+
 def _batch_invariant(trial: Trial, rows: Callable[[Trial, Make], list[Values]]) -> None:
     # In float32, where no rounding hides the order of a sum.
     with options(batch_invariant=True):
@@ -309,6 +316,7 @@ def _same_sign(trial: Trial, kind: str) -> None:
 
 
 def sparse_sweeps() -> Iterator[Case]:
+    yield Case("masked: overlapping rows", _masked_windows, op="masked_gemm")
     for kind, sweeps, rows in (
         ("masked", _masked_sweeps, _masked_invariant),
         ("gather", _gather_sweeps, _gather_invariant),

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from glasshost.arrays.layout import Layout
 from glasshost.core.candidate import GENERIC, SPECIALISED
-from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe
 from glasshost.core.subproblem import Subproblem
 from glasshost.core.target import Target
+from glasshost.kit.arguments import strides_of
 from glasshost.kit.sizes import ceil_div, run_of
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.ops.gemm.kernels.launch import launch
@@ -42,14 +42,9 @@ class MaskedDense(GemmCandidate[MaskedProblem]):
 
     def recipe(self, problem: MaskedProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
         p, mask = problem.product, problem.steering[0]
-
-        def spec(x: Matrices) -> Layout:
-            """With the whole batch, which the mask alone may have."""
-            strides = (*x.batch_strides, x.row_stride, x.column_stride)
-            return Layout((*p.batch, x.rows, x.columns), strides, x.dtype)
-
-        names = {"a": "a", "b": "b", "out": "out"}
-        product = Subproblem(Gemm(spec(p.a), spec(p.b), out=spec(p.out)), names)
+        batch = problem.result.shape[:-2]
+        a, b = (_broadcast(problem.layouts[name], batch) for name in "ab")
+        product = Subproblem(Gemm(a, b, out=problem.result), {"a": "a", "b": "b", "out": "out"})
         by_rows = p.with_row_major_out()
         arrays, params = mask_arguments(
             {"mask_out": mask if by_rows is p else mask.T}, len(p.batch)
@@ -66,6 +61,11 @@ class MaskedDense(GemmCandidate[MaskedProblem]):
         )
         steps = product, replace(clear, starts_early=True)
         return Recipe(self.name, problem, steps, details={"algorithm": "dense"})
+
+
+def _broadcast(x: Layout, batch: tuple[int, ...]) -> Layout:
+    """With the whole batch, which the mask alone may have."""
+    return replace(x, shape=(*batch, *x.shape[-2:]), strides=strides_of(x, len(batch) + 2))
 
 
 def _squares(p: GemmProblem) -> int:

@@ -14,7 +14,6 @@ from glasshost.ops.gemm.kernels.library_gemm import (
     library_refusal,
     makes_copies,
     most_scratch,
-    would_drop_nan,
 )
 from glasshost.plugin import GEMM_FEATURES, GENERIC, GemmProblem, Recipe, Target
 
@@ -70,7 +69,7 @@ def cublaslt_copies(p: GemmProblem, target: Target) -> bool:
 def two_pass_time(p: GemmProblem) -> float:
     """The microseconds of an aligned 16-bit product and our epilogue after it, on an H200."""
     arithmetic, weights = 2.67e-9 * p.m * p.n * p.k, 4.6e-7 * p.n * p.k
-    second_pass = (0.95e-6 if would_drop_nan(p) else 2.6e-6) * p.m * p.n
+    second_pass = (0.95e-6 if p.activation in ("relu", "clamp") else 2.6e-6) * p.m * p.n
     return 6 + p.count * (math.hypot(arithmetic, weights) + second_pass)
 
 
