@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import glasshost as gh
 from glasshost.cli import make_app
 from glasshost.dispatch.discovery import find_target
-from glasshost.dispatch.lookup import table_at
+from glasshost.dispatch.lookup import LOCAL, table_at
 from glasshost.dispatch.receipts import read_passes
 from glasshost.tables import TuningKey, read_table
 from glasshost.tuning.recorded import recorded
@@ -60,7 +60,7 @@ def test_a_table_keeps_its_rows_when_it_is_tuned_into(table):
 
 def test_each_row_of_a_table_decides_its_own_problem():
     path, target, skipped = RELEASED / "table-1-sm_90.json", find_target("sm_90", {}), {}
-    names, table = {x.name for x in gh.candidates()}, table_at(path, target, skipped)
+    names, table = {x.name for x in gh.candidates()}, table_at(LOCAL, path, target, skipped)
     for row in rows_of(path):
         key = TuningKey(row["op"], row["dtype"], row["form"], row["sizes"], {})
         assert next(table.rows_for(key, target, None, skipped)).row.winner == row["winner"]

@@ -27,9 +27,11 @@ def check_in_processes(
     check_one = partial(_check_one, device.name, candidate, arrays)
     # A GPU driver does not survive a fork.
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _end_with_parent)
+    # The longest start first, so that no process is left alone with one at the end.
+    ordered = sorted(only, key=lambda case: not case.huge)
     try:
         # Not `map`: its cancelling races with a broken pool's, which can leave workers behind.
-        for part in [pool.submit(check_one, case.name) for case in only]:
+        for part in [pool.submit(check_one, case.name) for case in ordered]:
             report.add(part.result())
             progress()
     except BrokenProcessPool:
