@@ -86,6 +86,22 @@ def test_attention_in_blocks_of_heads_and_of_requests(causal, monkeypatch):
             check_op(gh.Attention(q, k, v, layout="blhd", mask=mask, **extras), "cpu")
 
 
+@pytest.mark.parametrize("candidate", ["cpu.numpy"])
+@pytest.mark.parametrize("window", [None, 50])
+def test_batch_invariant_attention_does_not_depend_on_a_prefills_chunks(window, candidate):
+    q, (k, v) = normal(2, 150, 6, 32), normal(2, 2, 150, 2, 32)
+
+    def chunk(first, end, requests=1):
+        own = q[:requests, first:end], k[:requests, :end], v[:requests, :end]
+        op = gh.Attention(*own, layout="blhd", causal=True, window=window)
+        return gh.run(op, candidate=candidate)[0]
+
+    q[1, 0, 0, 0] = np.nan
+    with gh.options(batch_invariant=True):
+        chunks = [chunk(0, 3), chunk(3, 131), chunk(131, 149), chunk(149, 150)]
+        np.testing.assert_array_equal(np.concatenate(chunks), chunk(0, 150, requests=2))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_linear_algebra_that_goes_a_matrix_at_a_time(dtype):
     tall, b = normal(2, 2, 60, 50, dtype=dtype), normal(50, 3, dtype=dtype)

@@ -53,9 +53,11 @@ def attend(problem: AttentionProblem, x: Arguments) -> None:
         x["out"][:first] = x["out"][end:] = 0
     else:
         groups = [_unpaged(problem, x)]
+    # BLAS picks its order from the sizes, so only a lone query has the same bits in any chunk.
+    together = 1 if problem.numerics.batch_invariant else _QUERIES
     for requests in groups:
         q_len = requests.q.shape[-2]
-        for rows in _tiles(range(q_len), _QUERIES):
+        for rows in _tiles(range(q_len), together):
             lag = requests.kv_len - q_len
             positions = range(rows.start + lag, rows.stop + lag)
             keys = visible_keys(problem, positions, requests.kv_len)
