@@ -86,7 +86,7 @@ def test_attention_in_blocks_of_heads_and_of_requests(causal, monkeypatch):
             check_op(gh.Attention(q, k, v, layout="blhd", mask=mask, **extras), "cpu")
 
 
-@pytest.mark.parametrize("candidate", ["cpu.numpy"])
+@pytest.mark.parametrize("candidate", ["cpu.numpy", "cpu.llvm"])
 @pytest.mark.parametrize("window", [None, 50])
 def test_batch_invariant_attention_does_not_depend_on_a_prefills_chunks(window, candidate):
     q, (k, v) = normal(2, 150, 6, 32), normal(2, 2, 150, 2, 32)

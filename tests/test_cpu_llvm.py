@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ import glasshost as gh
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu import llvm, threads
 from glasshost.dispatch import forget_decisions
-from glasshost.ops.linalg.vectorised import compute, launching
+from glasshost.ops.linalg.vectorised import compute, launching, looped
 from glasshost.testing.helpers import check_op, thinned
 from glasshost.testing.programs import random_program
 from glasshost.verify.layouts import LAYOUTS
@@ -120,6 +121,79 @@ def test_many_short_segments_and_one_deep_product():
     check_op(gh.SegmentedGemm(a[:, :30], b[:30], segments), "cpu", LLVM)
 
 
+@pytest.mark.parametrize(("dtype", "n"), [("float32", 48), ("float64", 35)])
+def test_looped_factorisations(vector_bytes, dtype, n):
+    a, b = normal(8, n + 19, n, dtype=dtype), normal(n, 19, dtype=dtype)
+    a[1], a[2], a[3], a[4] = 1, np.eye(n + 19, n, 1), np.eye(n + 19, n), 0
+    a[3, 9, 2] = np.nan  # Alone among zeros, no sum would spread it.
+    a[5] *= np.logspace(0, -30, n)
+    a[6] *= np.finfo(dtype).tiny * 1e6
+    square, info = a[:, :n], np.zeros(8, "int32")
+    definite = np.where(np.tri(n), square + 2 * n * np.eye(n, dtype=dtype), np.nan)
+    for op in (
+        *(op(x) for op in (gh.Svd, gh.Qr) for x in (a, a.mT)),
+        *(op(square) for op in (gh.Eigh, gh.Slogdet)),
+        gh.Inv(square[:6], info=info[:6]),
+        gh.Cholesky(definite.mT, upper=True, info=info),
+        *(gh.Solve(definite, b, assume_a=x, info=info) for x in ("pos", "lower")),
+        gh.Solve(definite.mT[::-1], b[:, 0], assume_a="upper"),
+    ):
+        assert gh.explain(op).details["algorithm"] == "looped"
+        check_op(op, "cpu", LLVM)
+
+
+@pytest.mark.parametrize("op", [gh.Inv, gh.Slogdet, gh.Eigh, gh.Svd, gh.Qr])
+def test_a_looped_problem_has_the_same_bits_beside_one_that_fails(op):
+    a = normal(2, 3, 33, 33)
+    a[1, 0] = np.nan
+    alone, together = (op(x).split(gh.run(op(x))).values() for x in (a[1, 1], a))
+    for x, y in zip(alone, together, strict=True):
+        np.testing.assert_array_equal(x, y[1, 1])
+        assert np.isnan(y[1, 0]).all()
+
+
+def test_lapack_is_needed_only_for_doubtful_problems(monkeypatch):
+    monkeypatch.setattr(looped, "apply_primitive", None)
+    low_rank = normal(40, 3) @ normal(3, 40)
+    a = np.stack(
+        [normal(40, 40), low_rank, np.ones((40, 40), "float32"), np.eye(40, k=-1, dtype="float32")]
+    )
+    for op in (gh.Eigh(a), gh.Svd(a), gh.Qr(a), gh.Inv(a[0])):
+        check_op(op, "cpu", LLVM)
+
+
+def test_a_large_fused_function_has_looped_factorisations():
+    step = gh.fuse(lambda a, b: a @ np.linalg.solve(a.T @ a + np.eye(30), b), ndim=(2, 2))
+    op = step.op(normal(5, 32, 30), normal(30, 30))
+    assert gh.explain(op).details["algorithm"] == "looped"
+    check_op(op, "cpu", LLVM)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 48), ("bfloat16", 32), ("float16", 16)])
+def test_attention_across_tiles_and_blocks(vector_bytes, dtype, size):
+    q, (k, v) = normal(2, 50, 6, size, dtype=dtype), normal(2, 2, 270, 2, size, dtype=dtype)
+    attention = partial(gh.Attention, layout="blhd")
+    check_op(attention(q, k[:, :20], v[:, :20], causal=True), "cpu", LLVM)
+    k[:, :80] = v[:, :80] = np.nan
+    check_op(attention(q, k, v, window=141, sinks=normal(6)), "cpu", LLVM)
+    mask = normal(2, 1, 50, 270) > 0
+    mask[..., :80] = mask[0, 0, 7] = False
+    if dtype != "float32":
+        mask = np.where(mask, normal(270), -np.inf).astype(q.dtype)
+    k[0, 100, 0, 0], v[1, 100, 0, 0], q[0, 3, 5, 0] = -np.inf, np.inf, np.nan
+    check_op(attention(q, k, v, mask=mask), "cpu", LLVM)
+
+
+def test_attention_needs_numpy_only_for_what_is_not_finite(monkeypatch):
+    monkeypatch.setattr("glasshost.ops.attention.cpu_llvm.attend", None)
+    q, cache = normal(45, 2, 16), normal(9, 24, 1, 16)
+    cache[0], cache[5, 8:] = np.nan, np.nan
+    table = np.array([[-1, 3, 1, 5], [-1] * 4, [5, 99, 99, 99]])
+    lengths = {"cu_seqlens_q": np.array([1, 31, 31, 42]), "kv_lens": np.array([80, 7, 8])}
+    op = gh.PagedAttention(q, cache, cache, block_table=table, window=27, v_scale=3.0, **lengths)
+    check_op(op, "cpu", LLVM)
+
+
 def test_a_lanes_sine_does_not_depend_on_its_neighbours(vector_bytes):
     several = gh.fuse(lambda x: np.stack([np.sin(x), np.tan(x), np.exp(x), 1.5**x]), ndim=0)
     x = normal(64) * 20
@@ -132,7 +206,10 @@ def test_a_lanes_sine_does_not_depend_on_its_neighbours(vector_bytes):
     ("op", "candidate"),
     [
         (gh.Inv(gh.spec((7, 7))), LLVM),
-        (gh.Inv(gh.spec((10**6, 20, 20))), "cpu.numpy"),
+        (gh.Inv(gh.spec((10**6, 20, 20))), LLVM),
+        (gh.Inv(gh.spec((600, 600))), "cpu.numpy"),
+        (gh.Attention(*[gh.spec((1, 1, 2, 64), "bfloat16")] * 3, layout="blhd"), LLVM),
+        (gh.Attention(*[gh.spec((1, 1, 2, 64))] * 3, layout="blhd"), "cpu.numpy"),
         (gh.Gemm(*[gh.spec((10**5, 3, 3))] * 2), LLVM),
         (gh.Gemm(*[gh.spec((100, 3, 3))] * 2), "cpu.numpy"),
         (gh.Gemm(*[gh.spec((10**5, 12, 12))] * 2), LLVM),

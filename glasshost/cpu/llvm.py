@@ -51,8 +51,18 @@ def _machine() -> Any:
 class Function:
     """Machine code, which is valid at `address` for as long as this object lives."""
 
-    def __init__(self, name: str, key: Iterable[str], make_module: Callable[[], object]) -> None:
-        """`make_module` is called only if the compile cache has nothing under `key`."""
+    def __init__(
+        self,
+        name: str,
+        key: Iterable[str],
+        make_module: Callable[[], object],
+        *,
+        optimise: bool = False,
+    ) -> None:
+        """`make_module` is called only if the compile cache has nothing under `key`.
+
+        Loops gain from `optimise`. Unrolled code does not, and would take far longer to compile.
+        """
 
         def build() -> bytes:
             text = str(make_module())
@@ -62,7 +72,13 @@ class Function:
                 )
             module = binding.parse_assembly(text)
             module.triple = binding.get_process_triple()
-            code: bytes = _machine().emit_object(module)
+            machine = _machine()
+            if optimise:
+                options = binding.create_pipeline_tuning_options(speed_level=2)
+                options.loop_vectorization, options.loop_unrolling = False, True
+                passes = binding.create_pass_builder(machine, options)
+                passes.getModulePassManager().run(module, passes)
+            code: bytes = machine.emit_object(module)
             return code
 
         code = cached((version(), name, *key), build)

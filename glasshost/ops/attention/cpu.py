@@ -72,7 +72,7 @@ def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
     tokens = written_tokens(x["slots"], pages * page_size)
     places = np.divmod(x["slots"][tokens], page_size)
     for name in "kv":
-        cache, scale = x[f"{name}_cache"], _cache_scale(x, name)
+        cache, scale = x[f"{name}_cache"], cache_scale(x, name)
         values = x[name] if len(tokens) == len(x[name]) else x[name][tokens]
         if scale != 1 or values.dtype != cache.dtype:
             values = widened(values, np.float32) / scale
@@ -222,7 +222,7 @@ def _attend_block(
         row_sum, accumulator = total, weighted
 
     result = np.divide(accumulator, row_sum, out=out if out.itemsize == 4 else accumulator)
-    if (scale := _cache_scale(x, "v")) != 1:
+    if (scale := cache_scale(x, "v")) != 1:
         result *= scale
     if sees_none is not False and sees_none.any():
         np.copyto(result, 0, where=sees_none)
@@ -239,7 +239,7 @@ def _shape_scores(
     mask: Floats | None,
 ) -> Floats | None:
     """Turn products into logits in place, and say which are hidden, if any are."""
-    scores *= np.float32(x["scale"]) * _cache_scale(x, "k")
+    scores *= np.float32(x["scale"]) * cache_scale(x, "k")
     if softcap := np.float32(x["softcap"]):
         scores /= softcap
         np.tanh(scores, out=scores)
@@ -293,7 +293,7 @@ def _shift(row_max: Floats) -> Floats:
     return shift
 
 
-def _cache_scale(x: Arguments, name: str) -> np.float32:
+def cache_scale(x: Arguments, name: str) -> np.float32:
     array = x.get(f"{name}_scale")
     return np.float32(x[f"{name}_factor"] if array is None else array.item())
 

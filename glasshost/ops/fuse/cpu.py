@@ -10,7 +10,7 @@ import numpy as np
 from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
 from glasshost.ops.fuse.op import FusedProblem
-from glasshost.ops.linalg.evaluation import evaluate
+from glasshost.ops.linalg.evaluation import Apply, apply_primitive, evaluate
 from glasshost.ops.linalg.graph import Graph
 
 # The problems are taken so many elements at a time, so that the values stay in the cache.
@@ -18,10 +18,10 @@ _CHUNK_ELEMENTS = 1 << 17
 
 
 def recipe(problem: FusedProblem) -> Recipe:
-    return numpy_recipe(problem, _compute)
+    return numpy_recipe(problem, compute)
 
 
-def _compute(p: FusedProblem, arrays: dict[str, Any]) -> None:
+def compute(p: FusedProblem, arrays: dict[str, Any], apply: Apply = apply_primitive) -> None:
     p.check_indices(arrays)
     step = _chunk_length(p.graph)
     readers = [_reader(p, name, arrays) for name in p.argument_names]
@@ -30,7 +30,7 @@ def _compute(p: FusedProblem, arrays: dict[str, Any]) -> None:
         chunk: Any = slice(first, first + step) if p.batch else None
         if len(p.batch) > 1:
             chunk = np.unravel_index(np.arange(first, min(first + step, p.count)), p.batch)
-        results = evaluate(p.graph, [read(chunk) for read in readers], p.dtype)
+        results = evaluate(p.graph, [read(chunk) for read in readers], p.dtype, apply)
         for out, x in zip(outputs, results, strict=True):
             out[chunk] = x
 

@@ -11,9 +11,9 @@ from llvmlite import ir
 
 from glasshost.cpu import llvm
 from glasshost.cpu.threads import share
+from glasshost.cpu.vectors import INDEX, WORD, Vectors
 from glasshost.ops.gemm.cpu import Product
 from glasshost.ops.gemm.cpu_epilogue import Array, Epilogue
-from glasshost.ops.linalg.vectorised.vectors import INDEX, WORD, Vectors
 
 # Given `a`, `b`, dense `sums`, and for each product its places in `a` and in `b`, and its K.
 IndexedProduct = Callable[[Array, Array, Array, Array, Array, Array], None]
@@ -135,11 +135,6 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     """Each element is widened as it is loaded, so subnormals count and the sums are float32."""
     v = Vectors(ir.Module(), "_dots", _PARAMETERS["_dots"], "float32", lanes)
     given = v.given
-    total = ir.Function(
-        v.module,
-        ir.FunctionType(v.real, [v.real, v.reals]),
-        f"llvm.vector.reduce.fadd.v{lanes}f32",
-    )
 
     def load(row: Any, offset: Any) -> Any:
         kind = v.vector(ir.HalfType() if dtype == "float16" else ir.IntType(16))
@@ -168,8 +163,7 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
                 own.add_incoming(v.reals(0.0), before)
                 own.add_incoming(v.intrinsic("fma", x[row], w[stream], own), v.block)
         for (row, stream), own in sums.items():
-            value = v.call(total, [v.real(0.0), own], fastmath=("reassoc",))
-            v.store(value, v.at(_step(v, "sums", row=INDEX(row)), v.real, columns[stream]))
+            v.store(v.total(own), v.at(_step(v, "sums", row=INDEX(row)), v.real, columns[stream]))
     v.ret_void()
     return v
 

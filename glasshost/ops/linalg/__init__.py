@@ -24,7 +24,7 @@ DEFINITIONS = tuple(
         cpu=_part("cpu:recipe"),
         reference=_part("reference:reference"),
         cases=_part(f"cases.suite:{op.name}_cases"),
-        self_tests=_part("cases.self_tests:attempts"),
+        self_tests=_part("cpu_self_tests:attempts"),
         inputs=_part("cases.inputs:SmallInputs"),
         command_line=_part("command_line:described"),
         **SHARED_PARTS,  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import numpy as np
 
 from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
-from glasshost.ops.linalg.evaluation import apply_primitive
+from glasshost.ops.linalg.evaluation import Apply, apply_primitive
 from glasshost.ops.linalg.formulas import FORMULAS
 from glasshost.ops.linalg.lapack import Batch, transposed
 from glasshost.ops.linalg.problem import LinalgProblem
@@ -18,22 +18,23 @@ _CHUNK_ELEMENTS = 1 << 18
 
 
 class _Arrays:
-    """With `out`, a primitive can write its result in place, which spares a copy."""
+    """With `out`, a primitive of lapack.py can write its result in place, which spares a copy."""
 
     constant = staticmethod(np.asarray)
 
-    def __init__(self, out: Batch | None) -> None:
+    def __init__(self, apply: Apply, out: Batch | None) -> None:
+        self._apply = apply
         self._out = () if out is None else (out,)
 
     def apply(self, primitive: str, *operands: Batch) -> Sequence[Batch]:
-        return apply_primitive(primitive, *operands, *self._out)
+        return self._apply(primitive, *operands, *self._out)
 
 
 def recipe(problem: LinalgProblem) -> Recipe:
-    return numpy_recipe(problem, _compute, "lapack")
+    return numpy_recipe(problem, compute, "lapack")
 
 
-def _compute(p: LinalgProblem, arrays: dict[str, Any]) -> None:
+def compute(p: LinalgProblem, arrays: dict[str, Any], apply: Apply = apply_primitive) -> None:
     shapes = p.shapes
 
     def matrices(name: str) -> Batch:
@@ -44,11 +45,11 @@ def _compute(p: LinalgProblem, arrays: dict[str, Any]) -> None:
         return with_axes
 
     inputs, outputs = [*map(matrices, p.argument_names)], [*map(matrices, p.outputs)]
-    direct = outputs[0] if "out" in p.outputs else None
+    direct = outputs[0] if "out" in p.outputs and apply is apply_primitive else None
     if direct is not None and (p.settings.get("upper") or p.settings.get("is_vector")):
         direct = transposed(direct)  # As the formula transposes the primitive's result.
     for chunk in _chunks(p.batch, _chunk_length(p)):
-        algebra: Any = _Arrays(None if direct is None else direct[chunk])
+        algebra: Any = _Arrays(apply, None if direct is None else direct[chunk])
         *results, info = FORMULAS[p.op](algebra, *(x[chunk] for x in inputs), **p.settings)
         if info.any():
             results = [np.where(info != 0, np.nan, x) for x in results]

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from glasshost.cpu.vectors import INDEX, WORD, Vectors
 from glasshost.ops.linalg.graph import Graph, matrix_shape
 from glasshost.ops.linalg.kernels.code import BOOL, INT, REAL, Code, Instruction, Memory, type_of
 from glasshost.ops.linalg.kernels.lowering import Destination, lower
 from glasshost.ops.linalg.kernels.schedule import scheduled
 from glasshost.ops.linalg.kernels.teams import Thread, cells
-from glasshost.ops.linalg.vectorised.vectors import INDEX, WORD, Vectors
 
 _ON_REALS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _ON_INTEGERS = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", ">>": "ashr"}

@@ -10,8 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from glasshost.cpu.vectors import INDEX, WORD, Vectors
 from glasshost.ops.linalg.vectorised.operands import Row
-from glasshost.ops.linalg.vectorised.vectors import INDEX, WORD, Vectors
 
 # The rows of `table` are in this order: arguments that all problems share, the others, the results.
 PARAMETERS = (
@@ -145,28 +145,15 @@ class _Driver(Vectors):
                 return self.at(self.add(self._start(lane), offset), kind)
 
             if is_result:
-                for i, x in enumerate(self._transposed([*map(self.load, ours)])):
+                for i, x in enumerate(self.transpose([*map(self.load, ours)], size)):
                     for first in range(0, self.lanes, size):
                         piece = self.shuffled(x, x, range(first, first + size))
                         self.store(piece, theirs(first + i), align=self.itemsize)
                 return
             pieces = [self.load(theirs(lane), align=self.itemsize) for lane in range(self.lanes)]
             vectors = [self._joined(pieces[i::size]) for i in range(size)]
-            for x, pointer in zip(self._transposed(vectors), ours, strict=True):
+            for x, pointer in zip(self.transpose(vectors, size), ours, strict=True):
                 self.store(x, pointer)
-
-    def _transposed(self, vectors: list[Any]) -> list[Any]:
-        """The square that the vectors' pieces form, at each position, by rounds of interleaving."""
-        size, half = self._piece, self._piece // 2
-        low = [
-            first + i // 2 + i % 2 * self.lanes
-            for first in range(0, self.lanes, size)
-            for i in range(size)
-        ]
-        for _ in range(size.bit_length() - 1):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [self.shuffled(*x, [i + by for i in low]) for x in pairs for by in (0, half)]
-        return vectors
 
     def _joined(self, pieces: list[Any]) -> Any:
         while len(pieces) > 1:

@@ -1,7 +1,7 @@
 """A problem as a graph over a batch, and whether compiling that graph pays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -9,7 +9,15 @@ from glasshost.core.matrices import Matrices
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.linalg.builder import Builder
 from glasshost.ops.linalg.graph import Argument, Graph, Result
-from glasshost.ops.linalg.problem import Pool, SmallProblems
+from glasshost.ops.linalg.problem import LinalgProblem, Pool, SmallProblems
+
+# Beyond these sides, in float32 and in float64, LAPACK's blocked code is faster than our loops.
+_LONGEST_SIDES = {
+    **dict.fromkeys(("solve_gen", "solve_pos", "solve_lower", "solve_upper"), (512, 448)),
+    **dict.fromkeys(("slogdet", "cholesky"), (512, 448)),
+    **dict.fromkeys(("qr", "eigh"), (300, 176)),
+    "svd": (512, 288),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,23 @@ class Task:
     @property
     def count(self) -> int:
         return math.prod(self.batch)
+
+
+def suits_loops(primitive: str, dtype: str, shapes: Iterable[tuple[int, ...]]) -> bool:
+    """Whether looped.py computes that primitive, for operands of those shapes."""
+    longest = _LONGEST_SIDES.get(primitive, (0, 0))[dtype == "float64"]
+    return all(0 < side <= longest for shape in shapes for side in shape)
+
+
+def has_loops(p: SmallProblems) -> bool:
+    """Whether looped.py computes any of its factorisations."""
+    if not isinstance(p, LinalgProblem):
+        nodes = p.graph.nodes
+        return any(suits_loops(x.primitive, p.dtype, (y.shape for y in x.operands)) for x in nodes)
+    # A large op has no graph.
+    is_solve = p.op in ("solve", "inv")
+    primitive = f"solve_{p.settings.get('assume_a', 'gen')}" if is_solve else p.op
+    return suits_loops(primitive, p.dtype, (p.shapes[x] for x in p.argument_names))
 
 
 def task_of(p: SmallProblems) -> Task:
