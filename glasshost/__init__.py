@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         run,
         to_device,
     )
+    from glasshost.ops.attention.merge import MergeAttention
     from glasshost.ops.attention.op import Attention, PagedAttention
     from glasshost.ops.attention.write_cache import WriteCache
     from glasshost.ops.fuse.function import fuse
@@ -47,6 +48,7 @@ __all__ = [
     "GroupedGemm",
     "Inv",
     "MaskedGemm",
+    "MergeAttention",
     "OpError",
     "PagedAttention",
     "Qr",

@@ -43,6 +43,10 @@ class Operand:
     nested: Nested | None = None
     # What takes a number that is given in place of the array.
     number: "Setting | None" = None
+    # The name of a flag. Unless that is set, the tuple has only its first part, and is that array.
+    has_parts_if: str | None = None
+    # Whether it may be None, though it has no default.
+    may_be_none: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,16 @@ def read(*, default: object = MISSING, is_keyed: bool = True, nested: Nested | N
     return declare(Operand("read", is_keyed, nested=nested), default)
 
 
-def written(*parts: str, default: None = None, may_be: MayBe = None, is_result: bool = True) -> Any:
+def written(
+    *parts: str,
+    default: None = None,
+    may_be: MayBe = None,
+    is_result: bool = True,
+    has_parts_if: str | None = None,
+) -> Any:
     """A result, or with `parts` a tuple of results."""
-    return declare(Operand("written", parts=parts, may_be=may_be, is_result=is_result), default)
+    kind = Operand("written", False, parts, may_be, is_result, has_parts_if=has_parts_if)
+    return declare(kind, default)
 
 
 def updated() -> Any:

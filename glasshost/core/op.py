@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from glasshost.arrays import Array, Layout
 from glasshost.core import fields
-from glasshost.core.checks import is_array, require
+from glasshost.core.checks import flag, is_array, require
 from glasshost.core.fields import Operand, Setting
 from glasshost.core.problem import Numerics, PlainProblem, Problem
 from glasshost.core.unpacking import Field, Unpacked, parts_of, unpacker
@@ -48,7 +48,8 @@ class Op(ABC):
     scalars: ClassVar[tuple[str, ...]]
     # The field of each operand, in order. The first operand decides the results' library.
     own_operands: ClassVar[Mapping[str, str]]
-    # The operands that `run` returns: one as it is, or several as a tuple.
+    # The operands that `run` may return, and those that it does: one alone, or several as a tuple.
+    possible_results: ClassVar[tuple[str, ...]]
     results: ClassVar[tuple[str, ...]]
     # Those that are written only if they are given.
     optional_outputs: ClassVar[tuple[str, ...]]
@@ -74,8 +75,8 @@ class Op(ABC):
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> Problem:
         """Validate the op. One whose candidates want more than layouts has a problem of its own."""
         for name, kind, default in self.fields:
-            is_required = isinstance(kind, Operand) and default is dataclasses.MISSING
-            if is_required and name not in layouts:
+            is_required = isinstance(kind, Operand) and not kind.may_be_none
+            if is_required and default is dataclasses.MISSING and name not in layouts:
                 require(layouts, name, (), ())
         shapes = self._validated_shapes(layouts)
         given = {**layouts, **{x: result_layout(layouts, x, y) for x, y in shapes.items()}}
@@ -164,7 +165,7 @@ class Op(ABC):
 
     @property
     def updated(self) -> tuple[str, ...]:
-        return self._updated
+        return self._updated and tuple(x for x in self._updated if x in self.results)
 
     def may_be(self, name: str) -> tuple[str, ...]:
         """The inputs that a written operand may be, exactly."""
@@ -192,7 +193,22 @@ class Op(ABC):
         if (field := self.own_operands.get(name)) is None:
             return None
         value, parts = getattr(self, field), self.kinds[field].parts
+        if parts and not self._is_tuple(field):
+            return value if name == parts[0] else None
         return parts_of(field, value, parts)[parts.index(name)] if parts else value
+
+    def _is_tuple(self, field: str) -> bool:
+        switch = self.kinds[field].has_parts_if
+        return not switch or flag(switch, getattr(self, switch))
+
+    def _present_results(self) -> tuple[str, ...]:
+        def is_present(name: str) -> bool:
+            field = self.own_operands[name]
+            if (kind := self.kinds[field]).may_be_none:
+                return getattr(self, field) is not None
+            return name not in kind.parts[1:] or self._is_tuple(field)
+
+        return tuple(filter(is_present, self.possible_results))
 
     def arrays(self) -> dict[str, Array]:
         """The operands that are present, by name."""
@@ -212,12 +228,16 @@ class Op(ABC):
             setattr(
                 other, outer, x.replacing({x: rest.pop(y) for x, y in names.items() if y in rest})
             )
-        for name, own in self._tuples:
-            if rest.keys() & own:
-                parts = tuple(rest.pop(x, self.operand(x)) for x in own)
-                setattr(other, name, None if all(x is None for x in parts) else parts)
+        tuples = {
+            name: tuple(rest.pop(x, self.operand(x)) for x in own)
+            for name, own in self._tuples
+            if rest.keys() & {*own, self.kinds[name].has_parts_if}
+        }
         for name, value in rest.items():
             setattr(other, name, value)
+        for name, parts in tuples.items():
+            is_tuple = other._is_tuple(name) and any(x is not None for x in parts)
+            setattr(other, name, parts if is_tuple else parts[0])
         return other
 
     def _kind_of(self, operand: str) -> Operand:
@@ -249,7 +269,9 @@ def declared(plain: type[T]) -> type[T]:
     operands = {name: x for name, x in op.kinds.items() if isinstance(x, Operand)}
     op.own_operands = {part: name for name, x in operands.items() for part in x.parts or (name,)}
     written = {x: operands[y] for x, y in op.own_operands.items() if operands[y].access != "read"}
-    op.results = tuple(name for name, x in written.items() if x.is_result)
+    op.possible_results = tuple(name for name, x in written.items() if x.is_result)
+    do_vary = any(x.has_parts_if or x.may_be_none for x in written.values())
+    op.results = property(Op._present_results) if do_vary else op.possible_results
     op.optional_outputs = tuple(name for name, x in written.items() if not x.is_result)
     settings = (x.number if isinstance(x, Operand) else x for x in op.kinds.values())
     op.scalars = tuple(op.shared_scalars) or tuple(
@@ -262,7 +284,7 @@ def declared(plain: type[T]) -> type[T]:
     names = (*op.own_operands, *op.nested_operands)
     op.nested_places = {x: tuple(names.index(x + y) for y in each) for x, each in nested.items()}
     op._own_names = tuple(op.own_operands)
-    op._updated = tuple(x for x in op.results if written[x].access == "updated")
+    op._updated = tuple(x for x in op.possible_results if written[x].access == "updated")
     op._numbers = frozenset(x for x, field in op.own_operands.items() if operands[field].number)
     op._nestable = tuple((name, x.nested.op) for name, x in operands.items() if x.nested)
     op._tuples = tuple((name, x.parts) for name, x in operands.items() if x.parts)

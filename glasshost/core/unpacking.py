@@ -8,7 +8,7 @@ from dataclasses import MISSING
 from typing import Any, NamedTuple
 
 from glasshost.arrays import Array
-from glasshost.core.checks import is_array
+from glasshost.core.checks import flag, is_array
 from glasshost.core.fields import Operand, Setting
 from glasshost.errors import OpError
 
@@ -59,6 +59,7 @@ class _Source:
             "_nested": _with_nested,
             "_parts": parts_of,
             "_is_array": is_array,
+            "_flag": flag,
         }
 
     def add(self, field: Field) -> None:
@@ -71,7 +72,12 @@ class _Source:
         arrays = [x]
         if kind.parts:
             arrays = [f"{x}_{i}" for i in range(len(kind.parts))]
-            self.lines.append(f"{_tuple(arrays)} = _parts({name!r}, {x}, {kind.parts!r})")
+            parts = f"_parts({name!r}, {x}, {kind.parts!r})"
+            if switch := kind.has_parts_if:
+                alone = _tuple([x, *["None"] * len(arrays[1:])])
+                parts = f"{parts} if _flag({switch!r}, op.{switch}) else {alone}"
+                parts = f"{alone} if op.{switch} is False else {parts}"
+            self.lines.append(f"{_tuple(arrays)} = {parts}")
         if kind.number:
             arrays, default = [f"{x}_array"], self._constant(field.default)
             is_array = f"type({x}) is not float and _is_array({x})"
@@ -83,7 +89,7 @@ class _Source:
             self.arrays.append(array)
             if kind.is_keyed:
                 self.key.append(f"getattr({array}, 'shape', None)")
-            if field.default is not MISSING:
+            if field.default is not MISSING or kind.may_be_none:
                 self.key.append(f"{array} is None")
 
     def _split(self, x: str, setting: Setting, default: object) -> None:

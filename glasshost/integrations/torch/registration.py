@@ -7,17 +7,33 @@ import torch
 
 from glasshost.arrays.dtypes import dtype_name
 from glasshost.arrays.torch_arrays import refuse_gradient
+from glasshost.core.checks import flag
 from glasshost.core.op import Op, Shaped
 from glasshost.dispatch import run
 from glasshost.errors import OpError
-from glasshost.integrations.torch.schema import arguments, built, schema
+from glasshost.integrations.torch.schema import arguments, built, result_flag, schema
 
 _LIBRARY = torch.library.Library("glasshost", "DEF")
 
 
 def register(op: type[Op]) -> Callable[..., Any]:
+    """A flag that adds results has an overload of its own, which the function then picks."""
+    if not (switch := result_flag(op)):
+        return _register(op, {})
+    without, with_flag = (_register(op, {switch: x}) for x in (False, True))
+
+    def either(*positional: Any, **keywords: Any) -> Any:
+        is_set = flag(switch, keywords.pop(switch, False))
+        return (with_flag if is_set else without)(*positional, **keywords)
+
+    return either
+
+
+def _register(op: type[Op], flags: Mapping[str, bool]) -> Callable[..., Any]:
     names = [x.name for x in arguments(op)]
-    defaults = {x.name: x.default for x in arguments(op)}
+    defaults = {x.name: x.default for x in arguments(op)} | dict(flags)
+    overload = next((name for name, is_set in flags.items() if is_set), "")
+    qualified = f"{op.name}.{overload}" if overload else op.name
 
     def by_name(positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {**defaults, **dict(zip(names, positional, strict=False)), **keywords}
@@ -50,12 +66,14 @@ def register(op: type[Op]) -> Callable[..., Any]:
             return registered(*positional, **keywords)
 
     is_updating = any(getattr(x, "access", "") == "updated" for x in op.kinds.values())
-    _LIBRARY.define(op.name + schema(op), tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(op.name, compute, "CompositeExplicitAutograd")
+    _LIBRARY.define(qualified + schema(op, bool(overload)), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(qualified, compute, "CompositeExplicitAutograd")
     # Below this level, torch.func has already unwrapped the tensors that want a gradient.
-    _LIBRARY.impl(op.name, without_gradients, "Autograd")
-    torch.library.register_fake(f"glasshost::{op.name}", trace, lib=_LIBRARY)
-    registered: Callable[..., Any] = getattr(torch.ops.glasshost, op.name).default
+    _LIBRARY.impl(qualified, without_gradients, "Autograd")
+    torch.library.register_fake(f"glasshost::{qualified}", trace, lib=_LIBRARY)
+    registered: Callable[..., Any] = getattr(
+        getattr(torch.ops.glasshost, op.name), overload or "default"
+    )
     return registered
 
 

@@ -19,9 +19,18 @@ class Argument(NamedTuple):
         return f"{self.type} {self.name}" + f"={default}" * (self.default is not MISSING)
 
 
-def schema(op: type[Op]) -> str:
+def result_flag(op: type[Op]) -> str | None:
+    """The setting that adds results. A schema fixes their number, so it is no argument."""
+    return next(filter(None, (getattr(x, "has_parts_if", None) for x in op.kinds.values())), None)
+
+
+def schema(op: type[Op], has_flag: bool = False) -> str:
     """It has no `out`. It returns the results that the op makes, and not those that it updates."""
-    count = sum(op.kinds[op.own_operands[name]].access == "written" for name in op.results)
+    count = sum(
+        len(x.parts) if x.parts and (has_flag or not x.has_parts_if) else 1
+        for x in op.kinds.values()
+        if isinstance(x, Operand) and x.access == "written" and x.is_result
+    )
     returns = ", ".join(["Tensor"] * count)
     return f"({', '.join(map(str, arguments(op)))}) -> " + (
         returns if count == 1 else f"({returns})"
@@ -31,13 +40,15 @@ def schema(op: type[Op]) -> str:
 def arguments(op: type[Op]) -> list[Argument]:
     own: list[Argument] = []
     for name, kind, default in op.fields:
+        if name == result_flag(op):
+            continue
         if isinstance(kind, Setting):
             own += (Argument(x or name, y, None if x else default) for x, y in kind.schema.items())
         elif kind.access == "updated":
-            own.append(Argument(name, f"Tensor(a{len(own)}!)", MISSING))
+            own.append(Argument(name, f"Tensor(a{len(own)}!)" + "?" * kind.may_be_none, MISSING))
         elif kind.access == "read":
             own.append(
-                Argument(name, "Tensor", MISSING)
+                Argument(name, "Tensor" + "?" * kind.may_be_none, MISSING)
                 if default is MISSING
                 else Argument(name, "Tensor?")
             )
@@ -52,7 +63,7 @@ def built(op: type[Op], given: Mapping[str, Any]) -> Op:
         if isinstance(kind, Setting):
             parts = [given[x or name] for x in kind.schema]
             values[name] = kind.from_schema(*parts) if kind.from_schema else parts[0]
-        elif kind.access != "written" and given[name] is not None:
+        elif kind.access != "written" and (given[name] is not None or kind.may_be_none):
             values[name] = _operand(name, kind, given)
     return op(**values)
 

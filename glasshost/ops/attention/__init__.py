@@ -1,17 +1,18 @@
-"""Attention, and writes to its paged cache."""
+"""Attention, the merging of its parts, and writes to its paged cache."""
 
 from functools import partial
 
 from glasshost.core.definition import OpDefinition, SuitePart, parts_of_package
+from glasshost.ops.attention.merge import MergeAttention
 from glasshost.ops.attention.op import Attention, PagedAttention
-from glasshost.ops.attention.problem import ATTENTION_FEATURES
+from glasshost.ops.attention.problem import ALL_FEATURES
 from glasshost.ops.attention.write_cache import WriteCache
 
 _part = parts_of_package(__name__)
 
 _definition = partial(
     OpDefinition,
-    features=ATTENTION_FEATURES,
+    features=ALL_FEATURES,
     cpu=_part("cpu:recipe"),
     reference=_part("reference:attention_reference"),
     cases=_part("cases.suite:cases"),
@@ -35,5 +36,10 @@ DEFINITIONS = (
         op=WriteCache,
         reference=_part("reference:write_cache_reference"),
         samples=_part("cases.samples:write_cache_samples"),
+    ),
+    _definition(
+        op=MergeAttention,
+        reference=_part("reference:merge_reference"),
+        samples=_part("cases.samples:merge_samples"),
     ),
 )

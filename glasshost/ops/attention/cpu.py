@@ -12,8 +12,18 @@ from numpy.typing import NDArray
 from glasshost.arrays.dtypes import FP8
 from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
-from glasshost.ops.attention.indices import paged_requests, visible_keys, written_tokens
-from glasshost.ops.attention.problem import AttentionProblem, PagedProblem, WriteCacheProblem
+from glasshost.ops.attention.indices import (
+    packed_requests,
+    paged_requests,
+    visible_keys,
+    written_tokens,
+)
+from glasshost.ops.attention.problem import (
+    AttentionProblem,
+    MergeProblem,
+    PagedProblem,
+    WriteCacheProblem,
+)
 from glasshost.ops.attention.scales import require_positive_scales
 from glasshost.ops.gemm.cpu_epilogue import widened
 
@@ -31,7 +41,7 @@ _SCORE_ELEMENTS, _KEY_ELEMENTS = 1 << 17, 1 << 18
 _LONG_COLUMN = 16
 # BLAS packs the operands of a matrix product, which takes longer than so many vector products.
 _FEW_ROWS = 4
-_ONES, _LOWEST = np.ones(_KEYS, np.float32), np.finfo(np.float32).min
+_ONES = np.ones(_KEYS, np.float32)
 
 
 class _Requests(NamedTuple):
@@ -42,15 +52,19 @@ class _Requests(NamedTuple):
     kv_len: int
     # The keys or the values of a block at some positions, as [request, KV head, position, D].
     fetch: Callable[[str, Block, slice], Floats]
-    mask: Floats | None = None
+    mask: Floats | None
+    # With a last axis of size 1.
+    lse: Floats | None
 
 
 def attend(problem: AttentionProblem, x: Arguments) -> None:
-    if isinstance(problem, PagedProblem):
+    if "cu_seqlens_q" in x:
         require_positive_scales(x)
-        groups = _paged(problem, x)
+        groups = _paged(problem, x) if isinstance(problem, PagedProblem) else _packed(problem, x)
         first, end = x["cu_seqlens_q"][[0, -1]]
         x["out"][:first] = x["out"][end:] = 0
+        if "lse" in x:
+            x["lse"][:first] = x["lse"][end:] = x.get("sinks", -np.inf)
     else:
         groups = [_unpaged(problem, x)]
     # BLAS picks its order from the sizes, so only a lone query has the same bits in any chunk.
@@ -71,7 +85,7 @@ def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
     pages, page_size = x["k_cache"].shape[:2]
     tokens = written_tokens(x["slots"], pages * page_size)
     places = np.divmod(x["slots"][tokens], page_size)
-    for name in "kv":
+    for name in filter(x.__contains__, "kv"):
         cache, scale = x[f"{name}_cache"], cache_scale(x, name)
         values = x[name] if len(tokens) == len(x[name]) else x[name][tokens]
         if scale != 1 or values.dtype != cache.dtype:
@@ -82,6 +96,19 @@ def write_cache(problem: WriteCacheProblem, x: Arguments) -> None:
         else:  # NumPy copies its own integers faster than it does bfloat16.
             bits = f"u{cache.itemsize}"
             cache.view(bits)[places] = values.astype(cache.dtype, copy=False).view(bits)
+
+
+def merge(problem: MergeProblem, x: Arguments) -> None:
+    lses = np.array([x["a_lse"], x["b_lse"]], _real(problem))
+    is_empty = np.isinf(lses)
+    lses[is_empty] = -np.inf
+    shares = np.exp(lses - (largest := _shift(lses.max(axis=0))))
+    total = shares.sum(axis=0)
+    a, b = (
+        np.where(lacks[..., None], 0, widened(x[name], _real(problem)) * (share / total)[..., None])
+        for name, share, lacks in zip("ab", shares, is_empty, strict=True)
+    )
+    x["out"][...], x["lse"][...] = a + b, largest + np.log(total)
 
 
 def _paged(p: PagedProblem, x: Arguments) -> list[_Requests]:
@@ -99,9 +126,10 @@ def _paged(p: PagedProblem, x: Arguments) -> list[_Requests]:
         return own
 
     return [
-        _Requests(
-            _grouped(p, x["q"][None, rows.start : rows.stop].swapaxes(1, 2)),
-            _grouped(p, x["out"][None, rows.start : rows.stop].swapaxes(1, 2)),
+        _requests(
+            p,
+            x,
+            np.s_[None, rows.start : rows.stop],
             kv_len,
             partial(fetch, x["block_table"][number]),
         )
@@ -111,15 +139,41 @@ def _paged(p: PagedProblem, x: Arguments) -> list[_Requests]:
     ]
 
 
-def _unpaged(p: AttentionProblem, x: Arguments) -> _Requests:
-    def fetch(name: str, block: Block, keys: slice) -> Floats:
-        own: Floats = x[name].swapaxes(1, 2)[*block, keys]
-        return own
+def _packed(p: AttentionProblem, x: Arguments) -> list[_Requests]:
+    groups = []
+    for number, rows, kv_len in packed_requests(p, x["cu_seqlens_q"], x["cu_seqlens_k"]):
+        queries, keys = slice(rows.start, rows.stop), slice(*x["cu_seqlens_k"][number : number + 2])
+        fetch = partial(_whole, {name: x[name][None, keys] for name in "kv"})
+        mask = x["mask"][None, :, queries, keys] if "mask" in x else None
+        groups.append(_requests(p, x, (None, queries), kv_len, fetch, mask))
+    return groups
 
-    q, out = (_grouped(p, x[name].swapaxes(1, 2)) for name in ("q", "out"))
-    return _Requests(
-        q, out, x["k"].shape[1], fetch, _grouped(p, x["mask"]) if "mask" in x else None
-    )
+
+def _unpaged(p: AttentionProblem, x: Arguments) -> _Requests:
+    return _requests(p, x, (), x["k"].shape[1], partial(_whole, x), x.get("mask"))
+
+
+def _whole(x: Arguments, name: str, block: Block, keys: slice) -> Floats:
+    own: Floats = x[name].swapaxes(1, 2)[*block, keys]
+    return own
+
+
+def _requests(
+    p: AttentionProblem,
+    x: Arguments,
+    rows: Any,
+    kv_len: int,
+    fetch: Any,
+    mask: Floats | None = None,
+) -> _Requests:
+    """`rows` picks [request, query] from the queries and the results."""
+
+    def by_heads(whole: Floats) -> Floats:
+        return _grouped(p, whole[rows].swapaxes(1, 2))
+
+    lse = by_heads(x["lse"][..., None]) if "lse" in x else None
+    mask = None if mask is None else _grouped(p, mask)
+    return _Requests(by_heads(x["q"]), by_heads(x["out"]), kv_len, fetch, mask, lse)
 
 
 def _grouped(p: AttentionProblem, x: Floats) -> Floats:
@@ -139,7 +193,7 @@ def _blocks(p: AttentionProblem, count: int, rows: int, keys: int) -> Iterator[B
 
 def _copies_keys(p: AttentionProblem) -> bool:
     k, v = p.layouts["k"], p.layouts["v"]
-    are_plain = k.itemsize == 4 and k.strides[-1] == v.strides[-1] == 1
+    are_plain = k.itemsize >= 4 and k.strides[-1] == v.strides[-1] == 1
     return isinstance(p, PagedProblem) or p.numerics.batch_invariant or not are_plain
 
 
@@ -178,9 +232,12 @@ def _attend_block(
     tiles: list[_Tile],
 ) -> None:
     """Inside, arrays are [request, KV head, head in group, query, key or element]."""
-    out = requests.out[*block, :, rows]
+    out, real = requests.out[*block, :, rows], _real(p)
+    lse = None if requests.lse is None else requests.lse[*block, :, rows]
     if not tiles:
         out[...] = 0
+        if lse is not None:
+            lse[...] = _per_head(p, x["sinks"], block) if "sinks" in x else -np.inf
         return
     *lead, _ = out.shape
     q = _for_blas(p, requests.q[*block, :, rows]).reshape(*lead[:2], -1, p.head_size)
@@ -205,7 +262,7 @@ def _attend_block(
         sees_none = hidden is not None and sees_none & hidden.all(axis=-1, keepdims=True)
         # What no query sees may be NaN, and 0 x NaN is NaN.
         if mask is not None and hidden is not None and (idle := hidden.all(axis=(2, 3))).any():
-            v = np.where(np.expand_dims(idle, -1), np.float32(0), v)
+            v = np.where(np.expand_dims(idle, -1), real(0), v)
 
         row_max, previous = scores.max(axis=-1, keepdims=True), row_max
         if previous is not None:
@@ -221,8 +278,10 @@ def _attend_block(
                 weighted += accumulator * rescale
         row_sum, accumulator = total, weighted
 
-    result = np.divide(accumulator, row_sum, out=out if out.itemsize == 4 else accumulator)
-    if (scale := cache_scale(x, "v")) != 1:
+    result = np.divide(accumulator, row_sum, out=out if out.dtype == real else accumulator)
+    if lse is not None:
+        lse[...] = row_max + np.log(row_sum)
+    if (scale := cache_scale(x, "v", real)) != 1:
         result *= scale
     if sees_none is not False and sees_none.any():
         np.copyto(result, 0, where=sees_none)
@@ -239,17 +298,18 @@ def _shape_scores(
     mask: Floats | None,
 ) -> Floats | None:
     """Turn products into logits in place, and say which are hidden, if any are."""
-    scores *= np.float32(x["scale"]) * cache_scale(x, "k")
-    if softcap := np.float32(x["softcap"]):
+    real = _real(p)
+    scores *= real(x["scale"]) * cache_scale(x, "k", real)
+    if softcap := real(x["softcap"]):
         scores /= softcap
         np.tanh(scores, out=scores)
         scores *= softcap
     if "alibi_slopes" in x and tile.age is not None:
-        scores -= _per_head(p, x["alibi_slopes"], block) * tile.age.astype(np.float32)
+        scores -= _per_head(p, x["alibi_slopes"], block) * tile.age.astype(real)
     hidden, edge = tile.hidden, tile.edge
     if mask is not None:
         if mask.dtype != bool:
-            scores += (mask := widened(mask, np.float32))
+            scores += (mask := widened(mask, real))
         if (masked := ~mask if mask.dtype == bool else mask == -np.inf).any():
             hidden, edge = masked if hidden is None else masked | hidden, slice(None)
         elif hidden is not None:
@@ -272,7 +332,7 @@ def _product(a: Floats, b: Floats) -> Floats:
 
 
 def _per_head(p: AttentionProblem, x: Floats, block: Block) -> Floats:
-    return x.astype(np.float32).reshape(p.kv_heads, p.group, 1, 1)[block[1]]
+    return x.astype(_real(p)).reshape(p.kv_heads, p.group, 1, 1)[block[1]]
 
 
 def _without_repeats(x: Floats) -> Floats:
@@ -281,29 +341,36 @@ def _without_repeats(x: Floats) -> Floats:
 
 
 def _for_blas(p: AttentionProblem, x: Floats) -> Floats:
-    """In float32, with dense rows. Under `batch_invariant`, no stride may choose BLAS's code."""
-    x = widened(x, np.float32)
+    """Widened, with dense rows. Under `batch_invariant`, no stride may choose BLAS's code."""
+    x = widened(x, _real(p))
     has_rows = x.strides[-1] == x.itemsize and x.strides[-2] >= x.itemsize * x.shape[-1]
     return x if has_rows and not p.numerics.batch_invariant else np.ascontiguousarray(x)
 
 
 def _shift(row_max: Floats) -> Floats:
     """It is finite where every score is -Inf, so that their exponentials are 0 and not NaN."""
-    shift: Floats = np.maximum(row_max, _LOWEST)
+    shift: Floats = np.maximum(row_max, np.finfo(row_max.dtype).min)
     return shift
 
 
-def cache_scale(x: Arguments, name: str) -> np.float32:
+def _real(p: AttentionProblem | MergeProblem) -> Any:
+    """The type of the sums."""
+    return np.float64 if p.dtype == "float64" else np.float32
+
+
+def cache_scale(x: Arguments, name: str, real: Any = np.float32) -> Any:
     array = x.get(f"{name}_scale")
-    return np.float32(x[f"{name}_factor"] if array is None else array.item())
+    return real(x[f"{name}_factor"] if array is None else array.item())
 
 
 def _tiles(whole: range, size: int) -> Iterator[range]:
     return (whole[first : first + size] for first in range(0, len(whole), size))
 
 
-def recipe(problem: AttentionProblem | WriteCacheProblem) -> Recipe:
+def recipe(problem: AttentionProblem | WriteCacheProblem | MergeProblem) -> Recipe:
     copies = ("inputs: copied to float32, a part at a time",)
     if isinstance(problem, WriteCacheProblem):
         return numpy_recipe(problem, write_cache, "scatter", copies)
+    if isinstance(problem, MergeProblem):
+        return numpy_recipe(problem, merge, "merge")
     return numpy_recipe(problem, attend, "tiled", copies)

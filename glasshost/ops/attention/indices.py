@@ -44,6 +44,15 @@ def paged_requests(
     return requests
 
 
+def packed_requests(problem: Any, q_starts: Indices, k_starts: Indices) -> list[Request]:
+    """Those that have queries. The others' keys count too, since they place their neighbours'."""
+    require_running_totals("cu_seqlens_q", q_starts, problem.tokens)
+    require_running_totals("cu_seqlens_k", k_starts, problem.layouts["k"].shape[0])
+    rows, kv_lens = q_starts.tolist(), np.diff(k_starts).tolist()
+    busy = np.flatnonzero(np.diff(q_starts)).tolist()
+    return [Request(i, range(rows[i], rows[i + 1]), kv_lens[i]) for i in busy]
+
+
 def written_tokens(slots: Indices, capacity: int) -> Indices:
     """The tokens that have a slot."""
     require_within("slots", slots, -1, capacity - 1)

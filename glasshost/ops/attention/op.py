@@ -20,7 +20,9 @@ from glasshost.core.problem import Numerics
 from glasshost.errors import OpError
 from glasshost.ops.attention.problem import (
     ATTENTION_TYPES,
+    QUERY_TYPES,
     AttentionProblem,
+    PackedProblem,
     PagedProblem,
     UnpagedProblem,
 )
@@ -47,6 +49,7 @@ def _rounded_length(max_kv_len: object) -> int | None:
 
 _SCALE = Setting(_split_scale, {"": "float?"}, ("scale",), reads_op=True)
 _SOFTCAP = Setting(_split_softcap, {"": "float?"}, ("softcap",))
+_PACKING = "cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len"
 
 
 class _Attention(Op):
@@ -60,24 +63,35 @@ class _Attention(Op):
         softcap: float | None
         sinks: Array
         alibi_slopes: Array
+        return_lse: bool
 
     def result_shapes(self, operands: Shapes) -> dict[str, Shaped]:
-        return {"out": Shaped(operands["q"].shape, operands["q"].dtype)}
+        q, v = (operands[name] for name in self.operands[:3:2])
+        rows, shapes = q.shape[:-1], {}
+        shapes["out"] = Shaped((*rows, v.shape[-1]), q.dtype)
+        return shapes | {"lse": Shaped(rows, "float32")} if self.return_lse else shapes
 
-    def _result(
+    def _results(
         self, layouts: Mapping[str, Layout], heads: int, keys: str, kv_heads: int
-    ) -> Layout:
+    ) -> dict[str, Layout]:
         """With the checks on what has one entry for each head."""
         if heads and (kv_heads == 0 or heads % kv_heads):
             raise OpError(f"{keys}: has {kv_heads} heads; expected a divisor of q's {heads}")
-        result = result_layout(layouts, "out", self.result_shapes(layouts)["out"], ATTENTION_TYPES)
+        dtype, shapes = layouts["q"].dtype, self.result_shapes(layouts)
+        sizes = {layouts["q"].shape[-1], shapes["out"].shape[-1]}
+        if 0 in sizes and (len(sizes) > 1 or self.return_lse):
+            raise OpError(f"{keys}: its heads, or those of the values, have no elements")
+        allowed = {"out": ("float64",) if dtype == "float64" else ATTENTION_TYPES, "lse": ()}
+        results = {x: result_layout(layouts, x, y, allowed[x]) for x, y in shapes.items()}
         for name in ("sinks", "alibi_slopes"):
             if name in layouts:
-                require(layouts, name, (heads,), (layouts["q"].dtype, result.dtype, "float32"))
-        return result
+                require(layouts, name, (heads,), (dtype, results["out"].dtype, "float32"))
+        return results
 
-    def _uses(self, **more: bool) -> frozenset[str]:
+    def _uses(self, k: Layout, v: Layout, **more: bool) -> frozenset[str]:
         used = {
+            "lse": self.return_lse,
+            "value_size": k.shape[-1] != v.shape[-1],
             "causal": checks.flag("causal", self.causal),
             "window": self.window is not None,
             "softcap": self.softcap is not None,
@@ -93,8 +107,8 @@ class PagedAttention(_Attention):
     """Attention of any mix of prefill and decode requests over a paged cache.
 
     `q` is `[tokens, Hq, D]`, and request `s` has its rows `cu_seqlens_q[s]:cu_seqlens_q[s + 1]`.
-    The caches are `[pages, page_size, Hkv, D]`. The request has `kv_lens[s]` keys, its own
-    included, and key `j` is on page `block_table[s, j // page_size]`.
+    The caches are `[pages, page_size, Hkv, D]`, and V may have its own D. The request has
+    `kv_lens[s]` keys, its own included, and key `j` is on page `block_table[s, j // page_size]`.
     """
 
     name = "paged_attention"
@@ -116,36 +130,37 @@ class PagedAttention(_Attention):
     alibi_slopes: Array = read(default=None, is_keyed=False)
     k_scale: float | Array = declare(scale_operand("k"), default=1.0)
     v_scale: float | Array = declare(scale_operand("v"), default=1.0)
-    out: Array = written(default=None)
+    return_lse: bool = constant("bool", default=False)
+    out: Array = written("out", "lse", default=None, has_parts_if="return_lse")
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> PagedProblem:
         *_, k_factor, v_factor = self.unpack()[2]
-        q = require(layouts, "q", ("tokens", "Hq", "D"), ATTENTION_TYPES)
+        q = require(layouts, "q", ("tokens", "Hq", "D"), QUERY_TYPES)
         k = require(layouts, "k_cache", ("pages", "page_size", "Hkv", q.shape[2]), (q.dtype, *FP8))
-        v = require(layouts, "v_cache", k.shape, (k.dtype,))
+        v = require(layouts, "v_cache", (*k.shape[:-1], "Dv"), (k.dtype,))
         if k.shape[1] == 0:
             raise OpError(f"k_cache: has shape {k.shape}; expected a page size of at least 1")
         (requests,) = require(layouts, "kv_lens", ("requests",), INDICES).shape
         require(layouts, "cu_seqlens_q", (requests + 1,), INDICES)
         table = require(layouts, "block_table", (requests, "pages per request"), INDICES)
         require_scales(layouts)
-        result = self._result(layouts, q.shape[1], "k_cache", k.shape[2])
+        results = self._results(layouts, q.shape[1], "k_cache", k.shape[2])
 
-        given = {**layouts, "k": k, "v": v, "out": result}
+        given = {**layouts, "k": k, "v": v, **results}
         max_q_len = checks.count("max_q_len", self.max_q_len, 0)
         max_kv_len = _rounded_length(self.max_kv_len)
         is_scaled = (k_factor, v_factor) != (1, 1) or bool(given.keys() & set(SCALES))
         return PagedProblem(
             op=self.name,
-            result=result,
+            result=results["out"],
             numerics=numerics,
             given=tuple((name, given[name]) for name in PagedProblem.operands if name in given),
-            uses=self._uses(cache_scales=is_scaled),
+            uses=self._uses(k, v, cache_scales=is_scaled),
             requests=requests,
-            # Without a hint, the other requests are taken to have one token each.
-            max_q_len=max(q.shape[0] - requests + 1, 1) if max_q_len is None else max_q_len,
+            max_q_len=_longest(q.shape[0], requests) if max_q_len is None else max_q_len,
             max_kv_len=table.shape[1] * k.shape[1] if max_kv_len is None else max_kv_len,
             window=checks.count("window", self.window, 1),
+            lse=results.get("lse"),
         )
 
 
@@ -154,6 +169,10 @@ class Attention(_Attention):
     """Attention over whole arrays, whose axes `layout` names: batch, length, head and element.
 
     `mask` is boolean (True attends) or added to the scores. It broadcasts to `[B, Hq, Lq, Lk]`.
+
+    In the layout "thd" the requests are packed along one axis of tokens. Request `s` has the rows
+    `cu_seqlens_q[s]:cu_seqlens_q[s + 1]` of `q`, and those of `k` and `v` that `cu_seqlens_k`
+    gives. A mask then broadcasts to `[Hq, tokens of q, tokens of k]`.
     """
 
     name = "attention"
@@ -162,7 +181,7 @@ class Attention(_Attention):
     k: Array = read()
     v: Array = read(is_keyed=False)
     _: KW_ONLY
-    layout: Literal["blhd", "bhld"] = constant("str")
+    layout: Literal["blhd", "bhld", "thd"] = constant("str")
     causal: bool = constant("bool", default=False)
     mask: Array = read(default=None, is_keyed=False)
     scale: float | None = declare(_SCALE, default=None)
@@ -170,43 +189,78 @@ class Attention(_Attention):
     softcap: float | None = declare(_SOFTCAP, default=None)
     sinks: Array = read(default=None, is_keyed=False)
     alibi_slopes: Array = read(default=None, is_keyed=False)
-    out: Array = written(default=None)
+    cu_seqlens_q: Array = read(default=None, is_keyed=False)
+    cu_seqlens_k: Array = read(default=None, is_keyed=False)
+    max_q_len: int | None = constant("SymInt?", default=None)
+    max_kv_len: int | None = constant("SymInt?", default=None, key=_rounded_length)
+    return_lse: bool = constant("bool", default=False)
+    out: Array = written("out", "lse", default=None, has_parts_if="return_lse")
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> UnpagedProblem:
-        if not isinstance(self.layout, str) or self.layout not in ("blhd", "bhld"):
-            raise OpError(f"layout: expected 'blhd' or 'bhld'; got {self.layout!r}")
+        if not isinstance(self.layout, str) or self.layout not in ("blhd", "bhld", "thd"):
+            raise OpError(f"layout: expected 'blhd', 'bhld' or 'thd'; got {self.layout!r}")
         self.unpack()
-        order = [self.layout.index(axis) for axis in "blhd"]  # It is its own inverse.
+        # For each of the problem's axes, which it is here. The order is its own inverse.
+        is_packed = self.layout == "thd"
+        order = [0, 1, 2] if is_packed else [self.layout.index(axis) for axis in "blhd"]
 
         def in_layout(*sizes: int | str) -> tuple[int | str, ...]:
-            return tuple(sizes[axis] for axis in order)
+            return tuple(sizes[-len(order) :][axis] for axis in order)
 
-        q = require(layouts, "q", in_layout("B", "Lq", "Hq", "D"), ATTENTION_TYPES)
-        batch, q_len, heads, head_size = _permuted(q, order).shape
-        k = require(layouts, "k", in_layout(batch, "Lk", "Hkv", head_size), (q.dtype,))
-        require(layouts, "v", k.shape, (q.dtype,))
-        _, kv_len, kv_heads, _ = _permuted(k, order).shape
-        result = self._result(layouts, heads, "k", kv_heads)
+        q = require(layouts, "q", in_layout("B", "Lq", "Hq", "D"), QUERY_TYPES)
+        *batch, q_len, heads, head_size = _permuted(q, order).shape
+        k = require(layouts, "k", in_layout(*batch, "Lk", "Hkv", head_size), (q.dtype,))
+        v = require(layouts, "v", (*k.shape[:-1], "Dv"), (q.dtype,))
+        *_, kv_len, kv_heads, _ = _permuted(k, order).shape
+        results = self._results(layouts, heads, "k", kv_heads)
 
-        given = {**layouts, "out": result}
-        given |= {name: _permuted(given[name], order) for name in ("q", "k", "v", "out")}
+        given = {**layouts, **results}
+        given |= {x: _permuted(given[x], order) for x in ("q", "k", "v", *results)}
         if mask := layouts.get("mask"):
-            require(layouts, "mask", mask.shape, ("bool", q.dtype, result.dtype, "float32"))
-            given["mask"] = _broadcast_mask(mask, (batch, heads, q_len, kv_len))
-        return UnpagedProblem(
+            require(layouts, "mask", mask.shape, ("bool", q.dtype, results["out"].dtype, "float32"))
+            given["mask"] = _broadcast_mask(mask, (*batch, heads, q_len, kv_len))
+        if is_packed:
+            requests, q_len, kv_len = self._packed_sizes(layouts, q_len, kv_len)
+        elif stray := [x for x in _PACKING if getattr(self, x) is not None]:
+            raise OpError(f"{stray[0]}: applies only to the layout 'thd', not {self.layout!r}")
+        return (PackedProblem if is_packed else UnpagedProblem)(
             op=self.name,
-            result=result,
+            result=results["out"],
             numerics=numerics,
             given=tuple((name, given[name]) for name in self.operands if name in given),
-            uses=self._uses(mask=mask is not None),
-            requests=batch,
+            uses=self._uses(k, v, mask=mask is not None, packed=is_packed),
+            requests=requests if is_packed else batch[0],
             max_q_len=q_len,
             max_kv_len=kv_len,
             window=checks.count("window", self.window, 1),
+            lse=results.get("lse"),
+        )
+
+    def _packed_sizes(
+        self, layouts: Mapping[str, Layout], queries: int, keys: int
+    ) -> tuple[int, int, int]:
+        """The number of requests, and estimates of their most queries and keys."""
+        (totals,) = require(layouts, "cu_seqlens_q", ("requests + 1",), INDICES).shape
+        if not totals:
+            raise OpError("cu_seqlens_q: is empty; expected one more entry than there are requests")
+        require(layouts, "cu_seqlens_k", (totals,), INDICES)
+        max_q_len = checks.count("max_q_len", self.max_q_len, 0)
+        max_kv_len = _rounded_length(self.max_kv_len)
+        return (
+            totals - 1,
+            _longest(queries, totals - 1) if max_q_len is None else max_q_len,
+            _longest(keys, totals - 1) if max_kv_len is None else max_kv_len,
         )
 
 
+def _longest(tokens: int, requests: int) -> int:
+    """Without a hint, all requests but one are taken to have one token."""
+    return max(tokens - requests + 1, 1)
+
+
 def _permuted(x: Layout, order: list[int]) -> Layout:
+    """The log-sum-exp lacks the last axis, which stays in its place in the others."""
+    order = order[: len(x.shape)]
     shape, strides = (tuple(each[axis] for axis in order) for each in (x.shape, x.strides))
     return replace(x, shape=shape, strides=strides)
 

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from glasshost.arrays import Array, Layout
 from glasshost.arrays.dtypes import FP8
 from glasshost.core.problem import LayoutProblem, Sizes
-from glasshost.ops.attention.indices import paged_requests, written_tokens
+from glasshost.ops.attention.indices import packed_requests, paged_requests, written_tokens
 from glasshost.ops.attention.scales import SCALES, require_positive_scales
 from glasshost.records import cached_property, record
 
 ATTENTION_TYPES = ("float32", "float16", "bfloat16")
+QUERY_TYPES = (*ATTENTION_TYPES, "float64")
 ATTENTION_FEATURES = frozenset(
     {*ATTENTION_TYPES, *FP8, "strided", "mixed_types", "batch_invariant"}
     | {"causal", "window", "softcap", "sinks", "alibi", "mask", "cache_scales"}
 )
+# Plugins declare the set above, so what it lacks is never offered to one that does not know it.
+GPU_FEATURES = ATTENTION_FEATURES | {"lse", "value_size", "packed", "keys_alone"}
+ALL_FEATURES = GPU_FEATURES | {"float64"}
 
 
 @record
@@ -24,7 +28,7 @@ class _ProblemOnHeads(LayoutProblem):
 
     @cached_property
     def features(self) -> frozenset[str]:
-        dtypes = set(self.dtypes.values())
+        dtypes = {x for name, x in self.dtypes.items() if not name.endswith("lse")}
         used = {
             "strided": not all(x.is_contiguous for _, x in self.given),
             "mixed_types": len(dtypes & set(ATTENTION_TYPES)) > 1,
@@ -39,7 +43,10 @@ class _ProblemOnHeads(LayoutProblem):
 
 @record
 class AttentionProblem(_ProblemOnHeads):
-    """Both kinds end `q`, `k`, `v` and `out` with the axes (token, head, element)."""
+    """Both kinds end `q`, `k`, `v` and `out` with the axes (token, head, element).
+
+    `lse` lacks the last of them.
+    """
 
     scalars = ("scale", "softcap", "k_factor", "v_factor")
 
@@ -48,6 +55,12 @@ class AttentionProblem(_ProblemOnHeads):
     max_q_len: int
     max_kv_len: int
     window: int | None
+    # The log-sum-exp, if it is wanted, with its axes in the op's order, as `result` has them.
+    lse: Layout | None = None
+
+    @property
+    def outputs(self) -> dict[str, Layout]:
+        return {"out": self.result} | ({"lse": self.lse} if self.lse else {})
 
     @cached_property
     def heads(self) -> int:
@@ -60,6 +73,10 @@ class AttentionProblem(_ProblemOnHeads):
     @cached_property
     def head_size(self) -> int:
         return self.layouts["q"].shape[-1]
+
+    @cached_property
+    def value_size(self) -> int:
+        return self.layouts["v"].shape[-1]
 
     @cached_property
     def group(self) -> int:
@@ -84,7 +101,8 @@ class AttentionProblem(_ProblemOnHeads):
 
     def __str__(self) -> str:
         lengths = f"{self.max_q_len}x{self.max_kv_len}, batch {self.requests}"
-        return self._describe(f"{lengths}, {self.heads}/{self.kv_heads} heads of {self.head_size}")
+        sizes = " and ".join(map(str, dict.fromkeys((self.head_size, self.value_size))))
+        return self._describe(f"{lengths}, {self.heads}/{self.kv_heads} heads of {sizes}")
 
 
 @record
@@ -93,7 +111,7 @@ class PagedProblem(AttentionProblem):
 
     operands = (
         *("q", "k", "v", "cu_seqlens_q", "kv_lens", "block_table"),
-        *("sinks", "alibi_slopes", "k_scale", "v_scale", "out"),
+        *("sinks", "alibi_slopes", "k_scale", "v_scale", "out", "lse"),
     )
 
     @property
@@ -110,7 +128,22 @@ class PagedProblem(AttentionProblem):
 class UnpagedProblem(AttentionProblem):
     """`mask` is `[B, Hq, Lq, Lk]`, with strides of 0 where it is broadcast."""
 
-    operands = ("q", "k", "v", "mask", "sinks", "alibi_slopes", "out")
+    operands = (
+        *("q", "k", "v", "mask", "sinks", "alibi_slopes"),
+        *("cu_seqlens_q", "cu_seqlens_k", "out", "lse"),
+    )
+
+
+@record
+class PackedProblem(UnpagedProblem):
+    """No operand has an axis of requests."""
+
+    @property
+    def index_layouts(self) -> dict[str, Layout]:
+        return {name: self.layouts[name] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+
+    def check_indices(self, arrays: Mapping[str, Array]) -> None:
+        packed_requests(self, arrays["cu_seqlens_q"], arrays["cu_seqlens_k"])
 
 
 @record
@@ -122,7 +155,7 @@ class WriteCacheProblem(_ProblemOnHeads):
 
     @property
     def updated(self) -> tuple[str, ...]:
-        return "k_cache", "v_cache"
+        return tuple(x for x in ("k_cache", "v_cache") if x in self.layouts)
 
     @property
     def index_layouts(self) -> dict[str, Layout]:
@@ -141,3 +174,20 @@ class WriteCacheProblem(_ProblemOnHeads):
     def __str__(self) -> str:
         tokens, heads, size = self.result.shape
         return self._describe(f"of {tokens} tokens, {heads} heads of {size}")
+
+
+@record
+class MergeProblem(_ProblemOnHeads):
+    operands = ("a", "a_lse", "b", "b_lse", "out", "lse")
+    scalars = ()
+
+    @property
+    def outputs(self) -> dict[str, Layout]:
+        return {name: self.layouts[name] for name in ("out", "lse")}
+
+    @property
+    def tuning_sizes(self) -> tuple[Sizes, Sizes]:
+        return {"head_size": self.result.shape[-1]}, {"rows": self.layouts["lse"].size}
+
+    def __str__(self) -> str:
+        return self._describe(f"of {self.layouts['lse'].size} heads of {self.result.shape[-1]}")

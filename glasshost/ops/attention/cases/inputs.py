@@ -8,6 +8,7 @@ import numpy as np
 from glasshost.arrays.layout import Layout
 from glasshost.arrays.overlap import overlaps_itself
 from glasshost.core.checks import INDICES
+from glasshost.ops.attention.merge import MergeAttention
 from glasshost.ops.attention.op import Attention, PagedAttention
 from glasshost.ops.attention.problem import AttentionProblem
 from glasshost.verify.inputs import Inputs, Synthetic, random_values
@@ -17,7 +18,7 @@ _SCALES = {"k_scale": 0.75, "v_scale": 1.5}
 
 
 class AttentionInputs(Inputs):
-    copied = frozenset({"cu_seqlens_q", "kv_lens"})
+    copied = frozenset({"cu_seqlens_q", "cu_seqlens_k", "kv_lens"})
 
     def make(
         self, op: Any, problem: Any, name: str, random: np.random.Generator, is_even: bool
@@ -39,7 +40,8 @@ class AttentionInputs(Inputs):
             changes["scale"] = 3 * problem.head_size**-0.5
             changes["softcap"] = 8.0 if "softcap" in problem.uses else None
         if "cache_scales" in problem.features:
-            changes |= {name: x for name, x in _SCALES.items() if name not in op.arrays()}
+            numbers = (x for x in _SCALES if x not in op.arrays() and x[0] in problem.layouts)
+            changes |= {name: _SCALES[name] for name in numbers}
         return op.replacing(changes)
 
     def with_less_memory(self, op: Any, most_bytes: int | None = None) -> Any:
@@ -47,16 +49,15 @@ class AttentionInputs(Inputs):
 
         Under `most_bytes` for each cache, requests share pages, and tokens may get no slot.
         """
-        if isinstance(op, Attention):
+        if isinstance(op, Attention | MergeAttention):
             return op
         is_paged, cache = isinstance(op, PagedAttention), op.k_cache
         pages = op.block_table.shape[0] * _pages_each(op) if is_paged else op.slots.size
         if most_bytes is not None:
             pages = min(pages, most_bytes // max(abs(cache.strides[0]) * cache.itemsize, 1))
-        shape = (min(max(pages, 1), cache.shape[0]), *cache.shape[1:])
-        return op.replacing(
-            {x: replace(op.operand(x), shape=shape) for x in ("k_cache", "v_cache")}
-        )
+        pages = min(max(pages, 1), cache.shape[0])
+        caches = ((name, op.operand(name)) for name in ("k_cache", "v_cache"))
+        return op.replacing({x: replace(y, shape=(pages, *y.shape[1:])) for x, y in caches if y})
 
     def written_part(self, op: Any, name: str) -> Any:
         slots = op.slots.take()
@@ -74,13 +75,23 @@ def _pages_each(op: PagedAttention) -> int:
     return -(-_longest(op) // page_size)
 
 
+def _running_totals(requests: int, tokens: int, longest: int) -> Values:
+    """Each request has a token, and the first few have as many more as they may."""
+    number = np.arange(requests + 1)
+    more = np.minimum(number * max(longest - 1, 0), max(tokens - requests, 0))
+    return np.asarray(np.minimum(number + more, tokens))
+
+
 def _indices(op: Any, p: Any, name: str, random: np.random.Generator, is_even: bool) -> Values:
     layout: Layout = op.operand(name)
     if name == "cu_seqlens_q":
-        # Each request has a token, and the first few have as many more as they may.
-        number = np.arange(layout.size)
-        more = np.minimum(number * max(p.max_q_len - 1, 0), max(p.tokens - p.requests, 0))
-        return np.asarray(np.minimum(number + more, p.tokens))
+        return _running_totals(p.requests, p.tokens, p.max_q_len)
+    if name == "cu_seqlens_k":
+        # The hint for the keys is rounded up, so they follow the queries where they can.
+        tokens = op.k.shape[0]
+        return _running_totals(
+            p.requests, tokens, p.max_q_len if tokens == p.tokens else p.max_kv_len
+        )
     if name == "kv_lens":
         lengths = np.full(layout.shape, longest := _longest(op))
         if not is_even:

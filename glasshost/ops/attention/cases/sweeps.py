@@ -17,9 +17,9 @@ from glasshost.verify.layouts import LAYOUTS, every_other, misaligned
 from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial
 
-_DECODE = [(1, 700), (1, 1), (1, 33), (1, 1100)]
-_MIXED = [(1, 300), (130, 130), (0, 9), (5, 77), (40, 200)]
-_HEADS = 6, 2
+DECODE = [(1, 700), (1, 1), (1, 33), (1, 1100)]
+MIXED = [(1, 300), (130, 130), (0, 9), (5, 77), (40, 200)]
+HEADS = 6, 2
 
 _FEATURES: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -29,42 +29,42 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "sinks": {"sinks": np.array([-np.inf, -1, 0, 2, 5, 30], np.float32)},
     "ALiBi": {"alibi_slopes": np.exp2(-np.arange(1, 7, dtype=np.float32))},
 }
-_EVERY_FEATURE = {key: x for each in _FEATURES.values() for key, x in each.items()}
+EVERY_FEATURE = {key: x for each in _FEATURES.values() for key, x in each.items()}
 # What models mostly ask for, and so what specialised candidates are written for.
 _PLAIN = (
     ("float16", 128, [(1, 300), (1, 31), (1, 65)]),
-    ("bfloat16", 256, _DECODE),
+    ("bfloat16", 256, DECODE),
     ("float16", 64, [(790, 800), (1, 70)]),
     ("float16", 128, [(770, 770)]),
 )
 # Query tiles with many KV tiles, of which the longest are worth splitting; and more than SMs.
-_LONG = [(300, 300), (1, 2500), (70, 5003), (0, 9), (200, 1101), (3, 2)]
+LONG = [(300, 300), (1, 2500), (70, 5003), (0, 9), (200, 1101), (3, 2)]
 _CROWD = [(1 + 7 * i % 41, 1 + 53 * i % 290) for i in range(600)]
 # Each has a head size, a page size, the heads and what else it asks for.
 _LARGE: tuple[tuple[int, int, tuple[int, int], dict[str, Any]], ...] = (
     (64, 16, (7, 1), {}),
-    (64, 128, _HEADS, _EVERY_FEATURE | {"window": 2203}),
+    (64, 128, HEADS, EVERY_FEATURE | {"window": 2203}),
     (128, 16, (8, 2), {}),
     (128, 48, (2, 2), {"window": 1000, "scale": -0.1}),
-    (128, 8, _HEADS, {"causal": False, **_FEATURES["sinks"], "v_scale": 0.5}),
-    (192, 32, _HEADS, _FEATURES["softcap"]),
+    (128, 8, HEADS, {"causal": False, **_FEATURES["sinks"], "v_scale": 0.5}),
+    (192, 32, HEADS, _FEATURES["softcap"]),
     (256, 16, (4, 1), {}),
-    (256, 256, _HEADS, _EVERY_FEATURE | {"window": 1500}),
+    (256, 256, HEADS, EVERY_FEATURE | {"window": 1500}),
 )
 _GEOMETRIES = ((1, 1), (5, 7), (32, 33), (128, 64), (256, 16), (72, 256))
 
 
-def _random(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> PagedAttention:
+def random_paged(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> PagedAttention:
     normal = partial(trial.normal, dtype="float32")
-    return paged(lengths, normal, normal, normal, **{"heads": _HEADS, "padding": 2, **rest})
+    return paged(lengths, normal, normal, normal, **{"heads": HEADS, "padding": 2, **rest})
 
 
 def _paged(trial: Trial, lengths: list[tuple[int, int]], **rest: Any) -> None:
-    trial.check(_random(trial, lengths, **rest))
+    trial.check(random_paged(trial, lengths, **rest))
 
 
 def _laid_out(trial: Trial, layout: str, dtype: str) -> None:
-    op = _random(trial, _MIXED[2:], dtype=dtype, index_dtype="int64", **_EVERY_FEATURE)
+    op = random_paged(trial, MIXED[2:], dtype=dtype, index_dtype="int64", **EVERY_FEATURE)
     op.out = np.full(op.q.shape, np.nan, np.float32)
     op.q, op.cu_seqlens_q = np.roll(op.q, 1, axis=0), op.cu_seqlens_q + 1  # Padding in front too.
     arrays = op.arrays().items()
@@ -83,7 +83,7 @@ def _large_scores(trial: Trial, lengths: list[tuple[int, int]], dtype: str) -> N
         return with_first(shape, np.linspace(-3, 0, shape[0])[:, None] + [200, -200])
 
     queries, values = partial(with_first, first=1), partial(trial.normal, dtype="float32")
-    trial.check(paged(lengths, queries, keys, values, heads=_HEADS, dtype=dtype, scale=1))
+    trial.check(paged(lengths, queries, keys, values, heads=HEADS, dtype=dtype, scale=1))
 
 
 def _equal_huge_scores(trial: Trial) -> None:
@@ -131,19 +131,19 @@ def _lowest_mask(trial: Trial) -> None:
 
 def _nothing_to_do(trial: Trial) -> None:
     for lengths in ([], [(0, 5)]):
-        trial.check(_random(trial, lengths, padding=0))
-        trial.check(_random(trial, lengths), equals=0)
+        trial.check(random_paged(trial, lengths, padding=0))
+        trial.check(random_paged(trial, lengths), equals=0)
 
 
 def _nan_that_counts(trial: Trial) -> None:
-    op = _random(trial, [(1, 40), (1, 40)])
+    op = random_paged(trial, [(1, 40), (1, 40)])
     op.k_cache[op.block_table[0, 1], 3, 0, 5] = op.v_cache[op.block_table[1, 0], 0, 1, 9] = np.nan
     trial.check(op)
 
 
-def _wild_indices(trial: Trial, index_dtype: str, lengths: Any = _MIXED[2:], **rest: Any) -> None:
+def _wild_indices(trial: Trial, index_dtype: str, lengths: Any = MIXED[2:], **rest: Any) -> None:
     """One entry at a time. Only a guard page or a sanitizer can see a stray read."""
-    op = _random(trial, lengths, index_dtype=index_dtype, **rest)
+    op = random_paged(trial, lengths, index_dtype=index_dtype, **rest)
     good, limits = trial.check(op), np.iinfo(index_dtype)
     starts, pages = op.cu_seqlens_q.tolist(), len(op.k_cache)
     # The request with the most keys, of those that have queries; and its last query.
@@ -164,7 +164,7 @@ def _wild_indices(trial: Trial, index_dtype: str, lengths: Any = _MIXED[2:], **r
 
 
 def _bad_scales(trial: Trial) -> None:
-    op = _random(trial, _DECODE, cache_dtype=FP8[0], padding=0)
+    op = random_paged(trial, DECODE, cache_dtype=FP8[0], padding=0)
     good = trial.check(op)
     for name, scale in zip(cycle(("k_scale", "v_scale")), (0, 0, -1, np.inf, np.nan), strict=False):
         bad = op.replacing({name: np.array([scale], np.float32), "out": good})
@@ -190,7 +190,7 @@ def _batch_invariant(
     trial: Trial, others: list[tuple[int, int]], length: int = 4097, **rest: Any
 ) -> None:
     rest = {"dtype": "bfloat16", "heads": (2, 1), "head_size": 32, **rest}
-    together = _random(trial, [(1, length), *others], **rest)
+    together = random_paged(trial, [(1, length), *others], **rest)
     first = {name: getattr(together, name)[:1] for name in ("q", "kv_lens", "block_table")}
     alone = together.replacing({**first, "cu_seqlens_q": together.cu_seqlens_q[:2]})
     with options(batch_invariant=True):
@@ -263,22 +263,22 @@ def _case(title: str, check: Any, op: str = "paged_attention", **rest: Any) -> C
 
 def attention_sweeps() -> Iterator[Case]:
     def on_pages(title: str, **rest: Any) -> Iterator[Case]:
-        for kind, lengths in (("decode", _DECODE), ("mixed", _MIXED)):
+        for kind, lengths in (("decode", DECODE), ("mixed", MIXED)):
             dtype = next(dtypes)
             yield _case(
                 f"paged {kind}: {title}, {dtype}", _paged, lengths=lengths, dtype=dtype, **rest
             )
 
     dtypes = cycle(ATTENTION_TYPES)
-    for name, features in (_FEATURES | {"every feature": _EVERY_FEATURE}).items():
+    for name, features in (_FEATURES | {"every feature": EVERY_FEATURE}).items():
         yield from on_pages(name, **features)
     for size, page in _GEOMETRIES:
         yield from on_pages(f"D = {size}, pages of {page}", head_size=size, page_size=page)
     for fp8 in FP8:
         yield from on_pages(fp8, cache_dtype=fp8, k_scale=0.7, v_scale=np.array(3, np.float32))
     scales = {"k_scale": np.array([1.7], np.float32), "v_scale": 0.3}
-    yield from on_pages("FP8 and every feature", cache_dtype=FP8[0], **scales, **_EVERY_FEATURE)
-    for dtype, lengths in (("float16", _DECODE), ("bfloat16", _MIXED)):
+    yield from on_pages("FP8 and every feature", cache_dtype=FP8[0], **scales, **EVERY_FEATURE)
+    for dtype, lengths in (("float16", DECODE), ("bfloat16", MIXED)):
         yield _case(f"paged: large scores, {dtype}", _large_scores, lengths=lengths, dtype=dtype)
         yield _case(f"paged: one rounding, {dtype}", _rounds_once, dtype=dtype)
     for layout, dtype in zip(LAYOUTS, dtypes, strict=False):
@@ -290,7 +290,7 @@ def attention_sweeps() -> Iterator[Case]:
         )
     for index_dtype in ("int32", "int64"):
         yield _case(f"paged: wild {index_dtype} indices", _wild_indices, index_dtype=index_dtype)
-    yield _case("paged decode: wild indices", _wild_indices, index_dtype="int32", lengths=_DECODE)
+    yield _case("paged decode: wild indices", _wild_indices, index_dtype="int32", lengths=DECODE)
     yield _case("paged: bad scales", _bad_scales)
     for fp8, dtype in zip(FP8, cycle(("bfloat16", "float16"))):
         yield _case(f"paged: every {fp8}", _every_fp8_code, fp8=fp8, dtype=dtype)
@@ -314,7 +314,7 @@ def attention_sweeps() -> Iterator[Case]:
         "plain": {},
         "causal": {"causal": True},
         "a boolean mask": {"mask": "boolean", "causal": True},
-        "an additive mask": {"mask": "additive", **_EVERY_FEATURE},
+        "an additive mask": {"mask": "additive", **EVERY_FEATURE},
     }
     for (name, rest), layout in product(forms.items(), ("blhd", "bhld")):
         title = f"attention {layout}: {name}, {(dtype := next(dtypes))}"
@@ -336,8 +336,8 @@ def _large_sweeps() -> Iterator[Case]:
     for (size, page, heads, features), dtype in zip(_LARGE, dtypes, strict=False):
         title = f"paged, long: D = {size}, pages of {page}, {dtype}"
         rest: dict[str, Any] = features | {"heads": heads, "head_size": size, "page_size": page}
-        yield _case(title, _paged, lengths=_LONG, dtype=dtype, **rest)
-    for kind, lengths, size in (("long", _LONG, 128), ("600 requests", _CROWD, 64)):
+        yield _case(title, _paged, lengths=LONG, dtype=dtype, **rest)
+    for kind, lengths, size in (("long", LONG, 128), ("600 requests", _CROWD, 64)):
         rest = {"lengths": lengths, "head_size": size, "dtype": "bfloat16", "index_dtype": "int32"}
         yield _case(f"paged, {kind}: wild indices", _wild_indices, **rest)
     yield _case("paged: 600 requests, bfloat16", _paged, lengths=_CROWD, dtype="bfloat16")

@@ -20,13 +20,13 @@ from glasshost.ops.attention.kernels.launch import (
     whole_launch,
 )
 from glasshost.ops.attention.kernels.tiles import Geometry, choose_geometry
-from glasshost.ops.attention.problem import ATTENTION_FEATURES, AttentionProblem
+from glasshost.ops.attention.problem import GPU_FEATURES, AttentionProblem
 
 # "2d": a block sees all of its keys. "3d": the keys are split among blocks, then combined.
 Path = Literal["2d", "3d"]
 PathRule = Callable[[AttentionProblem, Target], Path]
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 # Pages, tokens and requests are counted in 32 bits, with a spare query tile for each request.
 _MAX_REQUESTS = 2**29
 
@@ -49,7 +49,7 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
     """Generic, or with a cohort specialised: then override `geometry`, or `whole` too."""
 
     ops = frozenset({"attention", "paged_attention"})
-    features = ATTENTION_FEATURES
+    features = GPU_FEATURES
 
     def __init__(
         self,
@@ -143,6 +143,8 @@ def unified_attention(dialect: Dialect, rule: PathRule) -> list[AttentionCandida
 def _beyond_the_kit(p: AttentionProblem) -> str | None:
     if p.head_size > _MAX_HEAD_SIZE:
         return f"takes heads of up to {_MAX_HEAD_SIZE} elements, not {p.head_size}"
+    if p.value_size > _MAX_VALUE_SIZE:
+        return f"takes values of up to {_MAX_VALUE_SIZE} elements, not {p.value_size}"
     counts = p.tokens * p.heads, most_keys(p), *p.layouts["k"].shape[:2]
     if max(counts) > MAX_COUNT or p.requests > _MAX_REQUESTS:
         return "has too many rows, keys, pages or requests to count in 32 bits"

@@ -1,8 +1,9 @@
 """Launches of the attention kernels: the host's side of attention_call.h."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
+from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.kit import arguments as pack
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
@@ -15,8 +16,8 @@ from glasshost.records import replace
 # Keys and rows are counted in 32 bits, with room for their sums and differences.
 MAX_COUNT = 2**30 - 2**12
 
-_LENGTHS = ("cu_seqlens_q", "kv_lens")
-_INDICES = (*_LENGTHS, "block_table")
+LENGTHS = ("cu_seqlens_q", "kv_lens", "cu_seqlens_k")
+_INDICES = ("cu_seqlens_q", "kv_lens", "block_table")
 _REALS = ("sinks", "alibi_slopes", "k_scale", "v_scale")
 # An entry of the plan in scratch. attention_segments.h says what it holds.
 _PLAN_ENTRY = Struct(
@@ -61,7 +62,7 @@ def split_launches(
     plan = dialect.launch(
         f"{__package__}:attention_plan",
         {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys},
-        *attention_arguments(g, given & {*_LENGTHS, "k_scale", "v_scale"}, "plan", segments),
+        *attention_arguments(g, given & {*LENGTHS, "k_scale", "v_scale"}, "plan", segments),
         blocks=1,
         threads=_PLAN_THREADS,
         shared_memory=8 * _PLAN_THREADS,
@@ -74,8 +75,8 @@ def split_launches(
         threads=g.threads,
         shared_memory=g.shared_memory,
     )
-    finishing = given & {*_LENGTHS, "sinks", "k_scale", "v_scale"} | {"plan", "partials"}
-    items = p.heads * ceil_div(p.head_size, 4)
+    finishing = given & {*LENGTHS, "sinks", "k_scale", "v_scale"} | {"plan", "partials"}
+    items = p.heads * ceil_div(p.value_size, 4)
     # Few tokens have many partial results each, and leave threads to spare.
     team, batch = (8, 8) if p.tokens * items <= 128 * g.target.cores else (1, 4)
     combine = dialect.launch(
@@ -87,6 +88,7 @@ def split_launches(
             "kTeam": team,
             "kBatch": batch,
             "has_mask": "mask" in given,
+            "has_lse": "lse" in given,
             "Out": TYPES[p.result.dtype],
         },
         *attention_arguments(g, finishing, "out", segments),
@@ -103,12 +105,16 @@ def split_launches(
 
 def partial_record_bytes(p: AttentionProblem) -> int:
     """The scratch that one partial result of one query row takes."""
-    return _PARTIAL_HEADER.nbytes + round_up(4 * p.head_size, VECTOR_BYTES)
+    return _PARTIAL_HEADER.nbytes + round_up(4 * p.value_size, VECTOR_BYTES)
 
 
 def result_config(g: Geometry) -> Config:
     out = g.problem.layouts["out"]
-    return {"Out": TYPES[out.dtype], "kOutRun": head_run(out)}
+    return {
+        "Out": TYPES[out.dtype],
+        "kOutRun": head_run(out),
+        "has_lse": "lse" in g.problem.layouts,
+    }
 
 
 def tile_config(g: Geometry) -> Config:
@@ -132,6 +138,8 @@ def tile_config(g: Geometry) -> Config:
         "Mask": TYPES.get(mask, Type("bool")),
         "kHeadSize": p.head_size,
         "kWidth": g.width,
+        "kValueSize": p.value_size,
+        "kValueWidth": g.value_width,
         "BM": g.tile.rows,
         "BN": g.tile.keys,
         "kAtomsM": g.tile.warp_rows // g.atoms[0].m,
@@ -139,6 +147,7 @@ def tile_config(g: Geometry) -> Config:
         "kSwizzled": g.is_swizzled,
         "kQueryRowBytes": g.row_bytes(p.dtype),
         "kKeyRowBytes": g.row_bytes(g.tiled_dtype),
+        "kValueRowBytes": g.row_bytes(g.tiled_dtype, g.value_width),
         "kStages": g.tile.stages,
         "kResident": g.resident,
         "has_key_scale": "k_scale" in x,
@@ -149,28 +158,49 @@ def tile_config(g: Geometry) -> Config:
 
 def most_keys(p: AttentionProblem) -> int:
     table = p.layouts.get("block_table")
-    return p.layouts["k"].shape[1] * (table.shape[1] if table else 1)
+    return p.layouts["k"].shape[-3] * (table.shape[1] if table else 1)
 
 
 def attention_arguments(
     g: Geometry, reads: Collection[str], writes: str, segments: int = 1
 ) -> tuple[Struct, Struct]:
     """The `Arrays` and `Params` of every attention kernel. An array not in `reads` is null."""
-    return _arrays(frozenset(reads), writes), _params(g.problem, g.tile, g.q_tiles, segments)
+    has_lse = writes == "out" and "lse" in g.problem.layouts
+    return _arrays(frozenset(reads), writes, has_lse), _params(
+        g.problem, g.tile, g.q_tiles, segments
+    )
 
 
 @lru_cache(maxsize=1024)
-def _arrays(reads: frozenset[str], writes: str) -> Struct:
+def _arrays(reads: frozenset[str], writes: str, has_lse: bool) -> Struct:
     inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "plan", "partials")
     # `output` is what this kernel writes: the plan, the partial results, or the result.
     fields = {**pack.optional_reads(inputs, reads), "output": pack.writes(writes)}
-    return Struct("AttentionArrays", fields)
+    if "cu_seqlens_k" in reads:
+        fields |= dict.fromkeys(_INDICES[1:], pack.reads("cu_seqlens_k"))
+    return Struct("AttentionArrays", fields | {"lse": pack.writes("lse" if has_lse else None)})
+
+
+def row_strides(x: Layout | None) -> Struct:
+    """Of an array with one number for each head of each token, such as the log-sum-exp."""
+    return pack.head_strides(x and replace(x, shape=(*x.shape, 1), strides=(*x.strides, 0)))
+
+
+def _with_pages(x: Mapping[str, Layout]) -> Mapping[str, Layout]:
+    """Packed sequences as pages that overlap. attention_call.h explains it."""
+    if not (totals := x.get("cu_seqlens_k")):
+        return x
+    pages = {
+        name: replace(y, shape=(y.shape[0], *y.shape), strides=(y.strides[0], *y.strides))
+        for name, y in (("k", x["k"]), ("v", x["v"]))
+    }
+    return {**x, **pages, **dict.fromkeys(_INDICES[1:], totals)}
 
 
 # All the kernels of a recipe take the same.
 @lru_cache(maxsize=1)
 def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: int) -> Struct:
-    x = p.layouts
+    x, is_packed = _with_pages(p.layouts), "packed" in p.uses
     pages, page_size = x["k"].shape[:2]
     window_left = min(p.window or 2 * MAX_COUNT, 2 * MAX_COUNT) - 1
     params: Fields = {
@@ -178,12 +208,13 @@ def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: in
         **pack.int32s(
             # Unpaged, each request has `q_len` tokens, and one full page of its own.
             is_paged="block_table" in x,
+            is_packed=is_packed,
             requests=p.requests,
             tokens=p.tokens,
             q_len=x["q"].shape[-3],
             kv_heads=p.kv_heads,
             group=p.group,
-            head_size=p.head_size,
+            value_size=p.value_size,
             pages=pages,
             page_size=max(page_size, 1),
             most_keys=most_keys(p),
@@ -198,12 +229,13 @@ def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: in
         **{name: pack.head_strides(x[name], lazy=name) for name in ("q", "k", "v")},
         "mask": pack.head_strides(x.get("mask"), ("outer", "head", "token", "element")),
         "out": pack.head_strides(x["out"]),
+        "lse": row_strides(x.get("lse")),
         **{name: pack.indices(x.get(name)) for name in _INDICES},
         **{name: pack.reals(x.get(name)) for name in _REALS},
         "error": pack.errors(
             p.op,
             kBadStarts="cu_seqlens_q",
-            kBadLength="kv_lens",
+            kBadLength="cu_seqlens_k" if is_packed else "kv_lens",
             kBadPage="block_table",
             kBadKeyScale="k_scale",
             kBadValueScale="v_scale",

@@ -6,6 +6,7 @@ from glasshost.core.candidate import Candidate
 from glasshost.core.target import Target
 from glasshost.kit.source import Dialect
 from glasshost.ops.attention.kernels.candidates import Path, unified_attention
+from glasshost.ops.attention.kernels.merge import Merger
 from glasshost.ops.attention.kernels.write_cache import CacheWriter
 from glasshost.ops.attention.problem import AttentionProblem
 
@@ -18,4 +19,4 @@ def _select_path(problem: AttentionProblem, target: Target) -> Path:
 
 
 def candidates(dialect: Dialect) -> list[Candidate[Any]]:
-    return [*unified_attention(dialect, _select_path), CacheWriter(dialect)]
+    return [*unified_attention(dialect, _select_path), CacheWriter(dialect), Merger(dialect)]

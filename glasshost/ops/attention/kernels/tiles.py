@@ -90,6 +90,10 @@ class Geometry:
         return round_up(self.problem.head_size, _WIDTH_MULTIPLE)
 
     @property
+    def value_width(self) -> int:
+        return round_up(self.problem.value_size, _WIDTH_MULTIPLE)
+
+    @property
     def warps(self) -> int:
         return self.tile.rows // self.tile.warp_rows * self.tile.column_warps
 
@@ -102,15 +106,17 @@ class Geometry:
         """Asynchronous copies into padded rows are split, which costs 7% of the bandwidth."""
         return self.has_async_copies and self.atoms[0].type != _SIMT_ATOM
 
-    def row_bytes(self, dtype: str) -> int:
-        nbytes = self.width * ITEMSIZE[dtype]
+    def row_bytes(self, dtype: str, width: int = 0) -> int:
+        """Of a query or a key, unless it has another `width`."""
+        nbytes = (width or self.width) * ITEMSIZE[dtype]
         return next_power_of_two(nbytes) if self.is_swizzled else nbytes + VECTOR_BYTES
 
     @property
     def shared_memory(self) -> int:
         """The tiles, the rows' offsets and a flag for each key, as in attention_mainloop.h."""
         rows, keys = self.tile.rows, self.tile.keys
-        rings = 2 * self.tile.stages * keys * self.row_bytes(self.tiled_dtype)
+        pair = sum(self.row_bytes(self.tiled_dtype, x) for x in (self.width, self.value_width))
+        rings = self.tile.stages * keys * pair
         return rows * self.row_bytes(self.problem.dtype) + rings + 8 * (rows + 2 * keys) + 4 * keys
 
     @property
@@ -137,7 +143,7 @@ class Geometry:
         misfits = (
             tile.warp_rows % scores.m,
             tile.keys % max(scores.n, values.k),
-            self.width % (values.n * tile.column_warps),
+            self.value_width % (values.n * tile.column_warps),
             tile.keys > self.threads,
         )
         return not any(misfits) and self.shared_memory <= self.target.shared_memory
@@ -146,12 +152,14 @@ class Geometry:
         """How much of what a thread can spare it takes. Above 1 it may spill."""
         tile, cache = self.tile, self.problem.layouts["k"]
         is_shaped = bool(self.problem.uses & {"mask", "alibi", "softcap"})
-        columns = self.width // tile.column_warps + tile.keys * (1 + is_shaped)
+        columns = self.value_width // tile.column_warps + tile.keys * (1 + is_shaped)
         nbytes = 4 * tile.warp_rows * columns // self.target.warp_size + 32 * is_split
         if not self.has_async_copies or cache.dtype != self.tiled_dtype:
-            nbytes += ceil_div(tile.keys * self.width * cache.itemsize, self.threads)
+            nbytes += ceil_div(
+                tile.keys * max(self.width, self.value_width) * cache.itemsize, self.threads
+            )
         if self.atoms[1].type == _SIMT_ATOM and ITEMSIZE[self.tiled_dtype] == 2:
-            nbytes += 2 * self.width // tile.column_warps  # The values, as they are widened.
+            nbytes += 2 * self.value_width // tile.column_warps  # The values, as they are widened.
         return nbytes / (1.5 * dialect.sum_bytes_per_thread * _RESIDENT_WARPS / tile.resident_warps)
 
 
@@ -169,7 +177,12 @@ def choose_geometry(
     problem: AttentionProblem, target: Target, dialect: Dialect, is_split: bool, wanted: str | None
 ) -> Geometry:
     """The best tile for the rows that a request has on average, or the one named `wanted`."""
-    kind = problem.head_size, problem.dtype, problem.layouts["k"].dtype, problem.uses
+    kind = (
+        (problem.head_size, problem.value_size),
+        problem.dtype,
+        problem.layouts["k"].dtype,
+        problem.uses,
+    )
     ranked = _ranked(
         problem, target, is_split, *_fitting(dialect, target, is_split, problem.numerics, *kind)
     )
@@ -184,14 +197,15 @@ def _fitting(
     target: Target,
     is_split: bool,
     numerics: Numerics,
-    head_size: int,
+    sizes: tuple[int, int],
     dtype: str,
     cache: str,
     uses: frozenset[str],
 ) -> tuple[list[Geometry], ...]:
     """The tall, the short and the one-warp tiles that fit, for a problem of one query and key."""
-    q, k = (Layout.contiguous((1, 1, 1, head_size), x) for x in (dtype, cache))
-    problem = AttentionProblem("attention", q, numerics, (("q", q), ("k", k)), uses, 1, 1, 1, None)
+    kinds = zip("qkv", (sizes[0], *sizes), (dtype, cache, cache), strict=True)
+    given = tuple((name, Layout.contiguous((1, 1, 1, size), x)) for name, size, x in kinds)
+    problem = AttentionProblem("attention", given[0][1], numerics, given, uses, 1, 1, 1, None)
     atom = dialect.attention_atom(target, problem.dtype)
     tables = (_TALL, _SHORT, [_LONE_WARP]) if atom else (_SIMT_TALL, _SIMT_SHORT, [])
     atom = atom or Atom(_SIMT_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))

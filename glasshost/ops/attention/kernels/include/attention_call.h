@@ -4,6 +4,9 @@
 // The query heads that share a KV head are packed with their tokens: row r is head r % group of
 // token r / group. Tokens are numbered as in q: through all requests if paged, and otherwise within
 // one. A query tile is up to BM rows of one request.
+//
+// Packed sequences count as paged, with one page for each request. A page may start at any token,
+// so cu_seqlens_k serves as the block table, and its differences as the lengths.
 #pragma once
 
 #include "error_flag.h"
@@ -57,8 +60,28 @@ struct AttentionCall {
     if (request.is_bad) return kUnknownLength;
     if (!requests().has(request.index)) return 0;
     if (!params.is_paged) return params.most_keys;
+    if (params.is_packed) return packed_length(request.index);
     const Index given = params.kv_lens.at(arrays.kv_lens, request.index);
     return given.is_at_most(params.most_keys) ? given.low : int(kUnknownLength);
+  }
+
+  // Where two totals are out of order, either may be the wrong one, so its neighbours count too.
+  FUNC int packed_length(int request) const THREAD {
+    Index totals[4];
+    UNROLL
+    for (int i = 0; i < 4; ++i)
+      totals[i] =
+          params.kv_lens.at(arrays.kv_lens, smaller(larger(request - 1 + i, 0), params.requests));
+    const bool is_valid = totals[1].is_at_most(params.most_keys) &
+                          totals[2].is_at_most(params.most_keys) &
+                          (totals[0].low <= totals[1].low) & (totals[1].low <= totals[2].low) &
+                          (totals[2].low <= totals[3].low);
+    return is_valid ? totals[2].low - totals[1].low : int(kUnknownLength);
+  }
+
+  // The place of a request's first key along the mask's axis of keys.
+  FUNC int first_key(int request) const THREAD {
+    return params.is_packed ? *params.kv_lens.entry(arrays.kv_lens, request) : 0;
   }
 
   FUNC float k_scale() const THREAD {

@@ -15,7 +15,7 @@ struct AttentionCombine {
   // kTeam threads compute four neighbouring elements of the result. A block handles one token.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const AttentionCall call{arrays, params};
-    const unsigned quads = ceil_div(params.head_size, 4), heads = params.kv_heads * params.group;
+    const unsigned quads = ceil_div(params.value_size, 4), heads = params.kv_heads * params.group;
     const unsigned blocks_per_token = ceil_div<unsigned>(heads * quads, Config::kThreads / kTeam);
     const int token = unsigned(worker.block) / blocks_per_token;
     const unsigned team = unsigned(worker.block) % blocks_per_token * (Config::kThreads / kTeam) +
@@ -44,8 +44,8 @@ struct AttentionCombine {
     if (team >= heads * quads || worker.index % kTeam != 0) return;
     const SoftmaxFinalize<Config> finalize =
         finalize_row<Config>(call, request.index, query, is_bad ? 0 : combined.row_max,
-                             is_bad ? not_a_number() : combined.row_sum);
-    store_output_quad(call, out, finalize, combined.accum, column, params.head_size);
+                             is_bad ? not_a_number() : combined.row_sum, column == 0);
+    store_output_quad(call, out, finalize, combined.accum, column, params.value_size);
   }
 };
 

@@ -12,17 +12,19 @@ namespace glass {
 template <typename Config>
 struct AttentionMainloop {
   using Tiles = AttentionTiles<Config>;
-  using Matrix = typename Tiles::KeyMatrix;
+  using Values = typename Tiles::ValueMatrix;
   using Softmax = OnlineSoftmax<Config>;
   CONST int BM = Config::BM, BN = Config::BN, kStages = Config::kStages;
-  CONST int kQueryBytes = BM * Tiles::kQueryRowBytes, kTileBytes = BN * Tiles::kKeyRowBytes;
+  CONST int kQueryBytes = BM * Tiles::kQueryRowBytes, kKeyBytes = BN * Tiles::kKeyRowBytes;
+  CONST int kValueBytes = BN * Config::kValueRowBytes;
 
   // The ring buffer through which `count` tiles of K or of V pass.
+  template <typename Matrix, typename Loader, int kTileBytes>
   struct Ring {
     Worker worker;
     int first_byte, count;
     SHARED int64* offsets;
-    typename Tiles::KeyLoader loader;
+    Loader loader;
 
     FUNC Matrix at(unsigned tile) const THREAD {
       return {worker.shared_at<typename Matrix::Element>(first_byte + tile % kStages * kTileBytes)};
@@ -41,9 +43,10 @@ struct AttentionMainloop {
   static FUNC void run(Worker worker, THREAD const AttentionCall& call,
                        THREAD const QueryTile& q_tile, int kv_head, Span span,
                        THREAD Softmax& softmax) {
-    SHARED int64* offsets = worker.shared_at<int64>(kQueryBytes + 2 * kStages * kTileBytes);
+    SHARED int64* offsets =
+        worker.shared_at<int64>(kQueryBytes + kStages * (kKeyBytes + kValueBytes));
     SHARED int* is_seen = reinterpret_cast<SHARED int*>(offsets + 2 * BN + BM);
-    // Only unpaged attention has a mask, and only paged has bad pages, so the two share memory.
+    // No op has both a mask and pages that may be bad, so the two share memory.
     SHARED int* has_bad_page = is_seen;
     const Tiles tiles{call, q_tile, kv_head, worker.index};
     const bool has_rows = softmax.accum.mma.first_row < q_tile.rows;
@@ -59,8 +62,10 @@ struct AttentionMainloop {
     UNROLL_BY(1)
     for (int iteration = -kStages; iteration < count; ++iteration) {
       // Constructed inside the loop, so that the loaders hold no registers between iterations.
-      Ring keys{worker, kQueryBytes, count, offsets, tiles.keys()};
-      Ring values{worker, kQueryBytes + kStages * kTileBytes, count, offsets + BN, tiles.values()};
+      Ring<typename Tiles::KeyMatrix, typename Tiles::KeyLoader, kKeyBytes> keys{
+          worker, kQueryBytes, count, offsets, tiles.keys()};
+      Ring<Values, typename Tiles::ValueLoader, kValueBytes> values{
+          worker, kQueryBytes + kStages * kKeyBytes, count, offsets + BN, tiles.values()};
       const bool computes = iteration >= 0 && has_rows;
       wait_for_oldest();
       values.begin(iteration + kStages - 1);
@@ -97,11 +102,11 @@ struct AttentionMainloop {
   }
 
   // A row of V that is masked for every query may hold NaN, and 0 * NaN is NaN. So it is zeroed.
-  static FUNC void clear_unseen(int key, Matrix values, SHARED int* is_seen) {
+  static FUNC void clear_unseen(int key, Values values, SHARED int* is_seen) {
     if (key < BN) {
-      using Vector = Pack<typename Matrix::Element, Matrix::kVector>;
+      using Vector = Pack<typename Values::Element, Values::kVector>;
       if (!is_seen[key]) {
-        for (int e = 0; e < Config::kWidth; e += Vector::kSize) values.store(key, e, Vector{});
+        for (int e = 0; e < Config::kValueWidth; e += Vector::kSize) values.store(key, e, Vector{});
       }
       is_seen[key] = 0;
     }

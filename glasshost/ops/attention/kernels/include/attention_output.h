@@ -1,16 +1,24 @@
 // The final store of a query row, which every attention kernel that writes the result goes through.
 #pragma once
 
+#include "elementary.h"
 #include "softmax.h"
 
 namespace glass {
 
-// Every thread that stores columns of a row calls this once, with the row's final statistics. So a
-// further result for each row, such as its log-sum-exp, is written here.
+// Every thread that stores columns of a row calls this once, with the row's final statistics. One
+// of them `is_first`, and stores the row's log-sum-exp.
 template <typename Config>
-FUNC SoftmaxFinalize<Config> finalize_row(THREAD const AttentionCall& call, int /* request */,
-                                          Query query, float row_max, float row_sum) {
-  return SoftmaxFinalize<Config>(call, query.head, row_max, row_sum);
+FUNC SoftmaxFinalize<Config> finalize_row(THREAD const AttentionCall& call, int request,
+                                          Query query, float row_max, float row_sum,
+                                          bool is_first) {
+  using Finalize = SoftmaxFinalize<Config>;
+  const Finalize finalize(call, query.head, row_max, row_sum);
+  if (Config::has_lse && is_first) {
+    static_cast<GLOBAL float*>(call.arrays.lse)[call.offset(call.params.lse, request, query)] =
+        math::fma(finalize.largest, 1 / Finalize::kUnit, elementary::log(finalize.denominator));
+  }
+  return finalize;
 }
 
 // Where a row starts in the result. It is an offset, since a helper that returns the pointer
@@ -41,7 +49,8 @@ FUNC void store_output_row(THREAD const AttentionCall& call, THREAD const QueryT
   constexpr int kSize = smaller(int(Config::kOutRun), int(Accum::kRun));
   const Query query = call.query(q_tile, kv_head, softmax.accum.row(i));
   const SoftmaxFinalize<Config> finalize =
-      finalize_row<Config>(call, q_tile.request, query, softmax.row_max[i], softmax.row_sum[i]);
+      finalize_row<Config>(call, q_tile.request, query, softmax.row_max[i], softmax.row_sum[i],
+                           softmax.accum.column(0) == 0);
   const int64 step = Config::kOutRun > 1 ? 1 : call.params.out.element;
   GLOBAL Out* out =
       static_cast<GLOBAL Out*>(call.arrays.output) + output_offset(call, q_tile.request, query);
@@ -52,7 +61,7 @@ FUNC void store_output_row(THREAD const AttentionCall& call, THREAD const QueryT
     for (int e = 0; e < kSize; ++e)
       results.at[e] = static_cast<Out>(finalize.result(softmax.accum.at(i, j + e)));
     const int column = softmax.accum.column(j);
-    if (Config::kHeadSize == Config::kWidth || column < Config::kHeadSize)
+    if (Config::kValueSize == Config::kValueWidth || column < Config::kValueSize)
       store_pack(out + column * step, results);
   }
 }

@@ -13,7 +13,7 @@ struct PartialRecord {
   CONST int kRowMax = GLASS_OFFSET_OF(PartialHeader, row_max) / sizeof(float);
   CONST int kRowSum = GLASS_OFFSET_OF(PartialHeader, row_sum) / sizeof(float);
 
-  static FUNC constexpr int size(int head_size) { return round_up(head_size, 4) + kHeader; }
+  static FUNC constexpr int size(int value_size) { return round_up(value_size, 4) + kHeader; }
 
   // Stores this lane's part of its row i.
   template <typename Config>
@@ -32,7 +32,8 @@ struct PartialRecord {
       UNROLL
       for (int e = 0; e < kSize; ++e) accum.at[e] = softmax.accum.at(i, j + e);
       const int column = softmax.accum.column(j);
-      if (Config::kHeadSize == Config::kWidth || column < round_up(int(Config::kHeadSize), 4))
+      if (Config::kValueSize == Config::kValueWidth ||
+          column < round_up(int(Config::kValueSize), 4))
         store_pack(record + kHeader + column, accum);
     }
   }

@@ -51,7 +51,7 @@ struct Segments {
   // `row` counts through all requests. Segments and rows rise together, so no two overlap.
   FUNC int64 record(int segment, int height, int row, int kv_head) const THREAD {
     return ((int64(segment) * height + row) * params.kv_heads + kv_head) *
-           PartialRecord::size(params.head_size);
+           PartialRecord::size(params.value_size);
   }
 };
 

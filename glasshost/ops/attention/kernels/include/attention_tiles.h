@@ -17,12 +17,15 @@ struct AttentionTiles {
   CONST int kQueryRowBytes = Config::kQueryRowBytes, kKeyRowBytes = Config::kKeyRowBytes;
   using QueryMatrix = Matrix<typename Config::In, kQueryRowBytes>;
   using KeyMatrix = Matrix<typename Config::Tiled, kKeyRowBytes>;
+  using ValueMatrix = Matrix<typename Config::Tiled, Config::kValueRowBytes>;
 
   template <typename Spec, typename Into, int kHeight>
   using Loader =
       RowLoader<Spec, Into, kHeight, Config::kHeadSize, Config::kWidth, Config::kThreads>;
   using QueryLoader = Loader<typename Config::Q, QueryMatrix, Config::BM>;
   using KeyLoader = Loader<typename Config::KV, KeyMatrix, Config::BN>;
+  using ValueLoader = RowLoader<typename Config::KV, ValueMatrix, Config::BN, Config::kValueSize,
+                                Config::kValueWidth, Config::kThreads>;
   static_assert(Config::BN <= Config::kThreads, "a thread looks up one key of a tile");
 
   struct Slot {
@@ -92,8 +95,8 @@ struct AttentionTiles {
     return KeyLoader(thread_id, call.arrays.k, call.params.k.element);
   }
 
-  FUNC KeyLoader values() const THREAD {
-    return KeyLoader(thread_id, call.arrays.v, call.params.v.element);
+  FUNC ValueLoader values() const THREAD {
+    return ValueLoader(thread_id, call.arrays.v, call.params.v.element);
   }
 };
 

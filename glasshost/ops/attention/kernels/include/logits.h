@@ -72,7 +72,8 @@ struct Logits {
                           : 0;
     GLOBAL const typename Config::Mask* mask =
         static_cast<GLOBAL const typename Config::Mask*>(call.arrays.mask) +
-        params.mask.offset(q_tile.request, query.token, query.head);
+        params.mask.offset(q_tile.request, query.token, query.head,
+                           Config::has_mask ? call.first_key(q_tile.request) : 0);
 
     const int first_own = first_key + scores.column(0) - visible.first;
     const unsigned count = visible.first < visible.end ? visible.end - visible.first : 0;

@@ -25,14 +25,18 @@ struct SoftmaxFinalize {
   // A fully masked row gives zeros. Any other is multiplied by `factor`.
   bool fully_masked;
   float factor;
+  // The softmax's denominator, relative to its largest logit.
+  float largest, denominator;
 
   FUNC SoftmaxFinalize(THREAD const AttentionCall& call, int head, float row_max, float row_sum)
       THREAD : fully_masked(row_max == minus_infinity()) {
     THREAD const AttentionParams& params = call.params;
     const float sink = params.sinks.at(call.arrays.sinks, head, minus_infinity()) * kUnit;
-    const float new_max = math::max(row_max, sink), rescale_by = exp_diff(row_max, new_max);
-    factor =
-        rescale_by / math::fma(row_sum, rescale_by, exp_diff(sink, new_max)) * call.result_scale();
+    largest = math::max(row_max, sink);
+    const float rescale_by = exp_diff(row_max, largest), scale = call.result_scale();
+    denominator = math::fma(row_sum, rescale_by, exp_diff(sink, largest));
+    factor = rescale_by / denominator * scale;
+    if (scale != scale) denominator = scale;
   }
 
   FUNC float result(float sum) const THREAD { return fully_masked ? 0 : sum * factor; }
@@ -65,7 +69,7 @@ template <typename Config>
 struct OnlineSoftmax {
   using Atom = typename Config::ValueAtom;
   using Scores = RowWiseMma<typename Config::ScoreAtom, Config::BM, Config::BN, Config::kAtomsM, 1>;
-  using Accum = RowWiseMma<Atom, Config::BM, Config::kWidth, Config::kAtomsM, Config::kWarpsD>;
+  using Accum = RowWiseMma<Atom, Config::BM, Config::kValueWidth, Config::kAtomsM, Config::kWarpsD>;
   CONST int kRows = Accum::kRows, kSteps = Config::BN / Atom::kK;
   // Where the MMA flushes subnormal operands, P is scaled up by this. Otherwise the many small
   // probabilities of a long request would be lost.

@@ -36,32 +36,49 @@ struct WriteCache {
       return;
     }
     const int page = slot.low / params.page_size, place = slot.low % params.page_size;
-    float k_scale = params.k_scale.at(arrays.k_scale, 0, params.k_factor);
-    float v_scale = params.v_scale.at(arrays.v_scale, 0, params.v_factor);
+    const float k_scale = params.k_scale.at(arrays.k_scale, 0, params.k_factor);
+    const float v_scale = params.v_scale.at(arrays.v_scale, 0, params.v_factor);
 
     // All loads come before the first store, which the compiler must assume could alias them.
-    int heads[kRuns], elements[kRuns];
-    Given k[kRuns], v[kRuns];
-    UNROLL
-    for (int i = 0; i < kRuns; ++i) {
-      const unsigned item = unsigned(first + i * Config::kThreads + thread) * kRun;
-      heads[i] = item / params.head_size;
-      elements[i] = item % params.head_size;
-      if (heads[i] >= params.heads) continue;
-      k[i] = load_pack<Given>(arrays.k + params.k.offset(0, token, heads[i], elements[i]));
-      v[i] = load_pack<Given>(arrays.v + params.v.offset(0, token, heads[i], elements[i]));
-    }
-    k_scale = params.error.checked_scale(k_scale, kBadKeyScale);
-    v_scale = params.error.checked_scale(v_scale, kBadValueScale);
-    UNROLL
-    for (int i = 0; i < kRuns; ++i) {
-      if (heads[i] >= params.heads) continue;
-      store_pack(arrays.k_cache + params.k_cache.offset(page, place, heads[i], elements[i]),
-                 divided(k[i], k_scale));
-      store_pack(arrays.v_cache + params.v_cache.offset(page, place, heads[i], elements[i]),
-                 divided(v[i], v_scale));
-    }
+    const int run = first + thread;
+    const Runs keys(arrays.k, params.k, params.heads, params.head_size, token, run);
+    const Runs values(arrays.v, params.v, Config::has_values ? params.heads : 0, params.value_size,
+                      token, run);
+    keys.store(arrays.k_cache, params.k_cache, page, place,
+               params.error.checked_scale(k_scale, kBadKeyScale));
+    values.store(arrays.v_cache, params.v_cache, page, place,
+                 params.error.checked_scale(v_scale, kBadValueScale));
   }
+
+  // One thread's part of a token's keys, or of its values.
+  struct Runs {
+    int count, heads[kRuns], elements[kRuns];
+    Given given[kRuns];
+
+    FUNC Runs(GLOBAL const typename Config::In* from, THREAD const HeadStrides& strides,
+              int head_count, int size, int64 token, int first) THREAD : count(head_count) {
+      UNROLL
+      for (int i = 0; i < kRuns; ++i) {
+        const unsigned item = unsigned(first + i * Config::kThreads) * kRun;
+        heads[i] = item / size;
+        elements[i] = item % size;
+        if (has(i))
+          given[i] = load_pack<Given>(from + strides.offset(0, token, heads[i], elements[i]));
+      }
+    }
+
+    FUNC bool has(int i) const THREAD { return unsigned(heads[i]) < unsigned(count); }
+
+    FUNC void store(GLOBAL typename Config::Cache* cache, THREAD const HeadStrides& strides,
+                    int page, int place, float scale) const THREAD {
+      UNROLL
+      for (int i = 0; i < kRuns; ++i) {
+        if (has(i))
+          store_pack(cache + strides.offset(page, place, heads[i], elements[i]),
+                     divided(given[i], scale));
+      }
+    }
+  };
 
   static FUNC Stored divided(Given given, float scale) {
     Stored stored;

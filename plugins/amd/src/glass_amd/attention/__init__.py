@@ -14,7 +14,7 @@ from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry
 from glasshost.plugin import ATTENTION_FEATURES, AttentionProblem, Launch, Target
 
 _HEAD_SIZES, _PAGE_SIZES = (64, 128, 256), (16, 32, 64)
-_FEATURES = ATTENTION_FEATURES - {"alibi", "mask", "batch_invariant"}
+_FEATURES = ATTENTION_FEATURES - {"alibi", "mask", "batch_invariant"} | {"lse", "packed"}
 _EXTRAS = frozenset({"window", "sinks", "softcap"})
 
 

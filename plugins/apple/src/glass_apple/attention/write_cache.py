@@ -33,7 +33,7 @@ class MlxWriteCache(Candidate[WriteCacheProblem]):
     name = "apple.write_cache"
     platform = "metal"
     ops = frozenset({"write_cache"})
-    features = ATTENTION_FEATURES
+    features = ATTENTION_FEATURES | {"value_size", "keys_alone"}
     needs = ("Metal",)
     receipts = files("glass_apple").joinpath("receipts")
 

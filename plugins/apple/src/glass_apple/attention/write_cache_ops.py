@@ -15,7 +15,9 @@ def launcher(problem: WriteCacheProblem, frame: Frame) -> Launcher:
     pages, page_size = problem.layouts["k_cache"].shape[:2]
     dtype, slots_index = problem.result.dtype, frame.index("slots")
     k_and_v = [
-        [frame.index(x + part) for part in ("", "_cache", "_scale", "_factor")] for x in "kv"
+        [frame.index(x + part) for part in ("", "_cache", "_scale", "_factor")]
+        for x in "kv"
+        if x in problem.layouts
     ]
 
     def build(values: Values, stream: int) -> None:

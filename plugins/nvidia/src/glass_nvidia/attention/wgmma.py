@@ -18,6 +18,7 @@ from glasshost.kit.sizes import ceil_div, round_up
 from glasshost.kit.source import Config
 from glasshost.ops.attention.kernels.candidates import AttentionCandidate, Cohort
 from glasshost.ops.attention.kernels.launch import (
+    LENGTHS,
     SCRATCH_RECORDS,
     attention_arguments,
     most_keys,
@@ -43,6 +44,10 @@ _TILES = {
     192: (AttentionTile(128, 80, 16, stages=2),),
     256: (AttentionTile(128, 80, 16, stages=2),),
 }
+# By the sizes of the keys and of the values, where narrower values leave registers for more keys.
+_TILES_BY_WIDTHS: dict[tuple[int, ...], tuple[AttentionTile, ...]] = {
+    (192, 128): (AttentionTile(192, 80, 16, stages=3), AttentionTile(128, 128, 16, stages=2)),
+}
 # A TMA box of keys spans whole 8-row swizzle periods, and lies in one page.
 _PAGE_MULTIPLE = 8
 # A long query tile is split into parts of at least this many KV tiles, and the whole call into at
@@ -60,6 +65,10 @@ class _Geometry(Geometry):
     @property
     def width(self) -> int:
         return round_up(self.problem.head_size, SWIZZLE_WIDTH)
+
+    @property
+    def value_width(self) -> int:
+        return round_up(self.problem.value_size, SWIZZLE_WIDTH)
 
     @property
     def threads(self) -> int:
@@ -93,22 +102,25 @@ class _Geometry(Geometry):
         return math.gcd(self.problem.page_size or 0, self.tile.keys)
 
     def _bytes(self, query_stages: int) -> int:
-        rows = query_stages * self.tile.rows + 2 * self.tile.stages * self.tile.keys
-        return 2 * rows * self.width + dialect.CONTROL_BYTES
+        queries = query_stages * self.tile.rows * self.width
+        rings = self.tile.stages * self.tile.keys * (self.width + self.value_width)
+        return ELEMENT_BYTES * (queries + rings) + dialect.CONTROL_BYTES
 
 
 def _cache_maps(p: AttentionProblem, box_rows: int = 0) -> list[TensorMap]:
     maps = []
     for name in ("k", "v"):
         x = p.layouts[name]
-        page, token, head, element = map(Axis, x.shape, (n * ELEMENT_BYTES for n in x.strides))
-        maps.append(TensorMap(name, x.alignment, (element, token, head, page), box_rows))
+        *page, token, head, element = map(Axis, x.shape, (n * ELEMENT_BYTES for n in x.strides))
+        maps.append(TensorMap(name, x.alignment, (element, token, head, *page), box_rows))
     return maps
 
 
 def _unsupported(p: AttentionProblem) -> str | None:
     if not p.result.size:
         return "there is nothing to compute"
+    if (size := max(p.head_size, p.value_size)) > max(_TILES):
+        return f"takes heads of up to {max(_TILES)} elements, not {size}"
     if (p.page_size or 0) % _PAGE_MULTIPLE:
         return f"takes pages of a multiple of {_PAGE_MULTIPLE} tokens, not {p.page_size}"
     if not has_vector_rows(p, "q"):
@@ -121,7 +133,7 @@ def _unsupported(p: AttentionProblem) -> str | None:
 _COHORT = Cohort(
     (dialect.ARCHITECTURE,),
     dialect.TYPES,
-    features=frozenset({"strided", "mixed_types", "cache_scales"})
+    features=frozenset({"strided", "mixed_types", "cache_scales", "lse", "value_size", "packed"})
     | {"causal", "window", "softcap", "sinks", "alibi"},
     unsupported=_unsupported,
 )
@@ -143,7 +155,8 @@ class WgmmaAttention(AttentionCandidate):
     def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> _Geometry:
         atom = self.dialect.atom(target, problem.dtype)
         assert atom
-        tiles = _TILES[round_up(problem.head_size, SWIZZLE_WIDTH)]
+        widths = tuple(round_up(x, SWIZZLE_WIDTH) for x in (problem.head_size, problem.value_size))
+        tiles = _TILES_BY_WIDTHS.get(widths) or _TILES[max(widths)]
         if "alibi" in problem.uses:  # Three warpgroups have too few registers for it.
             tiles = tiles[-1:]
         # When there are few work tiles, smaller ones balance better over the SMs.
@@ -178,7 +191,7 @@ def _pays(p: AttentionProblem, target: Target) -> bool:
 
 
 def _schedule(g: _Geometry) -> Launch:
-    reads = g.problem.layouts.keys() & {"cu_seqlens_q", "kv_lens", "k_scale", "v_scale"} | {"plan"}
+    reads = g.problem.layouts.keys() & {*LENGTHS, "k_scale", "v_scale"} | {"plan"}
     return HOPPER.launch(
         "attention_schedule",
         {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": _LEAST_PART}
@@ -195,7 +208,13 @@ def _attend(g: _Geometry) -> Launch:
     own = {"kBox": g.box_rows, "kQueryStages": g.query_stages, "kSharedBytes": g.shared_memory}
     launch = MAPPED.launch(
         "wgmma_attention",
-        {**SCRATCH_RECORDS, **tile_config(g), **result_config(g), **own},
+        {
+            **SCRATCH_RECORDS,
+            **tile_config(g),
+            **result_config(g),
+            **own,
+            "is_packed": "packed" in p.uses,
+        },
         *attention_arguments(g, {*p.layouts, "plan", "partials"}, "out", g.segments),
         blocks=min((g.q_tiles + g.segments) * p.kv_heads, g.target.cores),
         threads=g.threads,
@@ -207,7 +226,7 @@ def _attend(g: _Geometry) -> Launch:
 def _merge(g: _Geometry) -> Launch:
     p = g.problem
     reads = p.layouts.keys() & {"sinks", "k_scale", "v_scale"} | {"plan", "partials"}
-    config: Config = {"BM": g.tile.rows, "kHeadSize": p.head_size, "has_mask": False}
+    config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size, "has_mask": False}
     launch = HOPPER.launch(
         "attention_merge",
         {**SCRATCH_RECORDS, **config, **result_config(g), "kTeam": 1, "kBatch": 4},

@@ -54,12 +54,13 @@ struct AttentionConsumer {
     using Out = typename Config::Out;
     const int row = softmax.accum.row(i), own_column = lane() % 4 * kVectorElements;
     const Query query = call.query(work_tile.q_tile, work_tile.kv_head, row);
-    const SoftmaxFinalize<Config> finalize = finalize_row<Config>(
-        call, work_tile.q_tile.request, query, softmax.row_max[i], softmax.row_sum[i]);
+    const SoftmaxFinalize<Config> finalize =
+        finalize_row<Config>(call, work_tile.q_tile.request, query, softmax.row_max[i],
+                             softmax.row_sum[i], own_column == 0 && row < work_tile.q_tile.rows);
     Out* out = static_cast<Out*>(call.arrays.output) +
                output_offset(call, work_tile.q_tile.request, query);
     UNROLL
-    for (int left = 0; left < Config::kHeadSize; left += 4 * kVectorElements) {
+    for (int left = 0; left < Config::kValueSize; left += 4 * kVectorElements) {
       Pack<unsigned, 4> pairs;
       UNROLL
       for (int e = 0; e < 4; ++e) {
@@ -68,8 +69,8 @@ struct AttentionConsumer {
                                                          accum[1] * finalize.factor);
       }
       transpose_in_quad(pairs.at);
-      if (row < work_tile.q_tile.rows && (left + 4 * kVectorElements <= Config::kHeadSize ||
-                                          left + own_column < Config::kHeadSize))
+      if (row < work_tile.q_tile.rows && (left + 4 * kVectorElements <= Config::kValueSize ||
+                                          left + own_column < Config::kValueSize))
         write_pack(out + left + own_column, finalize.fully_masked ? Pack<unsigned, 4>{} : pairs);
     }
   }

@@ -38,9 +38,9 @@ FUNC void load_queries(const AttentionCall& call, const AttentionWorkTile& work_
 }
 
 // Loads K or V by TMA. A tile is cut into boxes that each lie in one page, and each lane loads one.
-template <typename Config>
+template <typename Config, int kWidth>
 struct PageLoader {
-  using Tile = SwizzledTile<Config::BN, Config::kWidth>;
+  using Tile = SwizzledTile<Config::BN, kWidth>;
   CONST int BN = Config::BN, kBox = Config::kBox, kBoxes = BN / kBox;
   static_assert(BN % kBox == 0 && kBox % 8 == 0 && kBoxes <= kWarp, "a box is whole swizzles");
 
@@ -76,9 +76,11 @@ struct PageLoader {
     __syncwarp();
     if (lane() >= kBoxes) return;
     // For a page below 0, TMA writes zeros.
-    const int page = box.page.is_below(call.params.pages) ? box.page.low : -1;
+    int page = box.page.is_below(call.params.pages) ? box.page.low : -1;
+    // A map of overlapping pages would not stop a box at the array's end.
+    if (Config::is_packed && page >= 0) box.token += page, page = 0;
     UNROLL
-    for (int left = 0; left < Config::kWidth; left += kSwizzleWidth)
+    for (int left = 0; left < kWidth; left += kSwizzleWidth)
       tile.load_box(lane() * kBox, left, map, landed, left, box.token, kv_head, page);
   }
 

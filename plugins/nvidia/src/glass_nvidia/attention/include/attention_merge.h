@@ -10,7 +10,7 @@ template <typename Config>
 struct AttentionMerge {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
-  CONST int kQuads = Config::kHeadSize / 4;
+  CONST int kQuads = Config::kValueSize / 4;
 
   // A thread takes four elements at a time. The row varies slowest, so that decodes, which have few
   // rows, still spread over all SMs.
@@ -36,8 +36,8 @@ struct AttentionMerge {
     const auto whole = Partial<Config>::reduce(records, partial_offset<Config>(params, 1, 0, 0),
                                                work_tile.parts, column, 0);
     const Query query = call.query(work_tile.q_tile, kv_head, row);
-    const SoftmaxFinalize<Config> finalize =
-        finalize_row<Config>(call, work_tile.q_tile.request, query, whole.row_max, whole.row_sum);
+    const SoftmaxFinalize<Config> finalize = finalize_row<Config>(
+        call, work_tile.q_tile.request, query, whole.row_max, whole.row_sum, column == 0);
     store_output_quad(call,
                       static_cast<typename Config::Out*>(call.arrays.output) +
                           output_offset(call, work_tile.q_tile.request, query),

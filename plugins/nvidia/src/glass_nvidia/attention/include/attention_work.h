@@ -70,7 +70,7 @@ struct Schedule {
 template <typename Config>
 FUNC int64 partial_offset(const AttentionParams& params, int record, int kv_head, int row) {
   return ((int64(record) * params.kv_heads + kv_head) * Config::BM + row) *
-         PartialRecord::size(Config::kHeadSize);
+         PartialRecord::size(Config::kValueSize);
 }
 
 }  // namespace glass

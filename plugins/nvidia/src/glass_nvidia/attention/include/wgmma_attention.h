@@ -15,12 +15,14 @@ struct WgmmaAttention {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
   using Warps = WarpSpecialization<Config::BM>;
-  using Loader = PageLoader<Config>;
+  using KeyLoader = PageLoader<Config, Config::kWidth>;
+  using ValueLoader = PageLoader<Config, Config::kValueWidth>;
   enum Producer { kScheduler, kQueries, kKeys, kValues };
 
   struct Shared {
     SwizzledTile<Config::BM, Config::kWidth> queries[Config::kQueryStages];
-    typename Loader::Tile keys[Config::kStages], values[Config::kStages];
+    typename KeyLoader::Tile keys[Config::kStages];
+    typename ValueLoader::Tile values[Config::kStages];
     SchedulerPipeline<AttentionWorkTile> scheduler_pipeline;
     PipelineBarriers<Config::kQueryStages> of_queries;
     PipelineBarriers<Config::kStages> of_keys, of_values;
@@ -43,8 +45,8 @@ struct WgmmaAttention {
     const auto produce = [&](int warp) {
       if (warp == kScheduler) return schedule(shared, call);
       if (warp == kQueries) return produce_q(shared, call);
-      if (warp == kKeys) return produce_k(shared, Loader{call, k});
-      produce_v(shared, Loader{call, v});
+      if (warp == kKeys) return produce_k(shared, KeyLoader{call, k});
+      produce_v(shared, ValueLoader{call, v});
     };
     Warps::run(set_up, produce, [&](int warp) {
       AttentionConsumer<Config> consumer{
@@ -88,7 +90,7 @@ struct WgmmaAttention {
 
   // It releases the scheduler pipeline only when its work tile is nearly loaded. If the block took
   // its next work tile sooner, it could take it away from an idle block.
-  static FUNC void produce_k(Shared& shared, Loader loader) {
+  static FUNC void produce_k(Shared& shared, KeyLoader loader) {
     auto ring = pipeline_producer(shared.keys, shared.of_keys);
     for (unsigned iteration = 0;; ++iteration) {
       const AttentionWorkTile work_tile = shared.scheduler_pipeline.take(iteration);
@@ -105,7 +107,7 @@ struct WgmmaAttention {
     }
   }
 
-  static FUNC void produce_v(Shared& shared, Loader loader) {
+  static FUNC void produce_v(Shared& shared, ValueLoader loader) {
     auto ring = pipeline_producer(shared.values, shared.of_values);
     unsigned cleaned = 0;
     for_each_work_tile(shared.scheduler_pipeline, [&](const AttentionWorkTile& work_tile) {
@@ -119,7 +121,7 @@ struct WgmmaAttention {
         loader.start(slot, box, work_tile.kv_head, is_unclean ? &shared.unclean : ring.full());
         if (!is_unclean) continue;
         ptx::mbarrier_wait(&shared.unclean, cleaned++ % 2);
-        Loader::clear_unused_slots(slot, tile * Config::BN, work_tile.counted);
+        ValueLoader::clear_unused_slots(slot, tile * Config::BN, work_tile.counted);
         if (has_bad_page) loader.report_bad_page(slot);
         ptx::fence_proxy_async();
         arrive_as_warp(ring.full());

@@ -16,10 +16,12 @@ template <typename Config>
 struct ConsumerPipelines {
   using QueryBuffer = SwizzledTile<Config::BM, Config::kWidth>;
   using KeyBuffer = SwizzledTile<Config::BN, Config::kWidth>;
+  using ValueBuffer = SwizzledTile<Config::BN, Config::kValueWidth>;
 
   int warp;
   PipelineConsumer<QueryBuffer, Config::kQueryStages> queries;
-  PipelineConsumer<KeyBuffer, Config::kStages> keys, values;
+  PipelineConsumer<KeyBuffer, Config::kStages> keys;
+  PipelineConsumer<ValueBuffer, Config::kStages> values;
 
   FUNC int thread_id() const { return warp * kWarp + lane(); }
   FUNC int first_row() const { return warp / kWarpgroupWarps * kWgmmaM; }
@@ -150,14 +152,14 @@ struct WgmmaAttentionMainloop {
       UNROLL
       for (int i = 0; i < kRows; ++i) softmax.rescale(i, rescale_by[i]);
     }
-    const typename Pipes::KeyBuffer& values = pipes.values.take();
+    const typename Pipes::ValueBuffer& values = pipes.values.take();
     UNROLL
     for (int step = 0; step < Softmax::kSteps; ++step) fence_operand(probs.at[step][0].quarters);
     wgmma_fence(softmax.accum.mma.accum);
     UNROLL
     for (int k = 0; k < BN; k += kWgmmaK) {
-      Wgmma<In, Config::kWidth>::run(softmax.accum.mma.accum, probs.at[k / kWgmmaK][0].quarters,
-                                     values.across(0, k));
+      Wgmma<In, Config::kValueWidth>::run(softmax.accum.mma.accum,
+                                          probs.at[k / kWgmmaK][0].quarters, values.across(0, k));
     }
     wgmma_commit();
   }
