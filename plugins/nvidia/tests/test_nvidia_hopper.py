@@ -68,7 +68,7 @@ def test_the_winner(op, expected):
         "odd pages": (paged_spec(4, 999, 999, page_size=7), "pages of a multiple of 8"),
         "FP8": (paged_spec(4, 999, 999, cache_dtype="float8_e5m2"), "not handle float8_e5m2"),
         "odd heads": (paged_spec(4, 999, 999, head_size=36), "vectors of 16 bytes"),
-        "a mask": (unpaged(64, mask=gh.spec((4096, 4096), "bool")), "does not handle mask"),
+        "large heads": (unpaged(320), "heads of up to 256"),
     }
 )
 def test_attention_that_it_refuses_goes_to_the_generic_kernel(op, expected):

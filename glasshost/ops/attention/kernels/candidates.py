@@ -16,6 +16,7 @@ from glasshost.kit.source import Dialect
 from glasshost.ops.attention.kernels.launch import (
     MAX_COUNT,
     most_keys,
+    scan_launch,
     split_launches,
     whole_launch,
 )
@@ -132,6 +133,8 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
             knobs["segments"] = segments = count_setting(settings, "segments") or g.segments
             others["segments"] = counts_around(segments)
             steps, scratch = split_launches(self.dialect, g, segments)
+        scan, summaries = scan_launch(self.dialect, g)
+        steps, scratch = (*scan, *steps), {**summaries, **scratch}
         return Recipe(self.name, problem, steps, scratch, details, knobs, alternatives=others)
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.kit import arguments as pack
-from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
+from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
 from glasshost.kit.structs import Fields, Struct
 from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry, has_vector_rows, head_run
@@ -32,9 +32,37 @@ _PARTIAL_HEADER = Struct(
     alignment=VECTOR_BYTES,
 ).type
 SCRATCH_RECORDS: Config = {"PlanEntry": _PLAN_ENTRY, "PartialHeader": _PARTIAL_HEADER}
-_PLAN_THREADS, _COMBINE_THREADS = 512, 128
+_PLAN_THREADS, _COMBINE_THREADS, _SCAN_THREADS = 512, 128, 256
+# As in attention_call.h's MaskSummary, and attention_scan.h's Extent.
+_RANGES_BYTES, _KEYS_PER_WORD, _EXTENT_BYTES = 16, 16, 12
 # In keys: the shortest worthwhile segment, and the fixed cost of starting a query tile.
 _LEAST_SHARE, _Q_TILE_OVERHEAD = 128, 64
+
+
+def scan_launch(dialect: Dialect, g: Geometry) -> tuple[tuple[Launch, ...], dict[str, int]]:
+    """The first pass over a mask, if there is one, and its scratch."""
+    if not g.scans_mask:
+        return (), {}
+    p, mask = g.problem, g.problem.layouts["mask"]
+    # A packed request may start at any key.
+    run = 1 if "packed" in p.uses else head_run(mask)
+    step = dialect.launch(
+        f"{__package__}:attention_scan",
+        {"BM": g.tile.rows, "Mask": _mask_type(p), "kRun": run},
+        *attention_arguments(g, p.layouts.keys() & {*LENGTHS, "mask"}, "summaries"),
+        blocks=g.q_tiles,
+        threads=_SCAN_THREADS,
+        shared_memory=_EXTENT_BYTES * _SCAN_THREADS,
+    )
+    return (step,), {"summaries": g.q_tiles * (_RANGES_BYTES + 2 * _words_of_keys(p))}
+
+
+def _words_of_keys(p: AttentionProblem) -> int:
+    return ceil_div(most_keys(p), _KEYS_PER_WORD)
+
+
+def _mask_type(p: AttentionProblem) -> Type:
+    return TYPES.get(p.dtypes.get("mask", "bool"), Type("bool"))
 
 
 def whole_launch(
@@ -61,7 +89,7 @@ def split_launches(
     p, given = g.problem, g.problem.layouts.keys()
     plan = dialect.launch(
         f"{__package__}:attention_plan",
-        {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys},
+        {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys, "is_mask_scanned": g.scans_mask},
         *attention_arguments(g, given & {*LENGTHS, "k_scale", "v_scale"}, "plan", segments),
         blocks=1,
         threads=_PLAN_THREADS,
@@ -126,7 +154,6 @@ def tile_config(g: Geometry) -> Config:
         kind = vectors if has_vector_rows(p, *names) else "elements"
         return {"T": TYPES[x[names[0]].dtype], "kRows": Enumerator(f"Rows::{kind}")}
 
-    mask = x["mask"].dtype if "mask" in x else "bool"
     return {
         "In": TYPES[p.dtype],
         "Tiled": TYPES[g.tiled_dtype],
@@ -135,7 +162,8 @@ def tile_config(g: Geometry) -> Config:
         "flushes_subnormals": g.atoms[1].flushes_subnormals,
         "Q": rows("q"),
         "KV": rows("k", "v"),
-        "Mask": TYPES.get(mask, Type("bool")),
+        "Mask": _mask_type(p),
+        "is_mask_scanned": g.scans_mask,
         "kHeadSize": p.head_size,
         "kWidth": g.width,
         "kValueSize": p.value_size,
@@ -165,6 +193,8 @@ def attention_arguments(
     g: Geometry, reads: Collection[str], writes: str, segments: int = 1
 ) -> tuple[Struct, Struct]:
     """The `Arrays` and `Params` of every attention kernel. An array not in `reads` is null."""
+    if g.scans_mask and writes != "summaries":
+        reads = {*reads, "summaries"}
     has_lse = writes == "out" and "lse" in g.problem.layouts
     return _arrays(frozenset(reads), writes, has_lse), _params(
         g.problem, g.tile, g.q_tiles, segments
@@ -173,8 +203,8 @@ def attention_arguments(
 
 @lru_cache(maxsize=1024)
 def _arrays(reads: frozenset[str], writes: str, has_lse: bool) -> Struct:
-    inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "plan", "partials")
-    # `output` is what this kernel writes: the plan, the partial results, or the result.
+    inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "summaries", "plan", "partials")
+    # `output` is what this kernel writes: one of the last three, or the result.
     fields = {**pack.optional_reads(inputs, reads), "output": pack.writes(writes)}
     if "cu_seqlens_k" in reads:
         fields |= dict.fromkeys(_INDICES[1:], pack.reads("cu_seqlens_k"))
@@ -223,6 +253,7 @@ def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: in
             window_right=0 if "causal" in p.uses else window_left,
             q_tiles=q_tiles,
             segments=segments,
+            scan_width=min(next_power_of_two(max(_words_of_keys(p), 1)), _SCAN_THREADS),
             least_share=ceil_div(_LEAST_SHARE, tile.keys),
             q_tile_overhead=ceil_div(_Q_TILE_OVERHEAD, tile.keys),
         ),

@@ -20,6 +20,8 @@ from glasshost.records import record, replace
 _WIDTH_MULTIPLE = 32
 # An SM holds this many warps, however many registers they use.
 _RESIDENT_WARPS = 8
+# With so few keys, a first pass over a mask costs more than it can save.
+_UNSCANNED_KEYS = 128
 _SIMT_ATOM = Type("SimtAtom")
 
 
@@ -92,6 +94,10 @@ class Geometry:
     @property
     def value_width(self) -> int:
         return round_up(self.problem.value_size, _WIDTH_MULTIPLE)
+
+    @property
+    def scans_mask(self) -> bool:
+        return "mask" in self.problem.uses and self.problem.max_kv_len > _UNSCANNED_KEYS
 
     @property
     def warps(self) -> int:

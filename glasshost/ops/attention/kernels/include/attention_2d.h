@@ -19,7 +19,7 @@ struct Attention2D {
     // A causal request's last query tiles are its longest, so they start first.
     const int index = params.q_tiles - 1 - unsigned(worker.block) / unsigned(params.kv_heads);
     const Group request = call.requests().of_m_tile(index, Config::BM);
-    const QueryTile q_tile = call.q_tile(index, request, Config::BM, worker.index == 0);
+    const QueryTile q_tile = call.masked_q_tile<Config>(index, request, worker.index == 0);
     if (q_tile.rows <= 0) return;
 
     Softmax softmax(worker.index);

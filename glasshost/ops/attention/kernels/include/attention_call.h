@@ -39,6 +39,34 @@ struct Query {
   int token, head;
 };
 
+// What attention_scan.h finds in a mask for one query tile. In scratch all the tiles' ranges come
+// first, and then their bits.
+struct MaskSummary {
+  using Word = unsigned short;
+  CONST int kKeysPerWord = 16;
+
+  // As a QueryTile's.
+  struct Ranges {
+    Span seen, common;
+  };
+
+  THREAD const AttentionParams& params;
+  GLOBAL const void* scratch;
+  int index;
+
+  FUNC GLOBAL Ranges* ranges() const THREAD { return all_ranges() + index; }
+
+  // A bit for each key that some row sees. Only the words that `seen` touches hold anything.
+  FUNC GLOBAL Word* seen_keys() const THREAD {
+    return reinterpret_cast<GLOBAL Word*>(all_ranges() + params.q_tiles) +
+           int64(index) * ceil_div(params.most_keys, int(kKeysPerWord));
+  }
+
+  FUNC GLOBAL Ranges* all_ranges() const THREAD {
+    return static_cast<GLOBAL Ranges*>(const_cast<GLOBAL void*>(scratch));
+  }
+};
+
 struct AttentionCall {
   AttentionArrays arrays;
   THREAD const AttentionParams& params;
@@ -123,6 +151,24 @@ struct AttentionCall {
     it.seen = {top.first, bottom.end};
     it.common = {bottom.first, top.end};
     return it;
+  }
+
+  // The same, less the keys that the mask hides or changes, if attention_scan.h has looked.
+  template <typename Config>
+  FUNC QueryTile masked_q_tile(int index, Group request, bool reports) const THREAD {
+    QueryTile it = q_tile(index, request, Config::BM, reports);
+    if (Config::is_mask_scanned) {
+      const MaskSummary::Ranges ranges = *MaskSummary{params, arrays.summaries, index}.ranges();
+      it.seen = ranges.seen;
+      it.common = ranges.common;
+    }
+    return it;
+  }
+
+  // The number of the query tile that has a row, which counts through all requests.
+  FUNC int index_of(int request, int first_token, int row, int height) const THREAD {
+    return requests().first_m_tile(request, first_token, height) +
+           (row - first_token * params.group) / height;
   }
 
   FUNC Span keys_seen(int64 position, int keys) const THREAD {

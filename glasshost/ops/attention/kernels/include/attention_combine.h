@@ -26,10 +26,9 @@ struct AttentionCombine {
     const Segments segments(call);
     const Group request = call.requests().of_item(token);
     const bool is_bad = call.kv_len(request) == kUnknownLength;
-    const int start = request.items.first;
     const int row = token * params.group + head % params.group, kv_head = head / params.group;
-    const Span own = segments.of(call.requests().first_m_tile(request.index, start, Config::BM) +
-                                 (row - start * params.group) / Config::BM);
+    const Span own =
+        segments.of(call.index_of(request.index, request.items.first, row, Config::BM));
     GLOBAL const float* records = static_cast<GLOBAL const float*>(arrays.partials) +
                                   segments.record(own.first, Config::BM, row, kv_head);
     const Query query = {token - call.uncounted_tokens(request.index), head};

@@ -85,7 +85,8 @@ struct AttentionMainloop {
       values.end(iteration + kStages - 1);
 
       wait_for_oldest();
-      if (Config::has_mask && iteration >= 0)
+      if (Config::has_mask && iteration >= 0 &&
+          (Config::has_alibi || !Logits<Config>::is_inside(q_tile, (span.first + iteration) * BN)))
         clear_unseen(worker.index, values.at(iteration), is_seen);
       keys.begin(iteration + kStages);
       tiles.publish(next, call.params.v, values.offsets);

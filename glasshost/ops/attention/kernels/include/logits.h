@@ -15,11 +15,11 @@ FUNC float hyperbolic_tangent(float x) {
 
 // What a mask adds to a logit.
 template <typename T>
-FUNC float bias_of(GLOBAL const T* entry) {
-  return static_cast<float>(*entry);
+FUNC float bias_of(T entry) {
+  return static_cast<float>(entry);
 }
 
-FUNC float bias_of(GLOBAL const bool* entry) { return *entry ? 0.0f : minus_infinity(); }
+FUNC float bias_of(bool entry) { return entry ? 0.0f : minus_infinity(); }
 
 template <typename Config>
 struct Logits {
@@ -40,7 +40,13 @@ struct Logits {
     scale *= whole.params.scale;
   }
 
-  // With a mask, it sets `is_seen` for each key of the tile that some row sees.
+  // Whether every row sees every key of the tile, and no mask changes their logits.
+  static FUNC bool is_inside(THREAD const QueryTile& q_tile, int first_key) {
+    return (!Config::has_mask || Config::is_mask_scanned) && q_tile.common.has(first_key) &&
+           q_tile.common.has(first_key + Config::BN - 1);
+  }
+
+  // Where it reads a mask, it sets any `is_seen` for each key of the tile that some row sees.
   FUNC void make(THREAD Scores& scores, int first_key, THREAD bool (&sees)[kRows],
                  SHARED int* is_seen = nullptr) const THREAD {
     const float cap = call.params.softcap;
@@ -54,9 +60,7 @@ struct Logits {
                                 : x * (scale * kUnit);
       }
     }
-    const bool is_inside =
-        q_tile.common.has(first_key) && q_tile.common.has(first_key + Config::BN - 1);
-    if (is_inside && !Config::has_alibi && !Config::has_mask) return;
+    if (is_inside(q_tile, first_key) && !Config::has_alibi) return;
     UNROLL
     for (int i = 0; i < kRows; ++i) sees[i] = bias_and_mask(scores, i, first_key, is_seen);
   }
@@ -86,10 +90,10 @@ struct Logits {
       bool sees = unsigned(first_own + (scores.column(j) - scores.column(0))) < count;
       if (Config::has_alibi) x = math::fma(slope, float(key - position), x);
       if (Config::has_mask && sees) {
-        const float bias = bias_of(mask + key * params.mask.element);
+        const float bias = bias_of(mask[key * params.mask.element]);
         x += bias;
         sees = bias != minus_infinity();
-        if (sees) is_seen[scores.column(j)] = 1;
+        if (sees && is_seen) is_seen[scores.column(j)] = 1;
         sees_any |= sees;
       }
       if (!sees) x = minus_infinity();

@@ -24,6 +24,7 @@ from glasshost.ops.attention.kernels.launch import (
     most_keys,
     partial_record_bytes,
     result_config,
+    scan_launch,
     tile_config,
 )
 from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry, has_vector_rows
@@ -69,6 +70,11 @@ class _Geometry(Geometry):
     @property
     def value_width(self) -> int:
         return round_up(self.problem.value_size, SWIZZLE_WIDTH)
+
+    @property
+    def scans_mask(self) -> bool:
+        """The loader of V learns from it which keys no row sees."""
+        return "mask" in self.problem.uses
 
     @property
     def threads(self) -> int:
@@ -134,7 +140,7 @@ _COHORT = Cohort(
     (dialect.ARCHITECTURE,),
     dialect.TYPES,
     features=frozenset({"strided", "mixed_types", "cache_scales", "lse", "value_size", "packed"})
-    | {"causal", "window", "softcap", "sinks", "alibi"},
+    | {"causal", "window", "softcap", "sinks", "alibi", "mask"},
     unsupported=_unsupported,
 )
 
@@ -157,7 +163,7 @@ class WgmmaAttention(AttentionCandidate):
         assert atom
         widths = tuple(round_up(x, SWIZZLE_WIDTH) for x in (problem.head_size, problem.value_size))
         tiles = _TILES_BY_WIDTHS.get(widths) or _TILES[max(widths)]
-        if "alibi" in problem.uses:  # Three warpgroups have too few registers for it.
+        if problem.uses & {"alibi", "mask"}:  # Three warpgroups have too few registers for these.
             tiles = tiles[-1:]
         # When there are few work tiles, smaller ones balance better over the SMs.
         are_many = (
@@ -170,11 +176,12 @@ class WgmmaAttention(AttentionCandidate):
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p, g = problem, self.geometry(problem, target, settings.get("tile"))
-        scratch = {
+        scan, summaries = scan_launch(self.dialect, g)
+        scratch = summaries | {
             "plan": _WORK_TILE_BYTES * (1 + 2 * g.q_tiles + 2 * g.segments),
             "partials": g.segments * p.kv_heads * g.record_bytes,
         }
-        steps = (_schedule(g), _attend(g), *([_merge(g)] if g.segments else []))
+        steps = (*scan, _schedule(g), _attend(g), *([_merge(g)] if g.segments else []))
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
         others = {"tile": g.alternatives}
         return Recipe(self.name, p, steps, scratch, self.details(p), knobs, alternatives=others)
@@ -195,7 +202,8 @@ def _schedule(g: _Geometry) -> Launch:
     return HOPPER.launch(
         "attention_schedule",
         {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": _LEAST_PART}
-        | {"kWorkTileBytes": _WORK_TILE_BYTES, "kSharedBytes": _TALLY_BYTES, "kResident": 1},
+        | {"kWorkTileBytes": _WORK_TILE_BYTES, "kSharedBytes": _TALLY_BYTES, "kResident": 1}
+        | {"is_mask_scanned": g.scans_mask},
         *attention_arguments(g, reads, "plan", g.segments),
         blocks=1,
         threads=_HELPER_THREADS,
@@ -226,7 +234,7 @@ def _attend(g: _Geometry) -> Launch:
 def _merge(g: _Geometry) -> Launch:
     p = g.problem
     reads = p.layouts.keys() & {"sinks", "k_scale", "v_scale"} | {"plan", "partials"}
-    config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size, "has_mask": False}
+    config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size, "has_mask": "mask" in p.uses}
     launch = HOPPER.launch(
         "attention_merge",
         {**SCRATCH_RECORDS, **config, **result_config(g), "kTeam": 1, "kBatch": 4},

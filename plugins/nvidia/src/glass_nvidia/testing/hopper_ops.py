@@ -27,6 +27,12 @@ def unpaged(head_size: int, **rest: Any) -> gh.Attention:
     return gh.Attention(q, k, k, layout="blhd", causal=True, **rest)
 
 
+def packed(head_size: int, value_size: int) -> gh.Attention:
+    k, v = (halves(16384, 32, size) for size in (head_size, value_size))
+    totals: dict[str, Any] = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), gh.spec((5,), "int32"))
+    return gh.Attention(k, k, v, layout="thd", causal=True, return_lse=True, **totals)
+
+
 def typical_hopper() -> Iterator[tuple[Op, str]]:
     """Each with its candidate."""
     every: dict[str, Any] = dict.fromkeys(("sinks", "alibi_slopes"), gh.spec((32,)))
@@ -35,6 +41,8 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
         paged_spec(1, 512, 512, dtype="float16", softcap=30.0, window=99, **every),
         paged_spec(4, 4096, 4096, softcap=30.0),
         *map(unpaged, (64, 192, 256)),
+        unpaged(128, mask=gh.spec((4096, 4096), "bool")),
+        packed(192, 128),
     ):
         yield op, "nvidia.attention_wgmma"
     a, offsets = halves(4096, 4096), gh.spec((9,), "int32")

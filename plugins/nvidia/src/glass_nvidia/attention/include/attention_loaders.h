@@ -37,6 +37,35 @@ FUNC void load_queries(const AttentionCall& call, const AttentionWorkTile& work_
   ptx::fence_proxy_async();
 }
 
+// Which keys a query tile sees under its mask. Each lane holds one word of a KV tile's bits.
+template <typename Config>
+struct SeenKeys {
+  CONST int kKeys = MaskSummary::kKeysPerWord, kWords = Config::BN / kKeys, kAll = (1 << kKeys) - 1;
+
+  const MaskSummary::Word* words = nullptr;
+  Span valid{};
+
+  FUNC SeenKeys(const AttentionCall& call, const QueryTile& q_tile) {
+    if (!Config::has_mask || q_tile.seen.first >= q_tile.seen.end) return;
+    const int row = q_tile.first_row + call.uncounted_tokens(q_tile.request) * call.params.group;
+    const int index =
+        call.index_of(q_tile.request, call.requests().start(q_tile.request), row, Config::BM);
+    words = MaskSummary{call.params, call.arrays.summaries, index}.seen_keys();
+    valid = q_tile.tiles(kKeys);
+  }
+
+  FUNC int of(int tile) const {
+    const int word = tile * kWords + lane();
+    return !Config::has_mask || lane() >= kWords ? kAll : valid.has(word) ? words[word] : 0;
+  }
+
+  // Both are called by the whole warp, with each lane's word.
+  static FUNC bool lack_any(int own) { return __any_sync(kAllLanes, own != kAll); }
+  static FUNC bool has(int own, int key) {
+    return __shfl_sync(kAllLanes, own, key / kKeys) >> key % kKeys & 1;
+  }
+};
+
 // Loads K or V by TMA. A tile is cut into boxes that each lie in one page, and each lane loads one.
 template <typename Config, int kWidth>
 struct PageLoader {
@@ -92,11 +121,12 @@ struct PageLoader {
   }
 
   // An unused slot of V may hold NaN, and 0 * NaN is NaN. So those rows are zeroed.
-  static FUNC void clear_unused_slots(Tile& tile, int first_key, Span counted) {
+  template <typename Counts>
+  static FUNC void clear_unused_slots(Tile& tile, Counts counts) {
     constexpr int kDown = kWarp / Tile::kRowVectors;
     UNROLL_BY(4)
     for (int row = lane() / Tile::kRowVectors; row < BN; row += kDown) {
-      if (counted.has(first_key + row)) continue;
+      if (counts(row)) continue;
       for (auto& panel : tile.vectors) panel[row][lane() % Tile::kRowVectors] = {};
     }
   }

@@ -85,7 +85,7 @@ struct AttentionSchedule {
 
   static FUNC AttentionWorkTile whole_q_tile(const AttentionCall& call, int index) {
     const Group request = call.requests().of_m_tile(index, Config::BM);
-    const QueryTile q_tile = call.q_tile(index, request, Config::BM, true);
+    const QueryTile q_tile = call.masked_q_tile<Config>(index, request, true);
     if (q_tile.rows <= 0) return {};
     const int uncounted = call.uncounted_tokens(request.index);
     const int kv_len = q_tile.lag + request.items.end - uncounted;

@@ -111,17 +111,26 @@ struct WgmmaAttention {
     auto ring = pipeline_producer(shared.values, shared.of_values);
     unsigned cleaned = 0;
     for_each_work_tile(shared.scheduler_pipeline, [&](const AttentionWorkTile& work_tile) {
+      const SeenKeys<Config> seen_keys(loader.call, work_tile.q_tile);
       auto next = loader.look_up(work_tile, work_tile.tiles.first);
+      int next_seen = seen_keys.of(work_tile.tiles.first);
       for (int tile = work_tile.tiles.first; tile < work_tile.tiles.end; ++tile) {
         const auto box = next;
+        const int seen = next_seen;
         next = loader.look_up(work_tile, tile + 1);
+        next_seen = seen_keys.of(tile + 1);
         const bool has_bad_page = __any_sync(kAllLanes, loader.is_bad(box));
-        const bool is_unclean = has_bad_page | loader.has_unused_slots(work_tile, tile);
+        const bool is_unclean =
+            has_bad_page | (Config::has_mask ? seen_keys.lack_any(seen)
+                                             : loader.has_unused_slots(work_tile, tile));
         auto& slot = ring.acquire();
         loader.start(slot, box, work_tile.kv_head, is_unclean ? &shared.unclean : ring.full());
         if (!is_unclean) continue;
         ptx::mbarrier_wait(&shared.unclean, cleaned++ % 2);
-        ValueLoader::clear_unused_slots(slot, tile * Config::BN, work_tile.counted);
+        ValueLoader::clear_unused_slots(slot, [&](int key) {
+          return Config::has_mask ? seen_keys.has(seen, key)
+                                  : work_tile.counted.has(tile * Config::BN + key);
+        });
         if (has_bad_page) loader.report_bad_page(slot);
         ptx::fence_proxy_async();
         arrive_as_warp(ring.full());

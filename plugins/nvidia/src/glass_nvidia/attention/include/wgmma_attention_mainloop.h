@@ -45,7 +45,7 @@ struct WgmmaAttentionMainloop {
   CONST int BN = Config::BN, kRows = Softmax::kRows, kColumns = Softmax::Scores::kColumns;
   // row_max need only be near the row's largest logit, since a P of up to 2^8 fits either 16-bit
   // type. So after the first tile it is seldom updated, and the accumulators are seldom rescaled.
-  CONST float kHeadroom = 8;
+  CONST float kToBase2 = kLog2E / Logits<Config>::kUnit, kHeadroom = 8 / kToBase2;
   // row_max is a rounded logit, and the fast path subtracts it from unrounded ones. Above this
   // magnitude the difference would show, so the slow path is taken.
   CONST float kLargestRowMax = 1024;
@@ -101,10 +101,9 @@ struct WgmmaAttentionMainloop {
     if (is_last) pipes.queries.release();
 
     // If the scores need only scaling, the scale is folded into the exponent's multiply-add.
-    const Span& common = logits.q_tile.common;
     const bool are_raw = !Config::has_softcap && !Config::has_alibi && logits.scale > 0 &&
-                         common.has(tile * BN) && common.has(tile * BN + BN - 1);
-    const float factor = are_raw ? logits.scale * kLog2E : 1;
+                         logits.is_inside(logits.q_tile, tile * BN);
+    const float factor = are_raw ? logits.scale * logits.kUnit : 1;
     bool sees[kRows] = {true, true};
     if (!are_raw) logits.make(scores, tile * BN, sees);
     needs_rescale = !kIsFirst && !__all_sync(kAllLanes, stays_near_row_max(factor));
@@ -136,7 +135,8 @@ struct WgmmaAttentionMainloop {
     for (int e = 0; e < kRows * kColumns; ++e) {
       const int i = e % kRows;
       float& x = scores.at(i, e / kRows);
-      softmax.row_sum[i] += x = math::exp2(math::fma(x, factor, -softmax.row_max[i]));
+      softmax.row_sum[i] += x =
+          math::exp2(math::fma(x, factor * kToBase2, -softmax.row_max[i] * kToBase2));
     }
   }
 

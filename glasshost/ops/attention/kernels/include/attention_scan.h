@@ -1,0 +1,131 @@
+// A first pass over a mask. For each query tile it finds the keys that some row sees, and those
+// that the mask leaves alone for every row. The attention kernels then skip the keys outside the
+// first range, and do not read the mask inside the second.
+#pragma once
+
+#include "logits.h"
+
+namespace glass {
+
+template <typename Config>
+struct AttentionScan {
+  using Arrays = AttentionArrays;
+  using Params = AttentionParams;
+  using Mask = typename Config::Mask;
+  CONST int kKeys = MaskSummary::kKeysPerWord, kRun = Config::kRun, kThreads = Config::kThreads;
+
+  // A bit for each of kKeys keys.
+  struct Bits {
+    unsigned seen, clear;
+  };
+
+  // The least range that has some keys, and their number.
+  struct Extent {
+    int first, end, count;
+
+    static FUNC Extent empty() { return {0x7fffffff, 0, 0}; }
+
+    FUNC Extent with(Extent other) const THREAD {
+      return {smaller(first, other.first), larger(end, other.end), count + other.count};
+    }
+
+    FUNC Extent with(int first_key, unsigned bits) const THREAD {
+      Extent all = *this;
+      UNROLL
+      for (int i = 0; i < kKeys; ++i) {
+        if (bits >> i & 1) all = all.with({first_key + i, first_key + i + 1, 1});
+      }
+      return all;
+    }
+  };
+
+  // A block takes one query tile. Its threads stand `scan_width` abreast along the keys.
+  static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
+    const AttentionCall call{arrays, params};
+    const int index = int(worker.block);
+    const QueryTile q_tile =
+        call.q_tile(index, call.requests().of_m_tile(index, Config::BM), Config::BM, false);
+    const Span words = q_tile.tiles(kKeys);
+    const MaskSummary summary{params, arrays.output, index};
+    const int across = params.scan_width, down = worker.index / across;
+    SHARED Bits* of_threads = worker.shared_at<Bits>(0);
+
+    Extent seen = Extent::empty(), clear = Extent::empty();
+    for (int first = words.first; first < words.end; first += across) {
+      const int word = first + worker.index % across;
+      Bits bits =
+          word < words.end ? scan(call, q_tile, word * kKeys, down, kThreads / across) : Bits{};
+      of_threads[worker.index] = bits;
+      barrier();
+      if (down == 0 && word < words.end) {
+        for (int other = worker.index + across; other < kThreads; other += across)
+          bits = {bits.seen | of_threads[other].seen, bits.clear & of_threads[other].clear};
+        summary.seen_keys()[word] = bits.seen;
+        seen = seen.with(word * kKeys, bits.seen);
+        clear = clear.with(word * kKeys, bits.clear);
+      }
+      barrier();
+    }
+    seen = of_block(worker, seen, across);
+    clear = of_block(worker, clear, across);
+    if (worker.index != 0) return;
+    const bool is_one_range = clear.count == clear.end - clear.first;
+    *summary.ranges() = {seen.count ? Span{seen.first, seen.end} : Span{0, 0},
+                         is_one_range ? Span{clear.first, clear.end} : Span{0, 0}};
+  }
+
+  // Of every `step`th of the query tile's rows of the mask. Rows that are broadcast count once.
+  static FUNC Bits scan(THREAD const AttentionCall& call, THREAD const QueryTile& q_tile, int key,
+                        int row, int step) {
+    THREAD const AttentionParams& params = call.params;
+    const int top = call.query(q_tile, 0, 0).token,
+              bottom = call.query(q_tile, 0, q_tile.rows).token;
+    const int heads = params.mask.head ? params.kv_heads * params.group : 1;
+    const int rows = heads * (params.mask.token ? bottom - top + 1 : 1);
+    GLOBAL const Mask* corner =
+        static_cast<GLOBAL const Mask*>(call.arrays.mask) +
+        params.mask.offset(q_tile.request, 0, 0, call.first_key(q_tile.request));
+    // A run that starts past the last key reads an earlier one, so that no branch parts the loads.
+    const int last_run = (q_tile.seen.end - 1) / kRun * kRun;
+    Bits all{0, ~0u};
+    UNROLL_BY(4)
+    for (; row < rows; row += step) {
+      const int token = top + unsigned(row) / heads, head = unsigned(row) % heads;
+      Bits own{0, 0};
+      UNROLL
+      for (int i = 0; i < kKeys; i += kRun) {
+        const Pack<Mask, kRun> entries = load_pack<Pack<Mask, kRun>>(
+            corner + params.mask.offset(0, token, head, smaller(key + i, last_run)));
+        UNROLL
+        for (int e = 0; e < kRun; ++e) {
+          own.seen |= unsigned(bias_of(entries.at[e]) != minus_infinity()) << (i + e);
+          own.clear |= unsigned(bias_of(entries.at[e]) == 0) << (i + e);
+        }
+      }
+      const Span visible =
+          params.mask.token ? call.keys_seen(q_tile.lag + token, q_tile.seen.end) : q_tile.seen;
+      all = {all.seen | (own.seen & bits_of(visible, key)), all.clear & own.clear};
+    }
+    return {all.seen, all.clear & bits_of(q_tile.common, key)};
+  }
+
+  static FUNC unsigned bits_of(Span keys, int first_key) {
+    const int first = smaller(larger(keys.first, first_key) - first_key, int(kKeys));
+    const int end = smaller(larger(keys.end, first_key) - first_key, int(kKeys));
+    return ((1u << end) - 1) & ~((1u << first) - 1);
+  }
+
+  // Thread 0 gets that of the first `count` threads.
+  static FUNC Extent of_block(Worker worker, Extent own, int count) {
+    SHARED Extent* all = worker.shared_at<Extent>(0);
+    for (int kept = count / 2; kept > 0; kept /= 2) {
+      if (kept <= worker.index && worker.index < 2 * kept) all[worker.index] = own;
+      barrier();
+      if (worker.index < kept) own = own.with(all[worker.index + kept]);
+    }
+    barrier();
+    return own;
+  }
+};
+
+}  // namespace glass
