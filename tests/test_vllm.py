@@ -45,6 +45,7 @@ def call(cache_dtype=torch.float32, **changes):
         ({"cache_dtype": torch.float8_e4m3fn}, [7, 3, 4]),
         ({"cache_dtype": torch.float8_e4m3fn, "v_descale": None}, [3.5, 1.5, 2]),
         ({"mm_prefix_range": None, "mm_prefix_clamp_sliding_window": True}, [3.5, 1.5, 2]),
+        ({"window_aware_segments": True, "rswa_window": None, "use_td": True}, [3.5, 1.5, 2]),
         ({"sinks": torch.zeros(4)}, [28 / 9, 6 / 5, 10 / 6]),
         ({"chunk_lookback": -1, "qq_bias": None, "seq_threshold_3D": 16}, [3.5, 1.5, 2]),
     ],
@@ -80,3 +81,13 @@ def test_what_it_does_not_implement_is_refused(changes):
 def test_a_bad_argument_is_named(name, value):
     with pytest.raises(gh.OpError, match=f"^{name}: "):
         call(**{name: value})
+
+
+def test_fp8_queries_are_multiplied_by_their_scale():
+    generator, fp8 = torch.Generator().manual_seed(0), torch.float8_e4m3fn
+    q = torch.randn(OP.q.shape, generator=generator).to(fp8)
+    k = torch.randn(OP.k_cache.shape, generator=generator).to(fp8)
+    same = {"cache_dtype": fp8, "k": k, "k_descale": torch.tensor(1.5).expand(2, 2)}
+    scaled = call(q=q, q_descale=torch.tensor(4.0), **same)
+    np.testing.assert_allclose(scaled, call(q=4 * q.float(), **same), rtol=1e-5)
+    assert not np.allclose(scaled, call(q=q.float(), **same), rtol=1e-2)

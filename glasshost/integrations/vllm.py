@@ -19,6 +19,7 @@ _IGNORED = {
     "softmax_segm_max",
     "softmax_segm_output",
     "use_td",
+    "window_aware_segments",
 }
 # What else turns an option off, beside None and False. Mode 1 is FP8 with one scale.
 _HARMLESS = {"chunk_lookback": (-1,), "kv_quant_mode": (0, 1)}
@@ -47,7 +48,7 @@ def unified_attention(
     **options: Any,
 ) -> Array:
     """Write the attention to `out`, and return that. An option that we lack is refused."""
-    for name, value in {"q_descale": q_descale, **options}.items():
+    for name, value in options.items():
         is_harmless = isinstance(value, int) and value in _HARMLESS.get(name, ())
         if not (name in _IGNORED or value is None or value is False or is_harmless):
             raise UnsupportedError(f"{name}: glasshost does not implement this option")
@@ -57,6 +58,15 @@ def unified_attention(
         raise UnsupportedError("sinks: beside them vLLM's ALiBi has another origin than ours")
 
     is_fp8 = view_of(k, "k")[0].layout.dtype in FP8
+    k_scale, v_scale = (
+        _one_scale(name, x) if is_fp8 else 1.0
+        for name, x in (("k_descale", k_descale), ("v_descale", v_descale))
+    )
+    if view_of(q, "q")[0].layout.dtype in FP8 and hasattr(q, "to"):
+        # Every FP8 number is exact in the result's type, and both scales multiply the scores.
+        q, k_scale = q.to(out.dtype), k_scale * _one_scale("q_descale", q_descale)
+    elif q_descale is not None:
+        raise UnsupportedError("q_descale: glasshost takes it only for a torch tensor q of FP8")
     op = PagedAttention(
         q,
         k,
@@ -72,8 +82,8 @@ def unified_attention(
         softcap=None if softcap is None else finite("softcap", softcap) or None,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
-        k_scale=_one_scale("k_descale", k_descale) if is_fp8 else 1.0,
-        v_scale=_one_scale("v_descale", v_descale) if is_fp8 else 1.0,
+        k_scale=k_scale,
+        v_scale=v_scale,
         out=out,
     )
     return run(op)
