@@ -43,6 +43,56 @@ def test_causal_attention_with_sinks_agrees_with_mlx():
     assert mx.allclose(result, expected, atol=1e-5)
 
 
+def test_float64_and_the_log_sum_exp_agree_with_torch():
+    q, k, v = (torch.tensor(x).double() for x in (Q, K, V[..., :5]))
+    out, lse = gh.run(gh.Attention(q, k, v, layout="bhld", return_lse=True))
+    expected = scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    torch.testing.assert_close(out, expected, rtol=0, atol=1e-14)
+    scores = q @ k.repeat_interleave(3, 1).mT / 4
+    torch.testing.assert_close(lse, scores.logsumexp(-1).float())
+
+
+def test_packed_requests_agree_with_torch_on_each():
+    q, k, v = map(torch.tensor, (Q[0], K[0], V[0]))
+    expected = [
+        scaled_dot_product_attention(q[:, rows], k[:, keys], v[:, keys], enable_gqa=True)
+        for rows, keys in (np.s_[:50, :900], np.s_[50:, 900:])
+    ]
+    np.testing.assert_allclose(gh.run(PACKED), torch.cat(expected, 1).swapaxes(0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.tensor, mx.array, jnp.array])
+def test_merged_parts_are_the_whole(library):
+    def over(keys):
+        q, k, v = map(library, (Q, K[:, :, keys], V[:, :, keys]))
+        return gh.run(gh.Attention(q, k, v, layout="bhld", return_lse=True))
+
+    for cut in (0, 700):
+        merged = gh.run(gh.MergeAttention(*over(np.s_[:cut]), *over(np.s_[cut:])))
+        for result, expected in zip(merged, over(np.s_[:]), strict=True):
+            assert type(result) is type(expected)
+            np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_plan_merges_parts_in_place():
+    def part(keys):
+        out = np.empty_like(Q), np.empty(Q.shape[:-1], "float32")
+        k, v = K[:, :, keys], V[:, :, keys]
+        return gh.Attention(Q, k, v, layout="bhld", return_lse=True, out=out)
+
+    a, b = part(np.s_[:700]), part(np.s_[700:])
+    out, _ = gh.plan(a, b, gh.MergeAttention(*a.out, *b.out, out=a.out))()
+    assert out is a.out[0]
+    np.testing.assert_allclose(out, gh.run(UNPAGED), atol=1e-5)
+
+
+def test_out_is_a_pair_only_with_the_log_sum_exp():
+    out, lse = np.empty_like(Q), np.empty(Q.shape[:-1], "float32")
+    for given, return_lse in ((out, True), ((out, lse), False)):
+        with pytest.raises(gh.OpError, match=r"^out: "):
+            gh.run(gh.Attention(Q, K, V, layout="bhld", return_lse=return_lse, out=given))
+
+
 def test_only_a_query_that_sees_no_key_gives_zeros():
     q, k = np.ones((1, 2, 1, 1), "float32"), np.full((1, 1, 1, 1), -np.inf, "float32")
     op = gh.Attention(q, k, q[:, :1], layout="blhd", causal=True)
@@ -110,6 +160,13 @@ def test_scalars_and_growing_lengths_reuse_the_dispatched_call():
 
 PAGED, WRITE = ramp((1, 4)), decode_step(np)[0]
 UNPAGED = gh.Attention(Q, K, V, layout="bhld")
+PACKED = gh.Attention(
+    *(x[0].swapaxes(0, 1) for x in (Q, K, V)),
+    layout="thd",
+    cu_seqlens_q=np.array([0, 50, 150]),
+    cu_seqlens_k=np.array([0, 900, 1100]),
+)
+MERGE = gh.MergeAttention(Q, normal(2, 6, 150), -Q, -normal(2, 6, 150))
 FROZEN = np.broadcast_to(WRITE.k_cache, WRITE.k_cache.shape)
 
 
@@ -117,7 +174,7 @@ FROZEN = np.broadcast_to(WRITE.k_cache, WRITE.k_cache.shape)
     ("op", "name", "value", "message"),
     [
         (PAGED, "q", PAGED.q[0], r"has shape \(2, 64\); expected \(tokens, Hq, D\)"),
-        (PAGED, "q", PAGED.q.astype("float64"), "has type float64"),
+        (PAGED, "q", PAGED.q.astype("int32"), "has type int32"),
         (PAGED, "k_cache", PAGED.k_cache.astype("float32"), "expected float16 or float8_e4m3fn"),
         (PAGED, "v_cache", PAGED.v_cache[:1], "has shape"),
         (PAGED, "kv_lens", [4], "expected a NumPy"),
@@ -136,7 +193,21 @@ FROZEN = np.broadcast_to(WRITE.k_cache, WRITE.k_cache.shape)
         (PAGED, "softcap", 3.4028236e38, "finite in float32"),
         (WRITE, "v_scale", np.zeros(1, "float32"), "positive"),
         (PAGED, "out", PAGED.q, "shares memory with q"),
-        (UNPAGED, "layout", "bshd", "'blhd' or 'bhld'"),
+        (UNPAGED, "layout", "bshd", "'blhd', 'bhld' or 'thd'"),
+        (UNPAGED, "return_lse", 1, "True or False"),
+        (UNPAGED, "v", V[:, :, 1:], r"expected \(2, 2, 1100, Dv\)"),
+        (UNPAGED, "cu_seqlens_q", PACKED.cu_seqlens_q, "only to the layout 'thd'"),
+        (UNPAGED, "max_kv_len", 1100, "only to the layout 'thd'"),
+        (PACKED, "q", Q, r"expected \(Lq, Hq, D\)"),
+        (PACKED, "cu_seqlens_q", None, "got None"),
+        (PACKED, "cu_seqlens_q", np.zeros(0, "int32"), "is empty"),
+        (PACKED, "cu_seqlens_k", np.array([0, 9]), r"expected \(3,\)"),
+        (PACKED, "mask", np.ones((2, 1, 1, 1), bool), "does not broadcast"),
+        (MERGE, "b", Q[:1], r"expected \(2, 6, 150, 16\)"),
+        (MERGE, "a_lse", MERGE.a_lse.astype("float16"), "expected float32"),
+        (MERGE, "b_lse", Q, r"expected \(2, 6, 150\)"),
+        (MERGE, "a", Q[None], "of 1 to 4 axes"),
+        (WRITE, "v_cache", None, "None"),
         (UNPAGED, "k", K[:1], r"expected \(2, Hkv, Lk, 16\)"),
         (UNPAGED, "mask", np.ones((3, 1100), bool), "does not broadcast"),
         (UNPAGED, "mask", np.ones(1100, "int64"), "expected bool or float32"),
@@ -161,8 +232,8 @@ def test_every_architecture_serves_every_head_size_and_type(arch):
         with gh.options(batch_invariant=invariant):
             explanation = gh.explain(op, arch=arch)
         assert explanation.details.get("path") == ("2d" if invariant else "3d"), str(explanation)
-    refused = gh.explain(paged_spec(1, 1, 16, head_size=257), arch=arch).refused
-    assert "takes heads of up to 256 elements, not 257" in refused.values()
+    refused = gh.explain(paged_spec(1, 1, 16, head_size=577), arch=arch).refused
+    assert any("up to 576" in reason for reason in refused.values())
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86", "gfx942", "gfx950", "applegpu_g15s"])

@@ -172,6 +172,13 @@ def test_the_expert_layer_example():
     assert "down_proj runs on cpu.numpy" in text
 
 
+def test_the_shared_prefix_example():
+    text = subprocess.check_output(
+        [sys.executable, ROOT / "docs/examples/shared_prefix.py", "cpu"], text=True
+    )
+    assert text == "The same result from 448 keys as from 2548.\n"
+
+
 def test_every_public_name_and_hook_is_documented():
     def words(page):
         return set(

@@ -50,6 +50,8 @@ def examples():
     q, k = normal(2, 3, 4, 8).transpose(1, 2), normal(2, 2, 6, 8)
     given = {"q": q, "k": k, "v": -k, "layout": "bhld", "causal": True, "sinks": normal(4)}
     yield ght.attention, given, gh.Attention(**given)
+    given = {"a": q, "a_lse": normal(2, 4, 3), "b": -q, "b_lse": -normal(2, 4, 3)}
+    yield ght.merge_attention, given, gh.MergeAttention(**given)
     cache = normal(3, 4, 2, 8)
     given = {
         "q": normal(5, 4, 8),
@@ -187,6 +189,30 @@ def test_every_op_has_an_operator():
     # Fused functions have an operator too, which test_fuse_torch.py tests.
     kinds = {x.op for x in registry().definitions.values() if x.op.has_fixed_arguments}
     assert {type(op) for *_, op in examples()} == kinds - {gh.WriteCache}
+
+
+def test_a_compiled_graph_merges_packed_parts():
+    q, k, v = normal(5, 4, 8), normal(9, 2, 8), normal(9, 2, 6)
+
+    def attend(k, v, **more):
+        totals = {"cu_seqlens_q": indices(0, 5), "cu_seqlens_k": indices(0, len(k))}
+        return ght.attention(q, k, v, layout="thd", **totals, **more)
+
+    def in_parts(k, v):
+        first, second = (attend(k[x], v[x], return_lse=True) for x in (slice(4), slice(4, 9)))
+        return ght.merge_attention(*first, *second)[0]
+
+    compiled = torch.compile(in_parts, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(k, v), attend(k, v))
+    given = {"q": q[None], "k": k[None], "v": v[None], "layout": "blhd"}
+    torch.library.opcheck(torch.ops.glasshost.attention.return_lse, (), given)
+
+
+def test_the_operator_writes_keys_alone():
+    new, cache = normal(1, 2, 8), torch.zeros(2, 4, 2, 8)
+    torch.library.opcheck(ght.write_cache, (new, None, cache.clone(), None, indices(4)))
+    ght.write_cache(new, None, cache, None, indices(4))
+    assert torch.equal(cache[1, :1], new)
 
 
 def test_a_compiled_graph_writes_the_cache_before_it_reads_it():

@@ -4,6 +4,7 @@ python docs/examples/shared_prefix.py [device]
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,11 @@ def main(device: str = "auto") -> None:
     own = random.standard_normal((2, OWN_LENGTHS.sum(), KV_HEADS, SIZE), np.float32)
     starts = np.cumsum([0, *OWN_LENGTHS])
 
-    def attend(keys_and_values: np.ndarray, q_starts: object, k_starts: object) -> tuple:
-        totals = {"cu_seqlens_q": np.array(q_starts), "cu_seqlens_k": np.array(k_starts)}
+    def attend(keys_and_values: Any, q_starts: Any, k_starts: Any) -> Any:
+        totals: dict[str, Any] = {
+            "cu_seqlens_q": np.array(q_starts),
+            "cu_seqlens_k": np.array(k_starts),
+        }
         op = gh.Attention(q, *keys_and_values, layout="thd", return_lse=True, **totals)
         return gh.run(op, device=device)
 

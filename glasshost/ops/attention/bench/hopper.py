@@ -8,6 +8,7 @@ import torch
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
 from glasshost.dispatch import plan
+from glasshost.ops.attention.bench import features
 from glasshost.ops.attention.bench.generic import CUDNN, decodes, paged, prefills, race_sdpa, shrunk
 from glasshost.ops.attention.op import Attention
 
@@ -48,3 +49,4 @@ def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     yield partial(_race_mixed, bench)
     for head_size in (64, 128, 256):
         yield partial(_race_unpaged, bench, head_size)
+    yield from features.benchmarks(bench)

@@ -47,7 +47,7 @@ _TILES = {
 }
 # By the sizes of the keys and of the values, where narrower values leave registers for more keys.
 _TILES_BY_WIDTHS: dict[tuple[int, ...], tuple[AttentionTile, ...]] = {
-    (192, 128): (AttentionTile(192, 80, 16, stages=3), AttentionTile(128, 128, 16, stages=2)),
+    (192, 128): (AttentionTile(128, 128, 16, stages=2),),
 }
 # A TMA box of keys spans whole 8-row swizzle periods, and lies in one page.
 _PAGE_MULTIPLE = 8
