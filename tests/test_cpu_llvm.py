@@ -79,6 +79,49 @@ def test_a_few_rows_times_weights(vector_bytes, dtype, rows):
     check_op(gh.Gemv(w, x[0, 0], bias=w[:, 1]), "cpu", LLVM)
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("float32", 2), ("float64", 4), ("float16", 9)])
+def test_a_few_rows_times_large_weights(vector_bytes, dtype, rows):
+    x, w = normal(rows, 1024, dtype=dtype), normal(257, 1025, dtype=dtype)[:, 1:]
+    op = gh.Gemm(x, w.T, bias=w[:, 0], activation="relu")
+    assert gh.explain(op).details["algorithm"] == "few_rows"
+    check_op(op, "cpu", LLVM)
+
+
+needs_pairs = pytest.mark.skipif(not llvm.has_pair_products(), reason="needs AVX512-BF16, not AMX")
+
+
+@needs_pairs
+def test_pairs_of_bfloat16(monkeypatch):
+    monkeypatch.setattr("glasshost.ops.gemm.cpu_pairs.numpy_product", None)
+    x, w = normal(32, 150, dtype="bfloat16").T, normal(3, 531, 33, dtype="bfloat16")[..., 1:].mT
+    x[1], x[2, 0], w[0, 3, 520], c = 0, np.inf, np.nan, normal(150, 531)
+    check_op(gh.GroupedGemm(x, w, np.array([0, 5, 38, 139])), "cpu", LLVM)
+    check_op(
+        gh.GatherGemm(x[:, None], w, b_index=np.arange(150) % 4 - 1, bias=w[:, 0]), "cpu", LLVM
+    )
+    check_op(gh.Gemm(x[:17], w[0], out_dtype="float32"), "cpu", LLVM)
+    check_op(gh.Gemm(x, w[0], c=c, out=c, alpha=3, beta=0.5, activation="silu"), "cpu", LLVM)
+
+
+@needs_pairs
+@pytest.mark.parametrize(("x_power", "w_power"), [(-129, 100), (100, -129), (-64, -66)])
+def test_pairs_of_bfloat16_keep_subnormals(x_power, w_power):
+    x, w = normal(70, 32, dtype="bfloat16"), normal(531, 32, dtype="bfloat16")
+    x[69], w[530] = normal(32) * 2.0**x_power, normal(32) * 2.0**w_power
+    check_op(gh.Gemm(x, w.T), "cpu", LLVM)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_small_16_bit_products_are_rounded_once(dtype):
+    a, b = normal(2, 512, 5, 5, dtype=dtype)
+    a[0, 0, 0], a[1], tall = np.nan, 2.0**-20, normal(33_000, 3, dtype=dtype) / a.dtype.type(8)
+    for epilogue in ({}, {"bias": b[0, 0], "activation": "silu"}):
+        check_op(gh.Gemm(a, b.mT, **epilogue), "cpu", LLVM)
+    check_op(gh.GatherGemm(a, b, b_index=np.arange(512) % 7 - 1), "cpu", LLVM)
+    check_op(gh.SegmentedGemm(tall.T, tall, np.arange(0, 5120, 5).reshape(-1, 2)), "cpu", LLVM)
+    check_op(gh.Gemm(tall.T, tall), "cpu", LLVM)
+
+
 def test_experts_with_a_few_rows_on_average():
     x, w = normal(12, 128, dtype="bfloat16"), normal(4, 130, 128, dtype="bfloat16").swapaxes(1, 2)
     check_op(gh.GroupedGemm(x, w, np.array([1, 2, 2, 9, 11]), bias=w[:, 0]), "cpu", LLVM)

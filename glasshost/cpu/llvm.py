@@ -27,6 +27,11 @@ def vector_bytes() -> int:
     return 64 if _features().get("avx512f") else 32
 
 
+def has_pair_products() -> bool:
+    """Of bfloat16, in AVX-512. Where there is AMX too, a library that uses it is far faster."""
+    return bool(_features().get("avx512bf16") and not _features().get("amx-bf16"))
+
+
 def unusable() -> str | None:
     if binding.get_process_triple().startswith("x86") and not _features().get("fma"):
         return "needs a processor with fused multiply-adds"

@@ -76,13 +76,13 @@ class Number:
         code, rounded = self.code, self * (1 / math.log(2)) + _ROUNDER
         n = rounded - _ROUNDER
         rest = self - n * _LN2_HIGH - n * _LN2_LOW
-        series: Number = rest * (1 / math.factorial(7)) + 1 / math.factorial(6)
+        series = rest * (1 / math.factorial(7)) + 1 / math.factorial(6)
         for power in reversed(range(6)):
             series = series * rest + 1 / math.factorial(power)
         bits = code.bitcast(rounded.value, code.like(rounded.value, WORD))
         scale = Number(code, code.bitcast(code.shl(bits, bits.type(23)), rounded.value.type))
-        series *= scale
-        return series.where(~(self < math.log(code.least_normal)), 0.0)
+        value: Number = series * scale
+        return value.where(~(self < math.log(code.least_normal)), 0.0)
 
     def with_sign_of(self, other: "Number") -> "Number":
         return self._call("copysign", *self._beside(other))

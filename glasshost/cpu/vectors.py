@@ -105,7 +105,7 @@ class Vectors(ir.IRBuilder):  # type: ignore[misc]
         """One of LLVM's functions of reals, such as "fma"."""
         lanes = f"v{self.lanes}" * (operands[-1].type == self.reals)
         result = self.real if name.startswith("vector.reduce") else operands[0].type
-        function = self._declared(f"{name}.{lanes}f{8 * self.itemsize}", result, operands)
+        function = self.declared(f"{name}.{lanes}f{8 * self.itemsize}", result, operands)
         return self.call(function, operands, fastmath=flags)
 
     def total(self, x: Any) -> Any:
@@ -115,9 +115,9 @@ class Vectors(ir.IRBuilder):  # type: ignore[misc]
     def prefetch(self, address: Any) -> None:
         """For reading, into the second cache."""
         operands = self.at(address, ir.IntType(8)), WORD(0), WORD(2), WORD(1)
-        self.call(self._declared("prefetch.p0", ir.VoidType(), operands), operands)
+        self.call(self.declared("prefetch.p0", ir.VoidType(), operands), operands)
 
-    def _declared(self, name: str, result: Any, operands: Sequence[Any]) -> Any:
+    def declared(self, name: str, result: Any, operands: Sequence[Any]) -> Any:
         own, signature = f"llvm.{name}", ir.FunctionType(result, [x.type for x in operands])
         return self.module.globals.get(own) or ir.Function(self.module, signature, own)
 

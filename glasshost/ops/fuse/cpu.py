@@ -13,8 +13,9 @@ from glasshost.ops.fuse.op import FusedProblem
 from glasshost.ops.linalg.evaluation import Apply, apply_primitive, evaluate
 from glasshost.ops.linalg.graph import Graph
 
-# The problems are taken so many elements at a time, so that the values stay in the cache.
-_CHUNK_ELEMENTS = 1 << 17
+# The problems are taken so many elements at a time, so that the values stay in the cache. With
+# fewer problems than the second number, the calls for each node would cost more than that saves.
+_CHUNK_ELEMENTS, _SHORTEST_CHUNK = 1 << 17, 512
 
 
 def recipe(problem: FusedProblem) -> Recipe:
@@ -37,7 +38,8 @@ def compute(p: FusedProblem, arrays: dict[str, Any], apply: Apply = apply_primit
 
 @lru_cache(maxsize=64)
 def _chunk_length(graph: Graph) -> int:
-    return _CHUNK_ELEMENTS // max(1, *(rows * columns for rows, columns in graph.shapes))
+    largest = max(1, *(rows * columns for rows, columns in graph.shapes))
+    return max(_CHUNK_ELEMENTS // largest, _SHORTEST_CHUNK)
 
 
 def _reader(p: FusedProblem, name: str, arrays: dict[str, Any]) -> Callable[[Any], Any]:

@@ -23,6 +23,10 @@ class Epilogue(NamedTuple):
     high: float = 0.0
     activation: str | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return self.c is None and self.bias is None and self.alpha == 1 and not self.activation
+
     def sums_for(self, out: Array, dtype: Any) -> Array:
         """Where the sums go: in `out` if it has their type, unless `c` may be `out`."""
         is_free = self.c is None or not np.may_share_memory(self.c, out)

@@ -10,11 +10,11 @@ import numpy as np
 from glasshost.ops.gemm.cpu_epilogue import Array
 
 _SIGN, _MANTISSA_BITS, _BIAS = 1 << 15, 7, 127
-_LEAST_NORMAL = 2.0**-126
+LEAST_NORMAL = 2.0**-126
 # A loss that is so many times smaller than a result is under a hundredth of its error bound.
 _NEGLIGIBLE = 2.0**32
 # A term has 16 bits, so sums of terms this large are never subnormal.
-_LEAST_TERM = _NEGLIGIBLE * _LEAST_NORMAL
+LEAST_TERM = _NEGLIGIBLE * LEAST_NORMAL
 
 
 def may_have_flushed(
@@ -22,18 +22,18 @@ def may_have_flushed(
 ) -> bool:
     least_scale, _, greatest_scale = sorted((1.0, abs(alpha), abs(beta)))
     small, large = (a, b) if a.size < b.size else (b, a)
-    if (least := _least_nonzero(small)) < _LEAST_NORMAL:
+    if (least := _least_nonzero(small)) < LEAST_NORMAL:
         return True
     # Reading a layer's weights again would take as long as the product. A flushed weight or sum
     # costs each term at most this much, so the result can show that it does not matter.
     if out.size < large.size:
-        loss = _LEAST_NORMAL * max(1.0, _greatest(small)) * greatest_scale
+        loss = LEAST_NORMAL * max(1.0, _greatest(small)) * greatest_scale
         if _value(_least_bits(out)) > _NEGLIGIBLE * a.shape[-1] * loss:
             return False
     other = _least_nonzero(large)
-    if other < _LEAST_NORMAL or least * other * least_scale < _LEAST_TERM:
+    if other < LEAST_NORMAL or least * other * least_scale < LEAST_TERM:
         return True
-    return any(_least_nonzero(x) * least_scale < _LEAST_TERM for x in addends)
+    return any(_least_nonzero(x) * least_scale < LEAST_TERM for x in addends)
 
 
 def _least_bits(x: Array) -> int:

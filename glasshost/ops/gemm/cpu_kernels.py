@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.cpu import llvm
 from glasshost.cpu.threads import share
-from glasshost.cpu.vectors import INDEX, WORD, Vectors
+from glasshost.cpu.vectors import INDEX, Vectors
 from glasshost.ops.gemm.cpu import Product
 from glasshost.ops.gemm.cpu_epilogue import Array, Epilogue
 
@@ -53,21 +54,21 @@ _kernel = lru_cache(maxsize=256)(_Kernel)
 
 
 def few_rows(dtype: str, counts: range, source_hash: str) -> Product:
-    """16-bit rows times weights that are dense along k, which is a multiple of 16.
+    """Rows times weights that are dense along k, which is a multiple of 16.
 
     It compiles a kernel for each of those counts of rows, and takes the rows that many at a time.
     """
-    lanes, step = llvm.vector_bytes() // 4, counts[-1]
+    lanes, step = llvm.vector_bytes() // np.dtype(_sum_type(dtype)).itemsize, counts[-1]
     kernels = {rows: _kernel(_dots, source_hash, dtype, rows, lanes) for rows in counts}
 
     def multiply(a: Array, b: Array, sums: Array) -> None:
         call, k = kernels[len(a)].call, len(b)
         rest = _address(b), b.strides[1], _address(a), a.strides[0], _address(sums), sums.strides[0]
-        fewest = _BYTES_FOR_A_THREAD // (2 * k) + 1
+        fewest = _BYTES_FOR_A_THREAD // (a.itemsize * k) + 1
         share(lambda first, last: call(first, last, *rest, k), b.shape[1], fewest)
 
     def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
-        a, sums = np.ascontiguousarray(a), np.empty(out.shape, np.float32)
+        a, sums = np.ascontiguousarray(a), np.empty(out.shape, _sum_type(dtype))
         for first in range(0, len(a), step):
             multiply(a[first : first + step], b, sums[first : first + step])
         epilogue.finish(sums, out)
@@ -75,12 +76,13 @@ def few_rows(dtype: str, counts: range, source_hash: str) -> Product:
     return product
 
 
-def small_matrices(dtype: str, m: int, k: int, n: int, source_hash: str) -> Product:
-    """A batch with one axis. The rows of `b` and of `out` are dense."""
-    kernel = _kernel(_small, source_hash, dtype, min(m, _ROWS_TOGETHER), k, n)
+def small_matrices(dtype: str, stored: str, m: int, k: int, n: int, source_hash: str) -> Product:
+    """A batch with one axis. The rows of `out` are dense. Sums are rounded to `stored`."""
+    kernel = _kernel(_small, source_hash, dtype, stored, min(m, _ROWS_TOGETHER), k, n)
 
     def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
-        sums, (count, rows, _) = epilogue.sums_for(out, a.dtype), out.shape
+        b = _with_dense_rows(b)
+        sums, (count, rows, _) = epilogue.sums_for(out, numpy_dtype(stored)), out.shape
         rest = rows, *_walk(a), *_walk(b)[:3], *_walk(sums)[:3]
         fewest = _BYTES_FOR_A_THREAD // (a.itemsize * (rows * (k + n) + k * n)) + 1
         share(lambda first, last: kernel.call(first, last, *rest), count, fewest)
@@ -89,16 +91,15 @@ def small_matrices(dtype: str, m: int, k: int, n: int, source_hash: str) -> Prod
     return product
 
 
-def indexed(dtype: str, m: int, n: int, source_hash: str) -> IndexedProduct:
+def indexed(dtype: str, stored: str, m: int, n: int, source_hash: str) -> IndexedProduct:
     """A place counts an operand's matrices or, if it has no batch axis, steps along K.
 
     A product whose K is 0 or less reads nothing, and gives zeros.
     """
-    kernel = _kernel(_indexed, source_hash, dtype, min(m, _ROWS_TOGETHER), n)
+    kernel = _kernel(_indexed, source_hash, dtype, stored, min(m, _ROWS_TOGETHER), n)
 
     def multiply(a: Array, b: Array, sums: Array, *given: Array) -> None:
-        if b.shape[-1] > 1 and b.strides[-1] != b.itemsize:
-            b = np.ascontiguousarray(b)
+        b = _with_dense_rows(b)
         tables = [x.astype(np.int64, copy=False) for x in given]
         a_step = a.strides[0 if a.ndim > 2 else 1]
         rest = [sums.shape[1], _address(a), a_step, *a.strides[-2:]]
@@ -116,11 +117,19 @@ def split_k(multiply: IndexedProduct) -> Product:
 
     def product(a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
         firsts = np.arange(0, len(b), _SPLIT)
-        parts = np.empty((len(firsts), *out.shape), a.dtype)
+        parts = np.empty((len(firsts), *out.shape), _sum_type(a.dtype))
         multiply(a, b, parts, firsts, firsts, np.minimum(len(b) - firsts, _SPLIT))
         epilogue.finish(parts.sum(axis=0), out)
 
     return product
+
+
+def _sum_type(dtype: Any) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _with_dense_rows(x: Array) -> Array:
+    return x if x.shape[-1] == 1 or x.strides[-1] == x.itemsize else np.ascontiguousarray(x)
 
 
 def _address(x: Array) -> int:
@@ -132,19 +141,12 @@ def _walk(x: Array) -> tuple[int, ...]:
 
 
 def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
-    """Each element is widened as it is loaded, so subnormals count and the sums are float32."""
-    v = Vectors(ir.Module(), "_dots", _PARAMETERS["_dots"], "float32", lanes)
-    given = v.given
-
-    def load(row: Any, offset: Any) -> Any:
-        kind = v.vector(ir.HalfType() if dtype == "float16" else ir.IntType(16))
-        narrow = v.load(v.at(v.add(row, offset), kind), align=2)
-        if dtype == "float16":
-            return v.fpext(narrow, v.reals)
-        return v.bitcast(v.shl(v.zext(narrow, v.vector(WORD)), v.vector(WORD)(16)), v.reals)
+    """Each element is widened as it is loaded, so subnormals count."""
+    v = Vectors(ir.Module(), "_dots", _PARAMETERS["_dots"], _sum_type(dtype), lanes)
+    given, size = v.given, numpy_dtype(dtype).itemsize
 
     # Each stream has its own stretch of the weights, which the prefetcher can then follow.
-    streams = min(_MOST_STREAMS, lanes // rows)
+    streams = min(_MOST_STREAMS, lanes * v.itemsize // 4 // rows)
     count, most = v.sub(given["last"], given["first"]), v.sub(given["last"], INDEX(1))
     stretch = v.udiv(v.add(count, INDEX(streams - 1)), INDEX(streams))
     with v.counting(given["first"], v.add(given["first"], stretch)) as first:
@@ -153,12 +155,15 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
         columns = [v.smaller(x, most) for x in wanted]
         weights = [_step(v, "w", row=x) for x in columns]
         inputs = [_step(v, "x", row=INDEX(i)) for i in range(rows)]
-        end, before = v.add(given["k"], given["k"]), v.block
-        with v.counting(0, end, 2 * lanes) as offset:
+        end, before = v.mul(given["k"], INDEX(size)), v.block
+        with v.counting(0, end, size * lanes) as offset:
             with v.goto_block(offset.parent):
                 v.position_after(offset)
                 sums = {x: v.phi(v.reals) for x in np.ndindex(rows, streams)}
-            x, w = ([load(y, offset) for y in own] for own in (inputs, weights))
+            x, w = (
+                [v.load_widened(v.add(y, offset), dtype, is_vector=True) for y in own]
+                for own in (inputs, weights)
+            )
             for (row, stream), own in sums.items():
                 own.add_incoming(v.reals(0.0), before)
                 own.add_incoming(v.intrinsic("fma", x[row], w[stream], own), v.block)
@@ -168,37 +173,41 @@ def _dots(dtype: str, rows: int, lanes: int) -> Vectors:
     return v
 
 
-def _small(dtype: str, together: int, k: int, n: int) -> Vectors:
+def _small(dtype: str, stored: str, together: int, k: int, n: int) -> Vectors:
     """A row of `b` is one vector, and each row of the result is a sum of multiples of those."""
-    v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], dtype, n)
+    v = Vectors(ir.Module(), "_small", _PARAMETERS["_small"], _sum_type(dtype), n)
     with _some_rows(v, together) as (batch, rows):
         sums = [v.reals(0.0)] * together
         a, b = [_step(v, "a", batch=batch, row=x) for x in rows], _step(v, "b", batch=batch)
         for _ in range(k):
-            sums = _add_outer_product(v, a, b, sums)
+            sums = _add_outer_product(v, dtype, a, b, sums)
             a, b = [v.add(x, v.given["a_column"]) for x in a], v.add(b, v.given["b_row"])
-        _store_rows(v, batch, rows, sums)
+        _store_rows(v, stored, batch, rows, sums)
     v.ret_void()
     return v
 
 
-def _indexed(dtype: str, together: int, n: int) -> Vectors:
+def _indexed(dtype: str, stored: str, together: int, n: int) -> Vectors:
     """As `_small`, with each product's operands and K from the tables."""
-    v = Vectors(ir.Module(), "_indexed", _PARAMETERS["_indexed"], dtype, n)
+    v = Vectors(ir.Module(), "_indexed", _PARAMETERS["_indexed"], _sum_type(dtype), n)
     with _some_rows(v, together) as (batch, rows):
         a_place, b_place, depth = (v.load(v.at(_step(v, x, batch=batch), INDEX)) for x in _TABLES)
         a, b = [_step(v, "a", batch=a_place, row=x) for x in rows], _step(v, "b", batch=b_place)
-        before = v.block
+        # LLVM would carry a vector of another length round the loop an element at a time.
+        before, whole = v.block, ir.VectorType(v.real, 1 << (n - 1).bit_length())
         with v.counting(0, depth) as k:
             with v.goto_block(k.parent):
                 v.position_after(k)
-                sums = [v.phi(v.reals) for _ in rows]
+                carried = [v.phi(whole) for _ in rows]
+            sums = [v.shuffled(x, x, range(n)) for x in carried]
             a_offset, b_offset = (v.mul(k, v.given[x]) for x in ("a_column", "b_row"))
-            added = _add_outer_product(v, [v.add(x, a_offset) for x in a], v.add(b, b_offset), sums)
-            for own, x in zip(sums, added, strict=True):
-                own.add_incoming(v.reals(0.0), before)
-                own.add_incoming(x, v.block)
-        _store_rows(v, batch, rows, sums)
+            added = _add_outer_product(
+                v, dtype, [v.add(x, a_offset) for x in a], v.add(b, b_offset), sums
+            )
+            for own, x in zip(carried, added, strict=True):
+                own.add_incoming(whole(0.0), before)
+                own.add_incoming(v.shuffled(x, x, range(whole.count)), v.block)
+        _store_rows(v, stored, batch, rows, [v.shuffled(x, x, range(n)) for x in carried])
     v.ret_void()
     return v
 
@@ -214,16 +223,16 @@ def _some_rows(v: Vectors, together: int) -> Iterator[tuple[Any, list[Any]]]:
         yield batch, [v.smaller(v.add(first, INDEX(i)), most) for i in range(together)]
 
 
-def _add_outer_product(v: Vectors, a: list[Any], b: Any, sums: list[Any]) -> list[Any]:
+def _add_outer_product(v: Vectors, dtype: str, a: list[Any], b: Any, sums: list[Any]) -> list[Any]:
     """Of the elements at the addresses `a`, and the row at `b`."""
-    b_row = v.load(v.at(b, v.reals), align=v.itemsize)
-    factors = (v.splat(v.load(v.at(x, v.real))) for x in a)
+    b_row = v.load_widened(b, dtype, is_vector=True)
+    factors = (v.splat(v.load_widened(x, dtype)) for x in a)
     return [v.intrinsic("fma", x, b_row, y) for x, y in zip(factors, sums, strict=True)]
 
 
-def _store_rows(v: Vectors, batch: Any, rows: list[Any], sums: list[Any]) -> None:
+def _store_rows(v: Vectors, dtype: str, batch: Any, rows: list[Any], sums: list[Any]) -> None:
     for row, x in zip(rows, sums, strict=True):
-        v.store(x, v.at(_step(v, "sums", batch=batch, row=row), v.reals), align=v.itemsize)
+        v.store_rounded(_step(v, "sums", batch=batch, row=row), dtype, x)
 
 
 def _step(v: Vectors, name: str, **indices: Any) -> Any:

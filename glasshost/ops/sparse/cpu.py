@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
-from glasshost.ops.gemm.cpu import Factor, Product, after_expansions, numpy_product, plain_product
+from glasshost.ops.gemm.cpu import Product, after_expansions, numpy_product, plain_product
 from glasshost.ops.gemm.cpu_epilogue import Epilogue
 from glasshost.ops.quantize.cpu import MxArray
 from glasshost.ops.sparse.cpu_masked import masked_product
@@ -63,25 +63,26 @@ def gather(p: GatherProblem, x: Arguments, product: Product) -> None:
         out[np.flatnonzero(is_padding)] = 0
     entries = np.flatnonzero(~is_padding)
 
-    def compute(some: Array, weights: Factor, own_bias: Array | None, *rows: int) -> None:
-        left, own = a[a_picks[some]].reshape(*rows, k), epilogue._replace(bias=own_bias)
-        if (place := out.view(some)) is not None and place.shape == (*rows, n):
-            product(left, weights, place, own)
-        else:
-            product(left, weights, values := np.empty((*rows, n), x["out"].dtype), own)
-            out[some] = values.reshape(len(some), m, n)
-
     # Sorting saves copies of `b`, but costs a call for each that is picked.
     picked = min(len(entries), math.prod(x["b"].shape[:-2]))
-    if not p.product.b_encoded and len(entries) * k * n < picked * _ELEMENTS_FOR_A_CALL:
+    is_sorted = bool(p.product.b_encoded) or len(entries) * k * n >= picked * _ELEMENTS_FOR_A_CALL
+    if is_sorted:
+        entries, most = _in_order(b_picks, entries), _GATHERED_ELEMENTS // (m * max(n, k))
+    else:
         most = min(_GATHERED_PRODUCTS, _GATHERED_ELEMENTS // (m * k + k * n + m * n))
-        for some in _chunks(entries, most):
-            picks = b_picks[some]
-            compute(some, b[picks], bias[picks][:, None] if bias else None, len(some), m)
-        return
-    for expert, own in _by_value(b_picks, entries):
-        for some in _chunks(own, _GATHERED_ELEMENTS // (m * max(n, k))):
-            compute(some, b[expert], bias[expert] if bias else None, len(some) * m)
+    for some in _chunks(entries, most):
+        left, picks, place = a[a_picks[some]], b_picks[some], out.view(some)
+        values = np.empty((len(some), m, n), x["out"].dtype) if place is None else place
+        if is_sorted:
+            left, rows = left.reshape(len(some) * m, k), values.reshape(-1, n)
+            for expert, first, end in _runs(picks):
+                own = epilogue._replace(bias=bias[expert]) if bias else epilogue
+                product(left[first * m : end * m], b[expert], rows[first * m : end * m], own)
+        else:
+            own = epilogue._replace(bias=bias[picks][:, None]) if bias else epilogue
+            product(left, b[picks], values, own)
+        if place is None:
+            out[some] = values
 
 
 def grouped(p: GroupedProblem, x: Arguments, product: Product) -> None:
@@ -104,8 +105,9 @@ def segmented(p: SegmentedProblem, x: Arguments, product: Product) -> None:
         for own, (first, end) in zip(out, x["segments"].tolist(), strict=True):
             product(a[:, first:end], b[first:end], own, epilogue)
         return
-    for length, alike in _by_value(lengths, np.arange(len(out))):
-        for some in _chunks(alike, _CACHED_ELEMENTS // ((m + n) * length + m * n)):
+    order = _in_order(lengths, np.arange(len(out)))
+    for length, first, end in _runs(lengths[order]):
+        for some in _chunks(order[first:end], _CACHED_ELEMENTS // ((m + n) * length + m * n)):
             depth = firsts[some, None] + np.arange(length)
             values = np.empty((len(some), m, n), out.dtype)
             product(_taken(a.T, depth).swapaxes(1, 2), _taken(b, depth), values, epilogue)
@@ -124,11 +126,11 @@ class _Flat:
             self._x, self._batch = x[None], (1,)
 
     def view(self, numbers: Array) -> Array | None:
-        """Of those entries, if they are many and follow each other."""
+        """Of those entries, if they are many and follow each other in memory."""
         if len(self._batch) > 1 or len(numbers) < _LONG_RUN or (np.diff(numbers) != 1).any():
             return None
         run: Array = self._x[numbers[0] : numbers[-1] + 1]
-        return run
+        return run if run.flags.c_contiguous else None
 
     def __getitem__(self, numbers: Any) -> Any:
         if len(self._batch) == 1 and isinstance(numbers, np.ndarray):
@@ -170,15 +172,17 @@ def picks_of(x: Arguments, name: str) -> Array:
     return np.broadcast_to(index, x["out"].shape[:-2]).ravel()
 
 
-def _by_value(values: Array, places: Array) -> Iterator[tuple[int, Array]]:
-    """Each value at those places, with the places that have it."""
-    # NumPy sorts integers of up to 16 bits by radix.
+def _in_order(values: Array, places: Array) -> Array:
+    """Those places, sorted by their values. NumPy sorts integers of up to 16 bits by radix."""
     keys = values[places].astype(np.min_scalar_type(values.max(initial=0)))
-    order = np.argsort(keys, kind="stable")
-    keys, places = keys[order], places[order]
-    starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
-    ends = pairwise([0, *starts.tolist(), len(places)])
-    return ((int(keys[first]), places[first:end]) for first, end in ends if first < end)
+    return places[keys.argsort(kind="stable")]
+
+
+def _runs(values: Array) -> Iterator[tuple[int, int, int]]:
+    """Each run of equal values: its value, its start and its end."""
+    starts = np.flatnonzero(values[1:] != values[:-1]) + 1
+    ends = pairwise([0, *starts.tolist(), len(values)])
+    return ((int(values[first]), first, end) for first, end in ends)
 
 
 # Each op's function, and the name of its algorithm.

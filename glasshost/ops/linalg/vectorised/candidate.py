@@ -29,8 +29,9 @@ from glasshost.ops.linalg.vectorised.task import Task, has_loops, product_task, 
 _MOST_WORK, _WORTH_FOR_FUSED, _WORTH_FOR_OP = 30_000, 15_000, 10_500
 # One problem's operands lie on the stack, in a vector for each element.
 _MOST_ELEMENTS = 4096
-# BLAS is the faster for products whose operands have more elements.
-_MOST_IN_PRODUCT = 150
+# BLAS is the faster for products whose operands have more elements. From so many bytes, so is
+# our kernel with vectors along a row.
+_MOST_IN_PRODUCT, _BYTES_FOR_ROWS = 150, 512
 # With fewer products, the compile would take thousands of calls to repay.
 _FEWEST_PRODUCTS = 4096
 # NumPy wins if a function has less work than this for each exp, sin and so on: where the C library
@@ -48,7 +49,7 @@ class Llvm(Candidate[Any]):
 
     def priority(self, problem: Any, target: Target) -> int | str:
         if _by_rows(problem):
-            return SPECIALISED - 1  # It goes before `cpu.torch`.
+            return SPECIALISED + (1 if cpu_llvm.yields_to_torch(problem) else -1)
         if _is_looped(problem):
             return SPECIALISED
         return _refusal(problem) or (GENERIC + 1 if _drawback(problem) else SPECIALISED)
@@ -95,8 +96,14 @@ class _Step:
 
 
 def _by_rows(p: Any) -> str | None:
-    """The algorithm for a product that cannot have one in each lane, if there is one."""
-    return cpu_llvm.algorithm(p) if p.op in cpu_llvm.OPS and _refusal(p) else None
+    """The algorithm for a product that is not to have one in each lane, if there is one."""
+    if p.op in cpu_llvm.OPS and (_refusal(p) or _elements(p) * p.a.itemsize >= _BYTES_FOR_ROWS):
+        return cpu_llvm.algorithm(p)
+    return None
+
+
+def _elements(p: GemmProblem) -> int:
+    return p.k * (p.m + p.n) + p.m * p.n
 
 
 def _is_looped(p: Any) -> bool:
@@ -129,7 +136,7 @@ def _refusal(p: Any) -> str | None:
     if isinstance(p, GemmProblem):
         if unknown := p.features - _LANE_FEATURES:
             return f"does not handle {', '.join(sorted(unknown))} at these sizes and strides"
-        if not p.k or p.k * (p.m + p.n) + p.m * p.n > _MOST_IN_PRODUCT:
+        if not p.k or _elements(p) > _MOST_IN_PRODUCT:
             return f"takes products whose a, b and out have 1 to {_MOST_IN_PRODUCT} elements in all"
         return None
     if p.op in cpu_llvm.OPS:

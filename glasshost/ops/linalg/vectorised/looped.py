@@ -7,18 +7,21 @@ failures and extreme scales are handled in one place. It needs llvmlite.
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from glasshost.cpu import llvm, loops
+from glasshost.ops.gemm.cpu_epilogue import Epilogue
+from glasshost.ops.gemm.cpu_kernels import small_matrices
 from glasshost.ops.linalg.evaluation import apply_primitive
 from glasshost.ops.linalg.lapack import Batch, transposed
 from glasshost.ops.linalg.vectorised import textbook
 from glasshost.ops.linalg.vectorised.task import suits_loops
 
-# Given a function of textbook.py and its arrays, it runs that on each problem.
-Run = Callable[..., None]
+# Given a function of textbook.py and its arrays, it runs that on each problem and returns them.
+Run = Callable[..., Sequence[Batch]]
 
 # About 200 microseconds, which repays waking a thread.
 _ELEMENTS_FOR_A_THREAD = 1 << 16
@@ -27,6 +30,8 @@ _ELEMENTS_FOR_A_THREAD = 1 << 16
 def apply(source_hash: str, primitive: str, *operands: Batch) -> Sequence[Batch]:
     if not suits_loops(primitive, operands[0].dtype.name, [x.shape[-2:] for x in operands]):
         return apply_primitive(primitive, *operands)
+    if primitive == "matmul":
+        return [_product(source_hash, *operands)]
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     whole = [
         x if x.shape[:-2] == batch else np.broadcast_to(x, (*batch, *x.shape[-2:]))
@@ -41,28 +46,36 @@ def apply(source_hash: str, primitive: str, *operands: Batch) -> Sequence[Batch]
     return results
 
 
+def _product(source_hash: str, a: Batch, b: Batch) -> Batch:
+    """Of a fused function's values, which have one batch axis."""
+    (m, k), n, dtype = a.shape[1:], b.shape[2], a.dtype.name
+    out = np.empty((max(len(a), len(b)), m, n), dtype)
+    if n == 1 or b.strides[2] != b.itemsize:  # The kernel needs vectors along the rows of `b`.
+        np.matmul(a, b, out)
+    else:
+        small_matrices(dtype, dtype, m, k, n, source_hash)(a, b, out, Epilogue())
+    return out
+
+
 def _solve(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
-    run(kernel, factor := _copy(a), x := _copy(b, a), _zeros(a, textbook.BLOCK, a.shape[-1]))
+    factor, x, _ = run(kernel, *_padded(a, a, b, (textbook.BLOCK, a.shape[-1])))
     return x, _are_normal(_diagonals(factor)) & _are_finite(x)
 
 
 def _substitute(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
-    run(kernel, a, x := _copy(b, a))
+    _, x = run(kernel, a, *_padded(a, b))
     return x, _are_normal(_diagonals(a)) & _are_finite(x)
 
 
 def _cholesky(run: Run, a: Batch) -> tuple[Batch, Batch]:
-    run(
-        textbook.cholesky,
-        factor := _copy(a),
-        factor[..., :0],
-        _zeros(a, textbook.BLOCK, a.shape[-1]),
-    )
+    factor, columns = _padded(a, a, (textbook.BLOCK, a.shape[-1]))
+    run(textbook.cholesky, factor, factor[..., :0], columns)
     return factor, _are_normal(_diagonals(factor))
 
 
 def _slogdet(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
-    run(textbook.lu, factor := _copy(a), factor[..., :0], signs := _zeros(a, 1, a.shape[-1]))
+    factor, signs = _padded(a, a, (1, a.shape[-1]))
+    run(textbook.lu, factor, factor[..., :0], signs)
     pivots = _diagonals(factor) * signs
     logarithm = np.log(abs(pivots), dtype=np.float64).sum(-1, keepdims=True)
     return np.sign(pivots).prod(-1, keepdims=True), logarithm, _are_normal(pivots)
@@ -70,14 +83,13 @@ def _slogdet(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
 
 def _qr(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
     m, rank = a.shape[-2], min(a.shape[-2:])
-    run(textbook.qr, r := _copy(a), qt := _zeros(a, rank, m), _zeros(a, rank, m))
-    return transposed(qt), r[..., :rank, :], _is_moderate(a)
+    rt, qt, _ = run(textbook.qr, *_padded(a, transposed(a), (rank, m), (rank, m)))
+    return transposed(qt), transposed(rt[..., :rank]), _is_moderate(rt[..., :rank])
 
 
 def _eigh(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
     n = a.shape[-1]
-    bands, vt = _zeros(a, 2, n + 1), _zeros(a, n, n)
-    run(textbook.eigh, _copy(a), bands, vt, _zeros(a, n, n))
+    _, bands, vt, _ = run(textbook.eigh, *_padded(a, a, (2, n + 1), (n, n), (n, n)))
     values = bands[..., :1, :n]
     order = _order(values)
     vt = vt[order]
@@ -87,8 +99,8 @@ def _eigh(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
 
 def _svd(run: Run, a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     m, n = a.shape[-2:]
-    bands, ut, vt = _zeros(a, 2, n + 1), _zeros(a, n, m), _zeros(a, n, n)
-    run(textbook.svd, _copy(a), bands, ut, vt, _zeros(a, n, m), _zeros(a, n, n))
+    arrays = _padded(a, transposed(a), (2, n + 1), (n, m), (n, n), (n, m), (n, n))
+    _, bands, ut, vt, _, _ = run(textbook.svd, *arrays)
     values = bands[..., :1, :n]
     order = _order(-abs(values))
     ut, s, vt = ut[order], transposed(values)[order], vt[order]
@@ -110,19 +122,24 @@ _PRIMITIVES: dict[str, Callable[..., tuple[Batch, ...]]] = {
 }
 
 
-def _zeros(like: Batch, rows: int, columns: int) -> Batch:
-    """A matrix for each problem. A row has an odd number of vectors, to spread over the cache."""
-    size = llvm.vector_bytes()
-    shape = *like.shape[:-2], rows, (-(-columns * like.itemsize // size) | 1) * size
-    block = np.zeros(math.prod(shape) + size, np.uint8)
-    aligned = np.ndarray(shape, np.uint8, block, -block.ctypes.data % size)
-    return aligned.view(like.dtype)[..., :columns]
+def _padded(like: Batch, *wanted: Batch | tuple[int, int]) -> list[Batch]:
+    """For each problem: a copy of each of those matrices, or zeros of each of those shapes.
 
-
-def _copy(x: Batch, like: Batch | None = None) -> Batch:
-    copy = _zeros(x if like is None else like, *x.shape[-2:])
-    copy[...] = x
-    return copy
+    They share one allocation, since the C library would give several back to the system each time.
+    """
+    size, batch = llvm.vector_bytes(), like.shape[:-2]
+    shapes = [x if isinstance(x, tuple) else x.shape[-2:] for x in wanted]
+    # A row has an odd number of vectors, so that a column spreads over the cache.
+    pitches = [(-(-columns * like.itemsize // size) | 1) * size for _, columns in shapes]
+    lengths = [math.prod(batch) * rows * x for (rows, _), x in zip(shapes, pitches, strict=True)]
+    block = np.zeros(sum(lengths) + size, np.uint8)
+    starts, arrays = accumulate(lengths, initial=-block.ctypes.data % size), []
+    for x, (rows, columns), pitch, start in zip(wanted, shapes, pitches, starts, strict=False):
+        whole: Batch = np.ndarray((*batch, rows, pitch // like.itemsize), like.dtype, block, start)
+        arrays.append(whole[..., :columns])
+        if not isinstance(x, tuple):
+            arrays[-1][...] = x
+    return arrays
 
 
 def _diagonals(x: Batch) -> Batch:
@@ -157,12 +174,13 @@ def _leading_signs(rows: Batch) -> Batch:
     return signs
 
 
-def _run(source_hash: str, function: Callable[..., None], *arrays: Batch) -> None:
-    """The arrays that it writes come from `_zeros`, so reshaping does not copy them."""
+def _run(source_hash: str, function: Callable[..., None], *arrays: Batch) -> Sequence[Batch]:
+    """The arrays that it writes come from `_padded`, so reshaping does not copy them."""
     *batch, rows, columns = arrays[0].shape
     flat = [x.reshape(math.prod(batch), *x.shape[-2:]) for x in arrays]
     fewest = _ELEMENTS_FOR_A_THREAD // (rows * columns) + 1
     loops.run(source_hash, _for_one(function), flat, len(flat[0]), fewest)
+    return arrays
 
 
 @cache

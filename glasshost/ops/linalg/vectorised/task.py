@@ -1,7 +1,7 @@
 """A problem as a graph over a batch, and whether compiling that graph pays."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -11,13 +11,17 @@ from glasshost.ops.linalg.builder import Builder
 from glasshost.ops.linalg.graph import Argument, Graph, Result
 from glasshost.ops.linalg.problem import LinalgProblem, Pool, SmallProblems
 
-# Beyond these sides, in float32 and in float64, LAPACK's blocked code is faster than our loops.
+# Beyond these sides, in float32 and in float64, a library's blocked code is faster than our loops.
 _LONGEST_SIDES = {
     **dict.fromkeys(("solve_gen", "solve_pos", "solve_lower", "solve_upper"), (512, 448)),
     **dict.fromkeys(("slogdet", "cholesky"), (512, 448)),
-    **dict.fromkeys(("qr", "eigh"), (300, 176)),
-    "svd": (512, 288),
+    "qr": (448, 240),
+    "eigh": (280, 192),
+    "svd": (448, 192),
+    "matmul": (32, 32),
 }
+# A smaller matrix would be mostly padding.
+_SHORTEST_SIDE = 6
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,22 @@ class Task:
         return math.prod(self.batch)
 
 
-def suits_loops(primitive: str, dtype: str, shapes: Iterable[tuple[int, ...]]) -> bool:
+def suits_loops(primitive: str, dtype: str, shapes: Sequence[tuple[int, ...]]) -> bool:
     """Whether looped.py computes that primitive, for operands of those shapes."""
     longest = _LONGEST_SIDES.get(primitive, (0, 0))[dtype == "float64"]
-    return all(0 < side <= longest for shape in shapes for side in shape)
+    fits = all(0 < side <= longest for shape in shapes for side in shape)
+    return fits and max(shapes[0]) >= _SHORTEST_SIDE
 
 
 def has_loops(p: SmallProblems) -> bool:
-    """Whether looped.py computes any of its factorisations."""
+    """Whether looped.py computes any of its primitives."""
     if not isinstance(p, LinalgProblem):
         nodes = p.graph.nodes
-        return any(suits_loops(x.primitive, p.dtype, (y.shape for y in x.operands)) for x in nodes)
+        return any(suits_loops(x.primitive, p.dtype, [y.shape for y in x.operands]) for x in nodes)
     # A large op has no graph.
     is_solve = p.op in ("solve", "inv")
     primitive = f"solve_{p.settings.get('assume_a', 'gen')}" if is_solve else p.op
-    return suits_loops(primitive, p.dtype, (p.shapes[x] for x in p.argument_names))
+    return suits_loops(primitive, p.dtype, [p.shapes[x] for x in p.argument_names])
 
 
 def task_of(p: SmallProblems) -> Task:

@@ -67,13 +67,13 @@ def upper(w: Writer, a: Array, b: Array) -> None:
     lower(w, a.upside_down.T.upside_down.T, b.upside_down)
 
 
-def qr(w: Writer, a: Array, qt: Array, reflectors: Array) -> None:
-    """`a` becomes R, and `qt` the transpose of Q."""
+def qr(w: Writer, at: Array, qt: Array, reflectors: Array) -> None:
+    """On transposes, so that a tall matrix fills its vectors. `at` becomes that of R."""
     for k in w.span(0, qt.rows):
-        diagonal = _reflector(w, reflectors[k], a.T[k], k, a.rows)
-        _reflect_columns(w, a, reflectors[k], k, k + 1)
-        for i in w.span(k, a.rows):
-            a[i][k] = diagonal.where(i < k + 1, 0.0)
+        at[k][k] = _reflector(w, reflectors[k], at[k], k, at.columns)
+        for j in w.chunks(k + 1, qt.rows):
+            at[k][j] = at[k][j].where(~j.from_column(k + 1), 0.0)
+        _reflect_rows(w, at, reflectors[k], k + 1, k)
     _accumulate(w, qt, reflectors)
 
 
@@ -93,15 +93,17 @@ def eigh(w: Writer, a: Array, bands: Array, vt: Array, reflectors: Array) -> Non
     _diagonalise(w, d, e, n, partial(_tridiagonal_sweep, w, d, e, vt))
 
 
-def svd(w: Writer, a: Array, bands: Array, ut: Array, vt: Array, left: Array, right: Array) -> None:
-    """`a` is no wider than tall. The first band gets the singular values, signed, unsorted."""
-    n, d, e = a.columns, bands[0], bands[1]
+def svd(
+    w: Writer, at: Array, bands: Array, ut: Array, vt: Array, left: Array, right: Array
+) -> None:
+    """On a tall matrix's transpose. The first band gets the singular values, signed, unsorted."""
+    n, d, e = at.rows, bands[0], bands[1]
     for k in w.span(0, n):
-        d[k] = _reflector(w, left[k], a.T[k], k, a.rows)
-        _reflect_columns(w, a, left[k], k, k + 1)
+        d[k] = _reflector(w, left[k], at[k], k, at.columns)
+        _reflect_rows(w, at, left[k], k + 1, k)
         with w.when(k + 1 < n):
-            e[k + 1] = _reflector(w, right[k], a[k], k + 1, n)
-            _reflect_rows(w, a, right[k], k + 1, k + 1)
+            e[k + 1] = _reflector(w, right[k], at.T[k], k + 1, n)
+            _reflect_columns(w, at, right[k], k + 1, k + 1)
     _accumulate(w, ut, left)
     _accumulate(w, vt, right)
     _diagonalise(w, d, e, n, partial(_bidiagonal_sweep, w, d, e, ut, vt))
