@@ -179,10 +179,19 @@ def test_looped_factorisations(vector_bytes, dtype, n):
         gh.Inv(square[:6], info=info[:6]),
         gh.Cholesky(definite.mT, upper=True, info=info),
         *(gh.Solve(definite, b, assume_a=x, info=info) for x in ("pos", "lower")),
-        gh.Solve(definite.mT[::-1], b[:, 0], assume_a="upper"),
+        gh.Solve(definite.mT[::-1], b, assume_a="upper"),
     ):
         assert gh.explain(op).details["algorithm"] == "looped"
         check_op(op, "cpu", LLVM)
+
+
+@pytest.mark.parametrize("triangle", ["lower", "upper"])
+def test_a_triangle_with_one_right_side(triangle):
+    a = np.where(np.tri(70), normal(4, 70, 70) + 20 * np.eye(70, dtype="float32"), np.nan)
+    a[1, 9, 9], a[2, 69, 69], a[3, 50, 3] = 0, np.inf, np.inf
+    a, info = a if triangle == "lower" else a.mT, np.zeros(4, "int32")
+    for x in (a.copy(), a.mT.copy().mT, a.repeat(2, -1)[..., ::2]):
+        check_op(gh.Solve(x, normal(70), assume_a=triangle, info=info), "cpu", LLVM)
 
 
 @pytest.mark.parametrize("op", [gh.Inv, gh.Slogdet, gh.Eigh, gh.Svd, gh.Qr])

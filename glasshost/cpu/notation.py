@@ -229,6 +229,12 @@ class Writer(Vectors):
         """Aligned ones that cover those columns, and so may reach beyond them on both sides."""
         return (Chunk(self, i.value) for i in self.span(first & -self.lanes, end, self.lanes))
 
+    def exactly(self, first: Number, end: Number) -> Iterator[Number]:
+        """Chunks as far as they fit, and then single columns. The body is written for each."""
+        middle = first + ((end - first) & -self.lanes)
+        yield from (Chunk(self, j.value) for j in self.span(first, middle, self.lanes))
+        yield from self.span(middle, end)
+
     def repeat(self, condition: Callable[[], Number]) -> Iterator[None]:
         test, body, after = (self.append_basic_block() for _ in range(3))
         self.branch(test)

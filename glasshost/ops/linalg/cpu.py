@@ -45,10 +45,11 @@ def compute(p: LinalgProblem, arrays: dict[str, Any], apply: Apply = apply_primi
         return with_axes
 
     inputs, outputs = [*map(matrices, p.argument_names)], [*map(matrices, p.outputs)]
-    direct = outputs[0] if "out" in p.outputs and apply is apply_primitive else None
+    is_lapack = apply is apply_primitive
+    direct = outputs[0] if "out" in p.outputs and is_lapack else None
     if direct is not None and (p.settings.get("upper") or p.settings.get("is_vector")):
         direct = transposed(direct)  # As the formula transposes the primitive's result.
-    for chunk in _chunks(p.batch, _chunk_length(p)):
+    for chunk in _chunks(p.batch, _chunk_length(p, is_lapack)):
         algebra: Any = _Arrays(apply, None if direct is None else direct[chunk])
         *results, info = FORMULAS[p.op](algebra, *(x[chunk] for x in inputs), **p.settings)
         if info.any():
@@ -57,8 +58,11 @@ def compute(p: LinalgProblem, arrays: dict[str, Any], apply: Apply = apply_primi
             output[chunk] = x
 
 
-def _chunk_length(p: LinalgProblem) -> int:
-    return max(_CHUNK_ELEMENTS // max(1, *map(math.prod, p.cores)), 1)
+def _chunk_length(p: LinalgProblem, is_lapack: bool) -> int:
+    sizes = [*map(math.prod, p.cores)]
+    if not is_lapack and p.settings.get("assume_a") in ("lower", "upper"):
+        sizes[0] //= 16  # Our loops read a triangle where it lies, if one stride walks the batch.
+    return max(_CHUNK_ELEMENTS // max(1, *sizes), 1)
 
 
 def _chunks(batch: tuple[int, ...], most: int) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from glasshost.cpu import llvm, loops
+from glasshost.cpu.notation import Array, Number, Writer
 from glasshost.ops.gemm.cpu_epilogue import Epilogue
 from glasshost.ops.gemm.cpu_kernels import small_matrices
 from glasshost.ops.linalg.evaluation import apply_primitive
@@ -62,8 +63,13 @@ def _solve(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
     return x, _are_normal(_diagonals(factor)) & _are_finite(x)
 
 
-def _substitute(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
-    _, x = run(kernel, a, *_padded(a, b))
+def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch, Batch]:
+    if b.shape[-1] == 1 and a.itemsize in a.strides[-2:]:
+        is_transposed = a.strides[-1] != a.itemsize
+        arrays = transposed(a) if is_transposed else a, *_padded(a, transposed(b))
+        _, x = run(textbook.substitute, *arrays, is_lower=is_lower, is_transposed=is_transposed)
+        return transposed(x), _are_finite(x)
+    _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
     return x, _are_normal(_diagonals(a)) & _are_finite(x)
 
 
@@ -112,8 +118,8 @@ def _svd(run: Run, a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
 _PRIMITIVES: dict[str, Callable[..., tuple[Batch, ...]]] = {
     "solve_gen": partial(_solve, textbook.lu),
     "solve_pos": partial(_solve, textbook.cholesky),
-    "solve_lower": partial(_substitute, textbook.lower),
-    "solve_upper": partial(_substitute, textbook.upper),
+    "solve_lower": partial(_substitute, is_lower=True),
+    "solve_upper": partial(_substitute, is_lower=False),
     "cholesky": _cholesky,
     "slogdet": _slogdet,
     "qr": _qr,
@@ -174,15 +180,21 @@ def _leading_signs(rows: Batch) -> Batch:
     return signs
 
 
-def _run(source_hash: str, function: Callable[..., None], *arrays: Batch) -> Sequence[Batch]:
+def _run(
+    source_hash: str, function: Callable[..., None], *arrays: Batch, **constants: bool
+) -> Sequence[Batch]:
     """The arrays that it writes come from `_padded`, so reshaping does not copy them."""
     *batch, rows, columns = arrays[0].shape
     flat = [x.reshape(math.prod(batch), *x.shape[-2:]) for x in arrays]
     fewest = _ELEMENTS_FOR_A_THREAD // (rows * columns) + 1
-    loops.run(source_hash, _for_one(function), flat, len(flat[0]), fewest)
+    loops.run(source_hash, _for_one(function), flat, len(flat[0]), fewest, **constants)
     return arrays
 
 
 @cache
 def _for_one(function: Callable[..., None]) -> Callable[..., None]:
-    return wraps(function)(lambda w, problem, *arrays: function(w, *(x[problem] for x in arrays)))
+    @wraps(function)
+    def one(w: Writer, problem: Number, *arrays: Array, **constants: bool) -> None:
+        function(w, *(x[problem] for x in arrays), **constants)
+
+    return one

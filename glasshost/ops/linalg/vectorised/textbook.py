@@ -67,6 +67,21 @@ def upper(w: Writer, a: Array, b: Array) -> None:
     lower(w, a.upside_down.T.upside_down.T, b.upside_down)
 
 
+def substitute(w: Writer, a: Array, b: Array, *, is_lower: bool, is_transposed: bool) -> None:
+    """For one right side, which is a row. `a` or its transpose needs no padding, nor alignment."""
+    n, x, zero = a.rows, b[0], w.constant(0)
+    for k in w.span(0, n) if is_lower else w.backwards(n):
+        first, end = (zero, k) if is_lower != is_transposed else (k + 1, n)
+        terms, rest = w.zeros(), Variable(x[k])
+        for j in () if is_transposed else w.exactly(first, end):
+            total = terms if isinstance(j, Chunk) else rest
+            total.set(total - a[k][j] * x[j])
+        # An infinite pivot must show in the solution.
+        x[k] = solved = (rest + terms.sum()) / a[k][k] + a[k][k] * 0.0
+        for j in w.exactly(first, end) if is_transposed else ():
+            x[j] -= a[k][j] * solved
+
+
 def qr(w: Writer, at: Array, qt: Array, reflectors: Array) -> None:
     """On transposes, so that a tall matrix fills its vectors. `at` becomes that of R."""
     for k in w.span(0, qt.rows):
