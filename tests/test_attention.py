@@ -290,7 +290,7 @@ def one_key_late():
         (ignoring("alibi_slopes"), "decode: ALiBi"),
         (one_key_late(), "mixed: plain"),
         (one_key_late(), "decode: window"),
-        (("_cache_scale", lambda x, name: np.float32(1)), "decode: float8_e5m2,"),
+        (("cache_scale", lambda x, name: np.float32(1)), "decode: float8_e5m2,"),
         (("_shift", np.zeros_like), "large scores, float16"),
         (("FP8", ()), "to a cache of float8_e4m3fnuz"),
         (("visible_keys", lambda p, positions, kv_len: range(kv_len)), "pages before the window"),

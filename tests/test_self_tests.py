@@ -121,7 +121,7 @@ def test_a_lost_last_tile_of_keys_is_found(first_use, monkeypatch, name):
 
 @pytest.mark.parametrize("name", ["prefill", "write FP8"])
 def test_ignored_scales_are_found(first_use, monkeypatch, name):
-    monkeypatch.setattr(attention, "_cache_scale", lambda *_: np.float32(1))
+    monkeypatch.setattr(attention, "cache_scale", lambda *_: np.float32(1))
     assert "elements are wrong" in first_use(name)[0]
 
 
