@@ -27,7 +27,7 @@ _FEWEST_WEIGHTS = {2: 1 << 14, 4: 1 << 18, 8: 1 << 18}
 # With a longer K, transposed rows would leave the cache. With more rows, torch catches up.
 _DEEPEST_PAIRS, _MOST_ROWS_OF_PAIRS = 4096, 128
 # A library is the faster for longer sides: as a rule, in bfloat16, and where `b` must be copied.
-_LONGEST_SIDE, _LONGEST_BFLOAT16_SIDE, _LONGEST_COPIED_SIDE = 32, 24, 12
+_LONGEST_SIDE, _LONGEST_BFLOAT16_SIDE, _LONGEST_COPIED_SIDE = 32, 24, 10
 # With fewer products, the compile would take thousands of calls to repay.
 _FEWEST_PRODUCTS = 512
 # BLAS is slow for a deep product whose result has sides up to this, and from this K that shows.
