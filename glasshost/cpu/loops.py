@@ -44,10 +44,9 @@ def _compiled(
     source_hash: str, size: int, function: Callable[..., None], /, *kinds: _Kind, **constants: Any
 ) -> llvm.Function:
     def write() -> Any:
-        dtype, lanes = (
-            ("float64", size // 8) if kinds[0][0].itemsize == 8 else ("float32", size // 4)
-        )
-        w = Writer(ir.Module(), "loop", ("fields", "first", "end"), dtype, lanes)
+        bits = 64 if kinds[0][0].itemsize == 8 else 32
+        parameters = "fields", "first", "end"
+        w = Writer(ir.Module(), "loop", parameters, f"float{bits}", 8 * size // bits)
         fields = (Number(w, w.load(w.at(w.given["fields"], INDEX, i))) for i in count())
         arrays = []
         for own, ndim, is_dense in kinds:

@@ -62,6 +62,9 @@ class Number:
     __le__ = partialmethod(_compared, "<=")
     __gt__ = partialmethod(_compared, ">")
 
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's number has no value yet; use `when` or `where`")
+
     def __invert__(self) -> "Number":
         return Number(self.code, self.code.not_(self.value))
 
@@ -102,9 +105,8 @@ class Number:
 
     def max(self) -> "Number":
         """Of a vector's lanes, of which none is NaN."""
-        return Number(
-            self.code, self.code.intrinsic("vector.reduce.fmax", self.value, flags=["nnan"])
-        )
+        greatest = self.code.intrinsic("vector.reduce.fmax", self.value, flags=["nnan"])
+        return Number(self.code, greatest)
 
     def _call(self, name: str, *operands: Any) -> "Number":
         return Number(self.code, self.code.intrinsic(name, *operands))
@@ -161,9 +163,8 @@ class Array:
 
     @property
     def upside_down(self) -> "Array":
-        return replace(
-            self.from_row(self.rows - 1), strides=(self.strides[0] * -1, self.strides[1])
-        )
+        down, along = self.strides
+        return replace(self.from_row(self.rows - 1), strides=(down * -1, along))
 
     def from_row(self, i: Index) -> "Array":
         return replace(self, address=self.address + self.strides[0] * i)
@@ -175,9 +176,8 @@ class Array:
         code, address = self.address.code, self.from_row(i).address
         if len(self.shape) > 1:
             return Array(address, self.dtype, self.shape[1:], self.strides[1:])
-        return Number(
-            code, code.load_widened(address.value, self.dtype, is_vector=isinstance(i, Chunk))
-        )
+        x = code.load_widened(address.value, self.dtype, is_vector=isinstance(i, Chunk))
+        return Number(code, x)
 
     def __setitem__(self, i: Index, x: Number) -> None:
         x.code.store_rounded(self.from_row(i).address.value, self.dtype, x.value)
@@ -205,9 +205,8 @@ class Writer(Vectors):
     def scratch(self, *shape: int) -> Array:
         """Reals on the stack, which hold anything at first."""
         block = self.local(ir.ArrayType(self.reals, -(-math.prod(shape) // self.lanes)))
-        strides = [
-            self.constant(self.itemsize * math.prod(shape[i:])) for i in range(1, len(shape) + 1)
-        ]
+        steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = [self.constant(self.itemsize * x) for x in steps]
         address = Number(self, self.ptrtoint(block, INDEX))
         return Array(address, f"float{8 * self.itemsize}", [*map(self.constant, shape)], strides)
 

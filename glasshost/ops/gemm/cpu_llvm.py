@@ -1,4 +1,4 @@
-"""Which products `cpu.llvm` computes with vectors along a row. cpu_kernels.py has the code."""
+"""Which products `cpu.llvm` computes by rows. cpu_kernels.py and cpu_pairs.py have the code."""
 
 import math
 from collections.abc import Callable
@@ -40,9 +40,10 @@ def algorithm(problem: Any) -> str | None:
     if not isinstance(problem, GemmProblem):
         if _has_many_small_products(problem):
             return INDEXED
-        if problem.op == "segmented_gemm" or not (rows := _rows_for_each_weight(problem)):
+        p, rows = problem.product, _rows_for_each_weight(problem)
+        if problem.op == "segmented_gemm" or p.a.itemsize > 2 or not rows:
             return None
-        return FEW_ROWS if _has_few_rows(problem.product, rows) else _pairs(problem.product)
+        return FEW_ROWS if _has_few_rows(p, rows) else _pairs(p)
     if (p := problem).has_no_products:
         return None
     layer = _weights_last(p)
@@ -154,8 +155,7 @@ class RowStep:
             counts = range(p.m, p.m + 1) if p.m <= _ROWS_TOGETHER else range(1, _ROWS_TOGETHER + 1)
             step = Multiply(p, cpu_kernels.few_rows(p.dtype, counts, source_hash))
         else:
-            step = Multiply(
-                p, cpu_kernels.small_matrices(p.dtype, stored, p.m, p.k, p.n, source_hash)
-            )
+            small = cpu_kernels.small_matrices(p.dtype, stored, p.m, p.k, p.n, source_hash)
+            step = Multiply(p, small)
         launcher: Launcher = step.prepare(device, frame)
         return launcher

@@ -1,1 +1,1 @@
-"""Graphs compiled for the CPU, with a problem in each lane of its vectors."""
+"""Linear algebra compiled for the CPU: with a problem in each lane, or looped along its rows."""

@@ -1,7 +1,8 @@
 """The factorisations of matrices that are too large to unroll, and too small for LAPACK's blocks.
 
 They give what lapack.py's do. A problem that leaves any doubt is computed again by those, so that
-failures and extreme scales are handled in one place. It needs llvmlite.
+failures and extreme scales are handled in one place. A fused function's products come here too.
+It needs llvmlite.
 """
 
 import math
