@@ -110,8 +110,8 @@ FAULTS |= {
     ),
     "a split summed twice": (
         "splitk_sum.h",
-        "split < splits ? terms[split * size]",
-        "split <= splits ? terms[split % splits * size]",
+        "(split < splits) batch[i] = load_pack<Sums>(terms + split * size)",
+        "(split <= splits) batch[i] = load_pack<Sums>(terms + split % splits * size)",
         "splitk",
         "long k, sums: gemm 5x7x301 float32",
     ),

@@ -79,6 +79,7 @@ def whole_launch(
         blocks=g.q_tiles * g.problem.kv_heads,
         threads=g.threads,
         shared_memory=shared_memory or g.shared_memory,
+        outputs=tuple(g.problem.outputs),
     )
 
 
@@ -122,6 +123,7 @@ def split_launches(
         *attention_arguments(g, finishing, "out", segments),
         blocks=p.tokens * ceil_div(items * team, _COMBINE_THREADS),
         threads=_COMBINE_THREADS,
+        outputs=tuple(p.outputs),
     )
     records = (segments * g.tile.rows + p.tokens * p.group) * p.kv_heads
     scratch = {
@@ -205,10 +207,11 @@ def attention_arguments(
 def _arrays(reads: frozenset[str], writes: str, has_lse: bool) -> Struct:
     inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "summaries", "plan", "partials")
     # `output` is what this kernel writes: one of the last three, or the result.
-    fields = {**pack.optional_reads(inputs, reads), "output": pack.writes(writes)}
+    lse = pack.writes("lse") if has_lse else pack.reads(None)
+    fields = {**pack.optional_reads(inputs, reads), "lse": lse, "output": pack.writes(writes)}
     if "cu_seqlens_k" in reads:
         fields |= dict.fromkeys(_INDICES[1:], pack.reads("cu_seqlens_k"))
-    return Struct("AttentionArrays", fields | {"lse": pack.writes("lse" if has_lse else None)})
+    return Struct("AttentionArrays", fields)
 
 
 def row_strides(x: Layout | None) -> Struct:

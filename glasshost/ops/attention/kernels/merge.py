@@ -48,5 +48,6 @@ class Merger(KitCandidate[MergeProblem]):
             Struct("MergeParams", params),
             blocks=ceil_div(rows * team, _THREADS),
             threads=_THREADS,
+            outputs=tuple(problem.outputs),
         )
         return Recipe(self.name, problem, (step,))

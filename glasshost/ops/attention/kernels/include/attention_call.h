@@ -45,25 +45,23 @@ struct MaskSummary {
   using Word = unsigned short;
   CONST int kKeysPerWord = 16;
 
-  // As a QueryTile's.
-  struct Ranges {
-    Span seen, common;
-  };
+  // The first and the end of a QueryTile's `seen`, and of its `common`.
+  using Ranges = Pack<int, 4>;
 
   THREAD const AttentionParams& params;
   GLOBAL const void* scratch;
   int index;
 
-  FUNC GLOBAL Ranges* ranges() const THREAD { return all_ranges() + index; }
+  FUNC GLOBAL int* ranges() const THREAD { return ranges_of(index); }
 
   // A bit for each key that some row sees. Only the words that `seen` touches hold anything.
   FUNC GLOBAL Word* seen_keys() const THREAD {
-    return reinterpret_cast<GLOBAL Word*>(all_ranges() + params.q_tiles) +
+    return reinterpret_cast<GLOBAL Word*>(ranges_of(params.q_tiles)) +
            int64(index) * ceil_div(params.most_keys, int(kKeysPerWord));
   }
 
-  FUNC GLOBAL Ranges* all_ranges() const THREAD {
-    return static_cast<GLOBAL Ranges*>(const_cast<GLOBAL void*>(scratch));
+  FUNC GLOBAL int* ranges_of(int64 q_tile) const THREAD {
+    return static_cast<GLOBAL int*>(const_cast<GLOBAL void*>(scratch)) + q_tile * Ranges::kSize;
   }
 };
 
@@ -158,9 +156,10 @@ struct AttentionCall {
   FUNC QueryTile masked_q_tile(int index, Group request, bool reports) const THREAD {
     QueryTile it = q_tile(index, request, Config::BM, reports);
     if (Config::is_mask_scanned) {
-      const MaskSummary::Ranges ranges = *MaskSummary{params, arrays.summaries, index}.ranges();
-      it.seen = ranges.seen;
-      it.common = ranges.common;
+      const MaskSummary::Ranges ranges =
+          load_pack<MaskSummary::Ranges>(MaskSummary{params, arrays.summaries, index}.ranges());
+      it.seen = {ranges.at[0], ranges.at[1]};
+      it.common = {ranges.at[2], ranges.at[3]};
     }
     return it;
   }

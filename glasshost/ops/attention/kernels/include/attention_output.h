@@ -6,6 +6,13 @@
 
 namespace glass {
 
+FUNC void store_lse(GLOBAL void* lse, int64 offset, float value) {
+  static_cast<GLOBAL float*>(lse)[offset] = value;
+}
+
+// An array that is absent is read-only, since Metal has no null output.
+FUNC void store_lse(GLOBAL const void*, int64, float) {}
+
 // Every thread that stores columns of a row calls this once, with the row's final statistics. One
 // of them `is_first`, and stores the row's log-sum-exp.
 template <typename Config>
@@ -15,8 +22,9 @@ FUNC SoftmaxFinalize<Config> finalize_row(THREAD const AttentionCall& call, int 
   using Finalize = SoftmaxFinalize<Config>;
   const Finalize finalize(call, query.head, row_max, row_sum);
   if (Config::has_lse && is_first) {
-    static_cast<GLOBAL float*>(call.arrays.lse)[call.offset(call.params.lse, request, query)] =
-        math::fma(finalize.largest, 1 / Finalize::kUnit, elementary::log(finalize.denominator));
+    store_lse(
+        call.arrays.lse, call.offset(call.params.lse, request, query),
+        math::fma(finalize.largest, 1 / Finalize::kUnit, elementary::log(finalize.denominator)));
   }
   return finalize;
 }

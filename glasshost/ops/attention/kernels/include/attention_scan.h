@@ -48,18 +48,18 @@ struct AttentionScan {
     const Span words = q_tile.tiles(kKeys);
     const MaskSummary summary{params, arrays.output, index};
     const int across = params.scan_width, down = worker.index / across;
-    SHARED Bits* of_threads = worker.shared_at<Bits>(0);
+    SHARED unsigned* of_threads = worker.shared_at<unsigned>(0);
 
     Extent seen = Extent::empty(), clear = Extent::empty();
     for (int first = words.first; first < words.end; first += across) {
       const int word = first + worker.index % across;
       Bits bits =
           word < words.end ? scan(call, q_tile, word * kKeys, down, kThreads / across) : Bits{};
-      of_threads[worker.index] = bits;
+      of_threads[worker.index] = bits.seen << kKeys | (bits.clear & 0xffff);
       barrier();
       if (down == 0 && word < words.end) {
         for (int other = worker.index + across; other < kThreads; other += across)
-          bits = {bits.seen | of_threads[other].seen, bits.clear & of_threads[other].clear};
+          bits = {bits.seen | of_threads[other] >> kKeys, bits.clear & of_threads[other]};
         summary.seen_keys()[word] = bits.seen;
         seen = seen.with(word * kKeys, bits.seen);
         clear = clear.with(word * kKeys, bits.clear);
@@ -69,9 +69,10 @@ struct AttentionScan {
     seen = of_block(worker, seen, across);
     clear = of_block(worker, clear, across);
     if (worker.index != 0) return;
-    const bool is_one_range = clear.count == clear.end - clear.first;
-    *summary.ranges() = {seen.count ? Span{seen.first, seen.end} : Span{0, 0},
-                         is_one_range ? Span{clear.first, clear.end} : Span{0, 0}};
+    if (seen.count == 0) seen = {};
+    if (clear.count != clear.end - clear.first) clear = {};
+    store_pack(summary.ranges(),
+               MaskSummary::Ranges{{seen.first, seen.end, clear.first, clear.end}});
   }
 
   // Of every `step`th of the query tile's rows of the mask. Rows that are broadcast count once.
@@ -117,11 +118,16 @@ struct AttentionScan {
 
   // Thread 0 gets that of the first `count` threads.
   static FUNC Extent of_block(Worker worker, Extent own, int count) {
-    SHARED Extent* all = worker.shared_at<Extent>(0);
+    SHARED int* mine = worker.shared_at<int>(0) + worker.index;
     for (int kept = count / 2; kept > 0; kept /= 2) {
-      if (kept <= worker.index && worker.index < 2 * kept) all[worker.index] = own;
+      if (kept <= worker.index && worker.index < 2 * kept) {
+        mine[0] = own.first;
+        mine[kThreads] = own.end;
+        mine[2 * kThreads] = own.count;
+      }
       barrier();
-      if (worker.index < kept) own = own.with(all[worker.index + kept]);
+      if (worker.index < kept)
+        own = own.with({mine[kept], mine[kThreads + kept], mine[2 * kThreads + kept]});
     }
     barrier();
     return own;
