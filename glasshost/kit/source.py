@@ -124,6 +124,8 @@ class Dialect(ABC):
     registers_per_thread = 255
     # If a grid's rows are limited: their length. The entry point then also gets the block count.
     blocks_per_row: int | None = None
+    # As its targets' `is_functional`: a kernel cannot write over a part of an array.
+    is_functional = False
 
     @abstractmethod
     def atom(self, target: Target, dtype: str) -> Atom | None:

@@ -183,8 +183,9 @@ class Gather(_Sparse[GatherProblem]):
 
 
 def sparse_candidates(dialect: Dialect) -> list[GemmCandidate[Any]]:
-    kinds = Masked, MaskedDense, Gather, Grouped, Segmented, SmallGather, SmallSegmented
-    return [x(dialect) for x in kinds]
+    kinds = Masked, Gather, Grouped, Segmented, SmallGather, SmallSegmented
+    overwriting = [] if dialect.is_functional else [MaskedDense(dialect)]
+    return [*(x(dialect) for x in kinds), *overwriting]
 
 
 def _as_rows(p: GemmProblem, experts: Pool) -> GemmProblem | None:

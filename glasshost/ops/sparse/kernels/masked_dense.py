@@ -33,8 +33,6 @@ class MaskedDense(GemmCandidate[MaskedProblem]):
         p = problem.product
         if [x.name for x in problem.steering] != ["mask_out"]:
             return "takes mask_out and no other mask"
-        if target.is_functional:
-            return "writes over a part of a result, and kernels here cannot"
         if p.has_no_products or _squares(p) >> 31:
             return "takes a product that is not empty, of fewer than 2^31 blocks"
         is_small = p.result.size < _FEW_RESULTS[problem.block_size] * target.cores

@@ -54,6 +54,7 @@ class Metal(Dialect):
     registers_per_thread = 128
     # MLX holds the grid's width, in threads, in a signed 32-bit integer.
     blocks_per_row = 1 << 20
+    is_functional = True
 
     def refusal(self, problem: Problem) -> str | None:
         product = problem.product if isinstance(problem, SparseProblem) else problem
