@@ -50,6 +50,7 @@ def examples():
     q, k = normal(2, 3, 4, 8).transpose(1, 2), normal(2, 2, 6, 8)
     given = {"q": q, "k": k, "v": -k, "layout": "bhld", "causal": True, "sinks": normal(4)}
     yield ght.attention, given, gh.Attention(**given)
+    yield ght.attention_return_lse, given, gh.Attention(**given, return_lse=True)
     given = {"a": q, "a_lse": normal(2, 4, 3), "b": -q, "b_lse": -normal(2, 4, 3)}
     yield ght.merge_attention, given, gh.MergeAttention(**given)
     cache = normal(3, 4, 2, 8)
@@ -194,18 +195,18 @@ def test_every_op_has_an_operator():
 def test_a_compiled_graph_merges_packed_parts():
     q, k, v = normal(5, 4, 8), normal(9, 2, 8), normal(9, 2, 6)
 
-    def attend(k, v, **more):
+    def attend(k, v, operator=ght.attention):
         totals = {"cu_seqlens_q": indices(0, 5), "cu_seqlens_k": indices(0, len(k))}
-        return ght.attention(q, k, v, layout="thd", **totals, **more)
+        return operator(q, k, v, layout="thd", **totals)
 
     def in_parts(k, v):
-        first, second = (attend(k[x], v[x], return_lse=True) for x in (slice(4), slice(4, 9)))
+        first, second = (
+            attend(k[x], v[x], ght.attention_return_lse) for x in (slice(4), slice(4, 9))
+        )
         return ght.merge_attention(*first, *second)[0]
 
     compiled = torch.compile(in_parts, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(k, v), attend(k, v))
-    given = {"q": q[None], "k": k[None], "v": v[None], "layout": "blhd"}
-    torch.library.opcheck(torch.ops.glasshost.attention.return_lse, (), given)
 
 
 def test_the_operator_writes_keys_alone():

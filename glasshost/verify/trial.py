@@ -129,11 +129,14 @@ class Trial:
             stated = np.broadcast_to(np.asarray(equals, np.float64), result.shape)
             compare(result, Reference(stated, expected.tolerance), exact=expected.can_be_exact)
 
-    def check_bad_index(self, op: Op, operand: str, valid: Any, spoilt: Any) -> None:
+    def check_bad_index(
+        self, op: Op, operand: str, valid: Any, spoilt: Any, spoils_all: bool = False
+    ) -> None:
         """Run an op whose `operand` has a bad value. The caller must come to hear of it.
 
         If it runs, the part of the result that the index `spoilt` picks must be NaN. The rest must
         be NaN, or right for the `valid` op. Its bits may differ, since the work is divided anew.
+        With `spoils_all`, that part of each further result must be NaN too.
         """
         for name in op.outputs[:1]:  # A finite value shows what was left unwritten.
             op = op.replacing({name: guarded(op.arrays()[name])})
@@ -143,17 +146,20 @@ class Trial:
         is_reported_later = self.device.has_error_flags and self._library != "numpy"
         with options(checked=False):
             if self._library == "mlx":
-                result = self._run_mirrored(op)[0]
+                results = self._run_mirrored(op)
             elif is_reported_later:
-                result = self._run_mirrored(op, flagged=operand)[0]
+                results = self._run_mirrored(op, flagged=operand)
             else:
                 with self.rejects(operand):
                     self._run_mirrored(op)
                 return
         if not op.outputs:
             return
+        result, *others = results
         is_nan = np.isnan(result.astype(np.float64))
-        if not is_nan[spoilt].all():
+        if not is_nan[spoilt].all() or (
+            spoils_all and not all(np.isnan(x[spoilt]).all() for x in others)
+        ):
             raise Mismatch(f"a result that depends on a bad {operand} is not NaN")
         if (result == _UNWRITTEN).any():
             raise Mismatch(f"with a bad {operand}, a part of the result was not written")

@@ -4,17 +4,24 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from glasshost.core.op import Op
 from glasshost.dispatch import registry
-from glasshost.integrations.torch.registration import register
+from glasshost.integrations.torch.registration import operator_name, register
+from glasshost.integrations.torch.schema import result_flag
 
 
 @cache
 def operator(name: str) -> Callable[..., Any]:
-    return register(registry().definitions[name].op)
+    return register(*_offered()[name])
 
 
 def operator_names() -> list[str]:
-    return [name for name, x in registry().definitions.items() if x.op.has_fixed_arguments]
+    return list(_offered())
+
+
+def _offered() -> dict[str, tuple[type[Op], str | None]]:
+    ops = (x.op for x in registry().definitions.values() if x.op.has_fixed_arguments)
+    return {operator_name(op, x): (op, x) for op in ops for x in (None, result_flag(op))}
 
 
 # All at once, since a saved graph looks its operators up in `torch.ops.glasshost`.

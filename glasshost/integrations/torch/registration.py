@@ -7,7 +7,6 @@ import torch
 
 from glasshost.arrays.dtypes import dtype_name
 from glasshost.arrays.torch_arrays import refuse_gradient
-from glasshost.core.checks import flag
 from glasshost.core.op import Op, Shaped
 from glasshost.dispatch import run
 from glasshost.errors import OpError
@@ -16,24 +15,17 @@ from glasshost.integrations.torch.schema import arguments, built, result_flag, s
 _LIBRARY = torch.library.Library("glasshost", "DEF")
 
 
-def register(op: type[Op]) -> Callable[..., Any]:
-    """A flag that adds results has an overload of its own, which the function then picks."""
-    if not (switch := result_flag(op)):
-        return _register(op, {})
-    without, with_flag = (_register(op, {switch: x}) for x in (False, True))
-
-    def either(*positional: Any, **keywords: Any) -> Any:
-        is_set = flag(switch, keywords.pop(switch, False))
-        return (with_flag if is_set else without)(*positional, **keywords)
-
-    return either
+def operator_name(op: type[Op], flag: str | None) -> str:
+    return f"{op.name}_{flag}" if flag else op.name
 
 
-def _register(op: type[Op], flags: Mapping[str, bool]) -> Callable[..., Any]:
+def register(op: type[Op], flag: str | None = None) -> Callable[..., Any]:
+    """With `flag`, the operator for which that setting is True. A schema fixes its results."""
     names = [x.name for x in arguments(op)]
-    defaults = {x.name: x.default for x in arguments(op)} | dict(flags)
-    overload = next((name for name, is_set in flags.items() if is_set), "")
-    qualified = f"{op.name}.{overload}" if overload else op.name
+    defaults = {x.name: x.default for x in arguments(op)}
+    if switch := result_flag(op):
+        defaults[switch] = bool(flag)
+    qualified = operator_name(op, flag)
 
     def by_name(positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {**defaults, **dict(zip(names, positional, strict=False)), **keywords}
@@ -66,14 +58,12 @@ def _register(op: type[Op], flags: Mapping[str, bool]) -> Callable[..., Any]:
             return registered(*positional, **keywords)
 
     is_updating = any(getattr(x, "access", "") == "updated" for x in op.kinds.values())
-    _LIBRARY.define(qualified + schema(op, bool(overload)), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(qualified + schema(op, bool(flag)), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(qualified, compute, "CompositeExplicitAutograd")
     # Below this level, torch.func has already unwrapped the tensors that want a gradient.
     _LIBRARY.impl(qualified, without_gradients, "Autograd")
     torch.library.register_fake(f"glasshost::{qualified}", trace, lib=_LIBRARY)
-    registered: Callable[..., Any] = getattr(
-        getattr(torch.ops.glasshost, op.name), overload or "default"
-    )
+    registered: Callable[..., Any] = getattr(torch.ops.glasshost, qualified).default
     return registered
 
 

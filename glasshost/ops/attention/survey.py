@@ -12,6 +12,7 @@ from glasshost.bench.models import DECODERS, ENCODERS, MIXTURES, Model
 from glasshost.bench.survey import Kinds, Workload, log_uniform
 from glasshost.bench.timing import BenchContext, Work
 from glasshost.ops.attention.bench.generic import CUDNN, FLASH, SDPA, contiguous, paged, shrunk
+from glasshost.ops.attention.merge import MergeAttention
 from glasshost.ops.attention.op import Attention
 from glasshost.ops.attention.write_cache import WriteCache
 
@@ -211,6 +212,20 @@ def _write_cache(bench: BenchContext, random: Random) -> Workload:
     return Workload(title, WriteCache(k, v, caches[0], caches[1], slots), {"index_copy_": peer})
 
 
+def _merge(bench: BenchContext, random: Random) -> Workload:
+    model, dtype = random.choice(DECODERS + MIXTURES), _half_type(random)
+    rows = shrunk(bench, log_uniform(random, 1, 16384)), model.heads
+    a, b = (bench.random((*rows, model.head_size), dtype) for _ in range(2))
+    a_lse, b_lse = (bench.random(rows, "float32") for _ in range(2))
+
+    def peer() -> tuple[Any, ...]:
+        share = torch.sigmoid(b_lse - a_lse)[..., None]
+        return torch.lerp(a, b, share.to(a.dtype)), torch.logaddexp(a_lse, b_lse)
+
+    op = MergeAttention(a, a_lse, b, b_lse)
+    return Workload(f"{_heads(model)}, {rows[0]} {dtype} tokens", op, {"torch.lerp": peer})
+
+
 def kinds() -> Kinds:
     return {
         "causal attention": _causal,
@@ -220,5 +235,6 @@ def kinds() -> Kinds:
         "paged decode": partial(_decode, False),
         "paged decode, uneven lengths": partial(_decode, True),
         "paged prefill": _prefill,
+        "merge of two parts": _merge,
         "cache write": _write_cache,
     }

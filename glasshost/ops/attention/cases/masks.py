@@ -27,6 +27,7 @@ _PATTERNS: dict[str, _Pattern] = {
     "holes": lambda b, h, i, j: (j % 97 != 13) & (j // 16 != 9),
     "a span for each head": lambda b, h, i, j: (j >= 33 * h) & (j < j.size - 50 * h),
     "one hidden entry": lambda b, h, i, j: (i != i.max() - 20) | (j != 140) | (h != 3),
+    "one hidden entry of each head": lambda b, h, i, j: (i != i.max() - 20) | (j != 140),
     "hidden queries": lambda b, h, i, j: i % 200 < 60 * b,
 }
 
@@ -40,14 +41,15 @@ def _operands(trial: Trial, queries: int, keys: int, size: int, dtype: str) -> A
 def _patterned(
     trial: Trial, pattern: _Pattern, sizes: tuple[int, int, int], kind: str, dtype: str, **rest: Any
 ) -> None:
-    """Keys and values that no query of a request sees are NaN."""
+    """Keys and values that no query of their request and KV head sees are NaN."""
     queries, keys, _ = sizes
     op = _operands(trial, *sizes, dtype).replacing(rest)
     b, h, i, j = np.ix_(range(_BATCH), range(_HEADS), range(keys - queries, keys), range(keys))
     attends = pattern(b, h, i, j)
     shape = _BATCH, _HEADS, queries, keys
-    is_seen = np.broadcast_to(attends & ((j <= i) | (not op.causal)), shape).any(axis=(1, 2))
-    op.k.swapaxes(1, 2)[~is_seen] = op.v.swapaxes(1, 2)[~is_seen] = np.nan
+    sees = np.broadcast_to(attends & ((j <= i) | (not op.causal)), shape)
+    is_seen = sees.reshape(_BATCH, _KV_HEADS, -1, keys).any(axis=2)
+    op.k[~is_seen] = op.v[~is_seen] = np.nan
     added = np.where(attends, 0, -np.inf).astype(numpy_dtype(dtype))
     op.mask = {"boolean": attends, "additive": added, "transposed": transposed(attends)}[kind]
     trial.check(op)

@@ -115,6 +115,14 @@ def _wild_totals(trial: Trial, lengths: Any, index_dtype: str) -> None:
         trial.check_bad_index(op.replacing({name: totals, "out": good}), name, op, rows)
 
 
+def _wild_totals_of_idle_requests(trial: Trial) -> None:
+    """The requests with queries are each in order with their neighbours, but share keys."""
+    op = _random_packed(trial, [(1, 100), (0, 10), (0, 0), (0, 0), (1, 10)], padding=0)
+    totals = np.array([0, 100, 110, 5, 110, 120], op.cu_seqlens_k.dtype)
+    bad = op.replacing({"cu_seqlens_k": totals, "out": trial.check(op)})
+    trial.check_bad_index(bad, "cu_seqlens_k", op, slice(0))
+
+
 def _random_merge(trial: Trial, shape: tuple[int, ...], dtype: str) -> MergeAttention:
     a, b = (trial.normal(shape, dtype) for _ in range(2))
     a_lse, b_lse = (np.asarray(4 * trial.normal(shape[:-1], "float32")) for _ in range(2))
@@ -215,6 +223,7 @@ def _unpaged_cases() -> Iterator[Case]:
     for kind, lengths, index_dtype in (("mixed", _PACKED, "int32"), ("decode", DECODE, "int64")):
         title = f"attention thd, {kind}: wild totals"
         yield case(title, _wild_totals, lengths=lengths, index_dtype=index_dtype)
+    yield case("attention thd: wild totals of idle requests", _wild_totals_of_idle_requests)
     for size, rest in ((64, {"window": 300}), (192, {"value_size": 128, "causal": True})):
         title = f"attention thd, long: D = {size}"
         yield case(title, _packed, True, lengths=LONG, head_size=size, return_lse=True, **rest)

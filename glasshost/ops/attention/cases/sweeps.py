@@ -160,7 +160,8 @@ def _wild_indices(trial: Trial, index_dtype: str, lengths: Any = MIXED[2:], **re
     ):
         indices = op.arrays()[name].copy()
         indices[place] = value
-        trial.check_bad_index(op.replacing({name: indices, "out": good}), name, op, spoilt)
+        bad = op.replacing({name: indices, **op.split(good)})
+        trial.check_bad_index(bad, name, op, spoilt, spoils_all=True)
 
 
 def _bad_scales(trial: Trial) -> None:
@@ -291,6 +292,7 @@ def attention_sweeps() -> Iterator[Case]:
     for index_dtype in ("int32", "int64"):
         yield _case(f"paged: wild {index_dtype} indices", _wild_indices, index_dtype=index_dtype)
     yield _case("paged decode: wild indices", _wild_indices, index_dtype="int32", lengths=DECODE)
+    yield _case("paged with lse: wild indices", _wild_indices, index_dtype="int32", return_lse=True)
     yield _case("paged: bad scales", _bad_scales)
     for fp8, dtype in zip(FP8, cycle(("bfloat16", "float16"))):
         yield _case(f"paged: every {fp8}", _every_fp8_code, fp8=fp8, dtype=dtype)
@@ -340,6 +342,8 @@ def _large_sweeps() -> Iterator[Case]:
     for kind, lengths, size in (("long", LONG, 128), ("600 requests", _CROWD, 64)):
         rest = {"lengths": lengths, "head_size": size, "dtype": "bfloat16", "index_dtype": "int32"}
         yield _case(f"paged, {kind}: wild indices", _wild_indices, **rest)
+    rest = {"lengths": LONG, "head_size": 128, "index_dtype": "int32", "return_lse": True}
+    yield _case("paged with lse, long: wild indices", _wild_indices, **rest)
     yield _case("paged: 600 requests, bfloat16", _paged, lengths=_CROWD, dtype="bfloat16")
     for dtype in ATTENTION_TYPES:
         yield _case(f"paged, long: same sign, {dtype}", _same_sign, dtype=dtype)

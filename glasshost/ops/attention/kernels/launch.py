@@ -39,8 +39,13 @@ _RANGES_BYTES, _KEYS_PER_WORD, _EXTENT_BYTES = 16, 16, 12
 _LEAST_SHARE, _Q_TILE_OVERHEAD = 128, 64
 
 
-def scan_launch(dialect: Dialect, g: Geometry) -> tuple[tuple[Launch, ...], dict[str, int]]:
-    """The first pass over a mask, if there is one, and its scratch."""
+def scan_launch(
+    dialect: Dialect, g: Geometry, marks_keys: bool = False
+) -> tuple[tuple[Launch, ...], dict[str, int]]:
+    """The first pass over a mask, if there is one, and its scratch.
+
+    With `marks_keys` it also keeps a bit for each key that a query tile sees.
+    """
     if not g.scans_mask:
         return (), {}
     p, mask = g.problem, g.problem.layouts["mask"]
@@ -48,13 +53,13 @@ def scan_launch(dialect: Dialect, g: Geometry) -> tuple[tuple[Launch, ...], dict
     run = 1 if "packed" in p.uses else head_run(mask)
     step = dialect.launch(
         f"{__package__}:attention_scan",
-        {"BM": g.tile.rows, "Mask": _mask_type(p), "kRun": run},
+        {"BM": g.tile.rows, "Mask": _mask_type(p), "kRun": run, "marks_keys": marks_keys},
         *attention_arguments(g, p.layouts.keys() & {*LENGTHS, "mask"}, "summaries"),
         blocks=g.q_tiles,
         threads=_SCAN_THREADS,
         shared_memory=_EXTENT_BYTES * _SCAN_THREADS,
     )
-    return (step,), {"summaries": g.q_tiles * (_RANGES_BYTES + 2 * _words_of_keys(p))}
+    return (step,), {"summaries": g.q_tiles * (_RANGES_BYTES + 2 * _words_of_keys(p) * marks_keys)}
 
 
 def _words_of_keys(p: AttentionProblem) -> int:

@@ -40,7 +40,7 @@ struct Query {
 };
 
 // What attention_scan.h finds in a mask for one query tile. In scratch all the tiles' ranges come
-// first, and then their bits.
+// first, and then their bits, if a kernel wants those.
 struct MaskSummary {
   using Word = unsigned short;
   CONST int kKeysPerWord = 16;
@@ -138,7 +138,9 @@ struct AttentionCall {
     it.rows = smaller(rows.end - rows.first, height);
     // The length of a request with no queries does not count.
     it.is_bad = request.is_bad || (given_keys == kUnknownLength && it.rows > 0);
-    if (it.is_bad && reports) params.error.set(request.is_bad ? kBadStarts : kBadLength);
+    // Packed requests share their totals, so a bad one is reported whoever has it.
+    if (reports && (it.is_bad || (params.is_packed && given_keys == kUnknownLength)))
+      params.error.set(request.is_bad ? kBadStarts : kBadLength);
     if (reports && !is_valid_scale(k_scale())) params.error.set(kBadKeyScale);
     if (reports && !is_valid_scale(v_scale())) params.error.set(kBadValueScale);
 

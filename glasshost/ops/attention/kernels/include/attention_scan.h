@@ -60,7 +60,7 @@ struct AttentionScan {
       if (down == 0 && word < words.end) {
         for (int other = worker.index + across; other < kThreads; other += across)
           bits = {bits.seen | of_threads[other] >> kKeys, bits.clear & of_threads[other]};
-        summary.seen_keys()[word] = bits.seen;
+        if (Config::marks_keys) summary.seen_keys()[word] = bits.seen;
         seen = seen.with(word * kKeys, bits.seen);
         clear = clear.with(word * kKeys, bits.clear);
       }

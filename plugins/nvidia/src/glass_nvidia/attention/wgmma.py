@@ -131,6 +131,11 @@ def _unsupported(p: AttentionProblem) -> str | None:
         return f"takes pages of a multiple of {_PAGE_MULTIPLE} tokens, not {p.page_size}"
     if not has_vector_rows(p, "q"):
         return "takes queries whose heads are whole, aligned vectors of 16 bytes"
+    # The scan has one bit for each query tile and key, whatever the KV head or the request.
+    if (mask := p.layouts.get("mask")) and "packed" in p.uses:
+        return "takes no mask over packed requests"
+    if mask and mask.strides[1] and p.kv_heads > 1:
+        return "takes a mask that is the same for each KV head"
     if (p.tokens * p.group + p.requests) * p.kv_heads > _MAX_TICKETS:
         return "has too many query tiles to count in 32 bits"
     return first_refusal(_cache_maps(p))
@@ -176,7 +181,7 @@ class WgmmaAttention(AttentionCandidate):
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p, g = problem, self.geometry(problem, target, settings.get("tile"))
-        scan, summaries = scan_launch(self.dialect, g)
+        scan, summaries = scan_launch(self.dialect, g, marks_keys=True)
         scratch = summaries | {
             "plan": _WORK_TILE_BYTES * (1 + 2 * g.q_tiles + 2 * g.segments),
             "partials": g.segments * p.kv_heads * g.record_bytes,

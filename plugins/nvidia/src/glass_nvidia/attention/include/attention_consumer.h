@@ -25,6 +25,10 @@ struct AttentionConsumer {
       WgmmaAttentionMainloop<Config> mainloop{
           pipes, softmax, {call, work_tile.q_tile, work_tile.kv_head}};
       mainloop.run(work_tile.tiles.first, length);
+      // The loader marks a bad page by NaN in V, on which the log-sum-exp does not depend.
+      const float first = softmax.accum.at(0, 0);
+      if (Config::has_lse && __any_sync(kAllLanes, first != first) && has_bad_page(work_tile))
+        softmax.set_to_nan();
     } else if (length > 0) {
       pipes.skip(length);
     } else if (work_tile.q_tile.is_bad) {
@@ -34,6 +38,20 @@ struct AttentionConsumer {
     softmax.finish();
     UNROLL
     for (int i = 0; i < Softmax::kRows; ++i) store_row(work_tile, softmax, i);
+  }
+
+  // Called by a whole warp.
+  FUNC bool has_bad_page(const AttentionWorkTile& work_tile) const {
+    const AttentionParams& params = call.params;
+    if (!params.is_paged || Config::is_packed) return false;
+    const Span pages = work_tile.q_tile.tiles(params.page_size);
+    bool is_bad = false;
+    UNROLL_BY(1)
+    for (int page = pages.first + lane(); page < pages.end; page += kWarp) {
+      is_bad |= !params.block_table.at(call.arrays.block_table, work_tile.q_tile.request, page)
+                     .is_below(params.pages);
+    }
+    return __any_sync(kAllLanes, is_bad);
   }
 
   FUNC void store_row(const AttentionWorkTile& work_tile, Softmax& softmax, int i) const {
