@@ -20,6 +20,7 @@ PARAMETERS = (
 )
 # Shuffles within so many bytes are the cheapest on every processor.
 _PIECE_BYTES = 16
+_LINE_BYTES, _MOST_PREFETCHED_BYTES = 64, 1 << 14
 
 
 def driver_module(dtype: str, lanes: int) -> ir.Module:
@@ -75,6 +76,7 @@ class _Driver(Vectors):
             self.store(
                 self.add(self.load(self._starts), self.mul(index, self.splat(step))), self._starts
             )
+        self._prefetch_next(entry(self.sub(self.add(fields, given["rank"]), INDEX(1))))
         if not is_result:
             self._gather(row)
 
@@ -96,6 +98,14 @@ class _Driver(Vectors):
         self._move_elements(row, is_result, self.real)
         self.branch(done)
         self.position_at_end(done)
+
+    def _prefetch_next(self, stride: Any) -> None:
+        """The processor does not foresee the next vector's problems, since lanes read in turns."""
+        span = self.mul(stride, INDEX(self.lanes))
+        with self.if_then(self.icmp_unsigned("<=", span, INDEX(_MOST_PREFETCHED_BYTES))):
+            first = self.add(self._start(0), span)
+            with self.counting(first, self.add(first, span), _LINE_BYTES) as address:
+                self.prefetch(address)
 
     def _gather(self, row: Any) -> None:
         """Each lane's start moves from its index, which is valid, to the matrix that it picks."""
