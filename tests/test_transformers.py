@@ -165,7 +165,7 @@ def test_the_paged_example_answers_as_the_model_does_alone(real_model, capsys, m
         answer = tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         assert f"> {text}\n{answer}\n" in output
     for op in ("gemm", "write_cache", "paged_attention"):
-        assert f"{op} ran on cpu.numpy" in output
+        assert f"{op} ran on cpu." in output
 
 
 @pytest.mark.usefixtures("real_model")

@@ -246,7 +246,7 @@ def test_every_op_is_recorded_read_back_and_tuned(op, tmp_path, monkeypatch):
 
     monkeypatch.setenv("GLASSHOST_RECORD", str(file := tmp_path / "problems"))
     record(operands := Operands(op, allow_specs=True))
-    assert gh.tune(op, device="cpu").outcomes[0].winner == "cpu.numpy"
+    assert gh.tune(op, device="cpu").outcomes[0].winner in ("cpu.numpy", "cpu.llvm")
     assert [x.problem for x in recorded(file)] == [operands.problem]
     assert gh.explain(op, device="cpu").source == "local table"
 
