@@ -78,6 +78,18 @@ OPS = {
     "attention": unpaged(causal=True, **EVERYTHING),
     "attention with a window both ways": unpaged(window=50, mask=half(90, 700)),
     "attention with padding": unpaged(mask=gh.spec((4, 1, 1, 700), "bool")),
+    "attention with its log-sum-exp": unpaged(causal=True, return_lse=True),
+    "packed attention": gh.Attention(
+        half(90, 4, 64),
+        half(700, 2, 64),
+        half(700, 2, 32),
+        layout="thd",
+        cu_seqlens_q=index(6),
+        cu_seqlens_k=index(6),
+    ),
+    "merge": gh.MergeAttention(
+        half(90, 4, 64), gh.spec((90, 4)), half(90, 4, 64), gh.spec((90, 4))
+    ),
     "decode": paged_spec(9, 1, 3000, **PAGED),
     "prefill": paged_spec(
         2, 70, 500, cache_dtype="float8_e4m3fn", k_scale=gh.spec(()), **PAGED, **EVERYTHING

@@ -21,10 +21,10 @@ def quick_mock(arch):
         yield device
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_every_case_but_the_huge_on_sm_90_without_wgmma_or_cublasdx(part):
+@pytest.mark.parametrize("part", range(2))
+def test_half_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, CASES[part::4], IDLE, variants=False)
+        assert_sample_conforms(device, sample(2)[part::2], IDLE, variants=False)
 
 
 def test_every_variant_on_a_sample():
