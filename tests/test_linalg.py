@@ -105,6 +105,21 @@ def test_factors_are_reduced(op, shape):
     assert_allclose(first * (middle[0][:, None] if middle else 1) @ last, a)
 
 
+@pytest.mark.parametrize("side", [3, 30])
+@pytest.mark.parametrize("tiny", [np.s_[:], np.s_[1:], np.s_[:, :-1]])
+def test_subnormal_pivots_in_float64(side, tiny):
+    """NumPy's own results are wrong for these."""
+    whole = np.rint(8 * normal(4, side, side)) + 0.5
+    exponents = np.zeros((side, side), int)
+    exponents[tiny] = -1040
+    a, (sign, logarithm) = np.ldexp(whole, exponents), np.linalg.slogdet(whole)
+    found = gh.run(gh.Slogdet(a), candidate="cpu.numpy")
+    assert_array_equal(found[0], sign)
+    assert_allclose(found[1], logarithm + exponents.trace() * np.log(2))
+    x = gh.run(gh.Solve(a, a[..., :1]), candidate="cpu.numpy")
+    assert_allclose(x[..., :-1, 0], np.tile(np.eye(side)[0, :-1], (4, 1)), atol=1e-9)
+
+
 def test_a_singular_matrix_has_a_determinant_and_does_not_fail():
     with gh.options(checked=True):
         assert gh.run(gh.Slogdet(np.ones((2, 2)))) == (0, -np.inf)

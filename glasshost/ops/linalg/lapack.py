@@ -21,6 +21,8 @@ _SHORT_SIDE = 8
 # From these sizes, a call of SciPy for each matrix pays: the multiply-adds of a substitution, the
 # side of a Cholesky factor, and the shorter side of a matrix that is factorised in float32.
 _LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
+# A row or a column with nothing above this may lead to a subnormal pivot.
+_TINY = 2.0**-500
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
@@ -31,7 +33,7 @@ def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
 def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tuple[Batch, Batch]:
     is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
     if assume_a == "gen":
-        x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), _is_finite(a, a.dtype)
+        x, is_valid = _solve_pivoted(a, b, out), _is_finite(a, a.dtype)
     elif assume_a == "pos" and is_long:
         # Any other element that is not finite spoils a pivot or the solution.
         x, is_valid = (
@@ -48,17 +50,20 @@ def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tup
         substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
         is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
-        is_valid = is_valid & (np.linalg.slogdet(a)[0] != 0)
+        is_valid = is_valid & (slogdet(a)[0][..., 0, 0] != 0)
     return x, _info(a, ~(is_valid & _is_finite(x, a.dtype)), assume_a)
 
 
 def slogdet(a: Batch) -> tuple[Batch, Batch, Batch]:
-    sign, logarithm = gufuncs.slogdet(a, signature="d->dd")
+    scaled, rows, columns = _equilibrated(a)
+    sign, logarithm = gufuncs.slogdet(scaled, signature="d->dd")
+    logarithm = logarithm + np.log(2) * (rows + transposed(columns)).sum((-2, -1))
     return _scalars(sign), _scalars(logarithm), _scalars(~_is_finite(a, a.dtype))
 
 
 def det(a: Batch) -> tuple[Batch, Batch]:
-    value = np.linalg.det(a.astype(np.float64, copy=False))
+    scaled, rows, columns = _equilibrated(a.astype(np.float64, copy=False))
+    value = np.ldexp(np.linalg.det(scaled), (rows + transposed(columns)).sum((-2, -1), np.int32))
     return _scalars(value), _scalars(~_is_finite(a, a.dtype))
 
 
@@ -105,6 +110,30 @@ def _is_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
     is_finite = np.isfinite(x.astype(dtype, copy=False))
     # A reduction over short axes is slow, and most batches have no failure.
     return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
+
+
+def _solve_pivoted(a: Batch, b: Batch, out: Batch | None) -> Batch:
+    scaled, rows, columns = _equilibrated(a)
+    if scaled is a:
+        return np.asarray(gufuncs.solve(a, b, out=out, signature="dd->d"))
+    x = gufuncs.solve(scaled, np.ldexp(b, -rows), signature="dd->d")
+    return np.asarray(np.ldexp(x, -transposed(columns), out=out))
+
+
+def _equilibrated(a: Batch) -> tuple[Batch, Batch, Batch]:
+    """With its tiny rows and columns scaled up, and the exponents of two that they had.
+
+    OpenBLAS leaves a column undivided under a subnormal pivot, and reports nothing.
+    """
+    none = np.zeros((1, 1), np.int32)
+    if a.itemsize < 8 or not ((abs(a) < _TINY) & (a != 0)).any():
+        return a, none, none
+    exponents = []
+    for axis in (-1, -2):
+        largest = abs(a).max(axis, keepdims=True)
+        exponents.append(np.where(largest < _TINY, np.frexp(largest)[1], 0))
+        a = np.ldexp(a, -exponents[-1])
+    return a, exponents[0], exponents[1]
 
 
 def _diagonals(a: Batch) -> Batch:
