@@ -20,6 +20,7 @@ OPS = [
     described_ops()["gemm"].build(64, 64, 64, c=True, format_a="e4m3", format_b="e2m1"),
     paged_spec(3, 1, 100),
     gh.WriteCache(KEYS, KEYS, CACHE, CACHE, gh.spec((9,), "int32")),
+    gh.MergeAttention(KEYS, gh.spec((9, 2)), KEYS, gh.spec((9, 2))),
     leapfrog.op(gh.spec((9, 3)), gh.spec((3,)), gh.spec((9,)), 0.1, 0.5),
 ]
 VALUES = [
@@ -44,9 +45,9 @@ def test_ops_that_share_a_key_share_a_problem(op):
     """Or a cached call would run the kernel of the other."""
     for name in (x.name for x in op.fields if isinstance(x.kind, Setting) or x.kind.number):
         problems = {}
-        for other in (op.replacing({name: value}) for value in VALUES):
+        for value in VALUES:
             try:
-                key = other.unpack()[1]
+                key = (other := op.replacing({name: value})).unpack()[1]
             except gh.OpError:
                 continue
             assert problems.setdefault(key, problem_or_error(other)) == problem_or_error(other), (
