@@ -368,3 +368,57 @@ def test_an_interrupted_call_outlasts_its_threads(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         threads.share(work, 50, 8)
     assert done == [(0, 24)]
+
+
+def test_float64_attention_goes_to_numpy():
+    q = normal(1, 5, 2, 16, dtype="float64")
+    op = gh.Attention(q, q, q, layout="blhd")
+    assert gh.explain(op).candidate == "cpu.numpy"
+    check_op(op, "cpu")
+
+
+def test_scores_that_overflow_when_scaled_are_not_taken_for_hidden():
+    ones = np.ones((1, 2, 1, 16), "float32")
+    op = gh.Attention(4e18 * ones, -4e18 * ones, ones, layout="blhd", scale=2.0)
+    assert np.isnan(gh.run(op, candidate=LLVM)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("side", [4, 12])
+def test_batch_invariant_products_have_one_result_on_both_sides_of_each_threshold(dtype, side):
+    a, b = normal(2, 4096, side, side, dtype=dtype)
+    with gh.options(batch_invariant=True):
+        whole = gh.run(gh.Gemm(a, b))
+        for count in (4095, 511, 1):
+            assert gh.run(gh.Gemm(a[:count], b[:count])).tobytes() == whole[:count].tobytes()
+
+
+@pytest.mark.parametrize("candidate", [LLVM, "cpu.numpy"])
+def test_a_chunk_of_one_strided_problem_has_the_bits_of_the_others(candidate):
+    gram = gh.fuse(lambda a: a @ a.T, ndim=2)
+    y = gh.run(gram.op(np.tile(normal(32, 32), (1026, 1, 1))[::2]), candidate=candidate)
+    assert (y == y[0]).all()
+
+
+@pytest.mark.parametrize("axes", [(2, 0, 1), (2, 1, 0)])
+def test_a_substitution_has_the_same_bits_when_the_batch_is_the_fastest_axis(axes):
+    stored, b = normal(64, 64, 3) + 9 * np.eye(64, dtype="float32")[..., None], normal(64)
+    three, one = (
+        gh.run(gh.Solve(x.transpose(axes), b, assume_a="lower"), candidate=LLVM)
+        for x in (stored, stored[..., :1].copy())
+    )
+    assert (three[0] == one[0]).all()
+
+
+def test_looped_factorisations_near_underflow_are_lapacks():
+    g, graded = normal(40, 40), np.eye(40, dtype="float32")
+    definite = g @ g.T / 40 + graded
+    graded[:2, :2] = [[1e25, 2e25], [1e-25, 1e-25]]
+    tiny = np.float32(1e-42)
+    for op in (
+        gh.Slogdet(graded),
+        gh.Solve(graded, graded.sum(1)),
+        gh.Cholesky(definite * tiny),
+        *(gh.Solve(definite * 1e-30, g[0] * tiny, assume_a=x) for x in ("gen", "pos", "lower")),
+    ):
+        np.testing.assert_equal(gh.run(op, candidate=LLVM), gh.run(op, candidate="cpu.numpy"))

@@ -124,7 +124,8 @@ class _Tile:
         q, whole = self.q.from_row(top), (0, self.size)
         for i, j, x in self._product(q, self.keys, whole, (low, high)):
             # An infinite score becomes NaN, so that only a hidden key's is -Inf.
-            self.scores[i][j] = x * scale + x * 0.0
+            scaled = x * scale
+            self.scores[i][j] = scaled + scaled * 0.0
         for row in w.span(top, top + self.together):
             self._weigh(self.scores[row - top], row, start, low, high)
         for i, j, x in self._product(self.scores, self.values, (low, high), whole, sums):

@@ -24,6 +24,8 @@ _UNLIMITED = 1 << 60
 
 
 def refusal(p: AttentionProblem) -> str | None:
+    if unknown := p.features - FEATURES:  # The candidate's own features are those of all its ops.
+        return f"does not handle {', '.join(sorted(unknown))} in attention"
     if p.head_size % _SIZE_UNIT or p.head_size > _LARGEST_SIZE:
         return f"takes a head size that is a multiple of {_SIZE_UNIT}, up to {_LARGEST_SIZE}"
     if p.group > _TILE_ROWS:

@@ -31,7 +31,9 @@ def compute(p: FusedProblem, arrays: dict[str, Any], apply: Apply = apply_primit
         chunk: Any = slice(first, first + step) if p.batch else None
         if len(p.batch) > 1:
             chunk = np.unravel_index(np.arange(first, min(first + step, p.count)), p.batch)
-        results = evaluate(p.graph, [read(chunk) for read in readers], p.dtype, apply)
+        # Copied once, if at all: BLAS sums in another order if both factors are one array.
+        arguments = [np.ascontiguousarray(read(chunk), p.dtype) for read in readers]
+        results = evaluate(p.graph, arguments, p.dtype, apply)
         for out, x in zip(outputs, results, strict=True):
             out[chunk] = x
 

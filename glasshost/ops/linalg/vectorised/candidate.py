@@ -37,8 +37,9 @@ _FEWEST_PRODUCTS = 4096
 # NumPy wins if a function has less work than this for each exp, sin and so on: where the C library
 # takes a call for each element, and where it takes one for each vector.
 _CALL_WORK = 40, 4
-# What a product may have to be computed with one in each lane.
-_LANE_FEATURES = FEATURES | {"batch", "alpha", "c", "bias", "relu", "clamp"}
+# What a product may have to be computed with one in each lane. Short batches go to NumPy, whose
+# bits differ.
+_LANE_FEATURES = FEATURES - {"batch_invariant"} | {"batch", "alpha", "c", "bias", "relu", "clamp"}
 
 
 class Llvm(Candidate[Any]):

@@ -61,23 +61,28 @@ def _product(source_hash: str, a: Batch, b: Batch) -> Batch:
 
 def _solve(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
     factor, x, _ = run(kernel, *_padded(a, a, b, (textbook.BLOCK, a.shape[-1])))
-    return x, _are_normal(_diagonals(factor)) & _are_finite(x)
+    pivots = _diagonals(factor) ** (2 if kernel is textbook.cholesky else 1)
+    return x, _are_normal(pivots) & _is_solved(b, x)
 
 
 def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch, Batch]:
-    if b.shape[-1] == 1 and a.itemsize in a.strides[-2:]:
-        is_transposed = a.strides[-1] != a.itemsize
-        arrays = transposed(a) if is_transposed else a, *_padded(a, transposed(b))
+    if b.shape[-1] == 1:
+        # By the order of the strides, which is the same for a part of the batch.
+        is_transposed = abs(a.strides[-2]) < abs(a.strides[-1])
+        lines = transposed(a) if is_transposed else a
+        lines = lines if lines.strides[-1] == a.itemsize else lines.copy()
+        arrays = lines, *_padded(a, transposed(b))
         _, x = run(textbook.substitute, *arrays, is_lower=is_lower, is_transposed=is_transposed)
-        return transposed(x), _are_finite(x)
-    _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
-    return x, _are_normal(_diagonals(a)) & _are_finite(x)
+        x = transposed(x)
+    else:
+        _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
+    return x, _are_normal(_diagonals(a)) & _is_solved(b, x)
 
 
 def _cholesky(run: Run, a: Batch) -> tuple[Batch, Batch]:
     factor, columns = _padded(a, a, (textbook.BLOCK, a.shape[-1]))
     run(textbook.cholesky, factor, factor[..., :0], columns)
-    return factor, _are_normal(_diagonals(factor))
+    return factor, _are_normal(_diagonals(factor) ** 2)
 
 
 def _slogdet(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
@@ -157,9 +162,20 @@ def _are_finite(x: Batch) -> Batch:
     return np.asarray(np.isfinite(x).all((-2, -1)))
 
 
-def _are_normal(x: Batch) -> Batch:
-    """An element that is not finite spoils a pivot or the solution."""
-    return np.asarray(_are_finite(x) & (abs(x).min((-2, -1)) >= np.finfo(x.dtype).tiny))
+def _are_normal(pivots: Batch) -> Batch:
+    """Whether they, and their ratios, are far from underflow.
+
+    An element that is not finite spoils a pivot or the solution.
+    """
+    info, sizes = np.finfo(pivots.dtype), abs(pivots)
+    least = info.tiny / info.eps * sizes.max((-2, -1), initial=1)
+    return np.asarray(_are_finite(pivots) & (sizes.min((-2, -1)) >= least))
+
+
+def _is_solved(b: Batch, x: Batch) -> Batch:
+    """Whether the solution is finite, and no right side is near underflow."""
+    info, sizes = np.finfo(b.dtype), abs(b).max(-2)
+    return np.asarray(_are_finite(x) & ((sizes == 0) | (sizes > info.tiny / info.eps)).all(-1))
 
 
 def _is_moderate(x: Batch) -> Batch:
