@@ -53,7 +53,7 @@ def test_a_sample_that_reaches_the_other_atoms(arch, first, idle):
 @pytest.mark.parametrize(("arch", "first"), [("gfx90a", 2), ("gfx1100", 6)])
 def test_a_sample_on_other_architectures(arch, first):
     with quick_mock(arch) as device:
-        assert_sample_conforms(device, sample(48, first), [DENSE_PIPE, D256_DECODE], variants=False)
+        assert_sample_conforms(device, sample(72, first), [DENSE_PIPE, D256_DECODE], variants=False)
 
 
 @settings(max_examples=10)

@@ -34,7 +34,7 @@ def test_float64_cases_are_skipped_with_the_reason(m5):
 @pytest.mark.parametrize(("arch", "first"), [("applegpu_g13g", 0), ("applegpu_g15s", 6)])
 def test_a_sample_on_chips_without_nax(arch, first):
     with mock_device(arch) as device:
-        assert_sample_conforms(device, sample(48, first), ["apple.tiled_nax"], variants=False)
+        assert_sample_conforms(device, sample(72, first), ["apple.tiled_nax"], variants=False)
 
 
 def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
