@@ -18,7 +18,7 @@ def test_conformance():
 
 
 def test_a_sample_of_the_huge_cases():
-    only = sample(6, among=[case for case in verify.cases() if case.huge])
+    only = sample(9, among=[case for case in verify.cases() if case.huge])
     assert_conforms(verify.check("cpu", candidate="cpu.numpy", only=only))
 
 

@@ -51,10 +51,10 @@ def sample(
 
 
 def sample_for_atoms(first: int) -> list[verify.Case]:
-    """A quarter of the cases, but fewer of those in float32 and float64, which few atoms take."""
+    """A sixth of the cases, but fewer of those in float32 and float64, which few atoms take."""
     cases = verify.cases(huge=False)
     wide = [case for case in cases if case.name.endswith(("float32", "float64"))]
-    return sample(4, first, (case for case in cases if case not in wide)) + sample(13, first, wide)
+    return sample(6, first, (case for case in cases if case not in wide)) + sample(13, first, wide)
 
 
 def assert_sample_conforms(

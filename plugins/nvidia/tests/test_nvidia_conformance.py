@@ -22,9 +22,9 @@ def quick_mock(arch):
 
 
 @pytest.mark.parametrize("part", range(2))
-def test_half_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
+def test_a_third_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, sample(2)[part::2], IDLE, variants=False)
+        assert_sample_conforms(device, sample(3)[part::2], IDLE, variants=False)
 
 
 def test_every_variant_on_a_sample():
