@@ -64,6 +64,20 @@ def paged(
     )
 
 
+def unpaged(
+    bench: BenchContext,
+    batch: int,
+    length: int,
+    heads: tuple[int, int] = (32, 8),
+    sizes: tuple[int, int] = (128, 128),
+) -> Attention:
+    """Causal. `heads` are those of the queries and keys, and `sizes` those of keys and values."""
+    tokens = shrunk(bench, batch), shrunk(bench, length)
+    shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1])
+    q, k, v = (bench.random((*tokens, *x), "bfloat16") for x in shapes)
+    return Attention(q, k, v, layout="blhd", causal=True)
+
+
 def traffic(op: PagedAttention) -> int:
     """The bytes of `q`, of `out`, and of the keys and values that some query sees."""
     keys = op.kv_lens
@@ -78,12 +92,12 @@ def contiguous(op: PagedAttention | Attention) -> tuple[Any, Any, Any]:
     Every request must have as many queries. An `Attention` must have the layout "blhd".
     """
 
-    def unpaged(cache: Any, table: Any, length: int | None) -> Any:
+    def gathered(cache: Any, table: Any, length: int | None) -> Any:
         return cache.to(op.q.dtype)[table].flatten(1, 2)[:, :length]
 
     if isinstance(op, PagedAttention):
         q = op.q.unflatten(0, (len(op.kv_lens), -1))
-        k, v = (unpaged(x, op.block_table, op.max_kv_len) for x in (op.k_cache, op.v_cache))
+        k, v = (gathered(x, op.block_table, op.max_kv_len) for x in (op.k_cache, op.v_cache))
     else:
         q, k, v = op.q, op.k, op.v
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
@@ -107,11 +121,16 @@ def race_sdpa(
     op: PagedAttention | Attention,
     bar: Bar,
     candidate: str | None = None,
+    plain: PagedAttention | Attention | None = None,
 ) -> list[Row]:
-    """Beside torch on contiguous copies. The requests are alike: decodes, or whole prefills."""
-    q, k, v = contiguous(op)
+    """Beside torch on contiguous copies. The requests are alike: decodes, or whole prefills.
+
+    torch computes `plain`, if that is given, which must have the same result as `op`.
+    """
+    plain = plain or op
+    q, k, v = contiguous(plain)
     # torch's diagonal starts at the first key, which would hide the others from a decode.
-    causal = op.causal and q.shape[2] != 1
+    causal = plain.causal and q.shape[2] != 1
     work = partial(scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True)
     with sdpa_backend(bar.peer, q, k, v, causal) as peer:
         return bench.race(title, op, [bar._replace(peer=peer)], {peer: work}, candidate)

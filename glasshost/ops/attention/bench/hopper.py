@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
 from glasshost.dispatch import plan
 from glasshost.ops.attention.bench import features
-from glasshost.ops.attention.bench.generic import CUDNN, decodes, paged, prefills, race_sdpa, shrunk
-from glasshost.ops.attention.op import Attention
+from glasshost.ops.attention.bench.generic import (
+    CUDNN,
+    decodes,
+    paged,
+    prefills,
+    race_sdpa,
+    shrunk,
+    unpaged,
+)
 
 FULL, APART = "our full causal", "our two parts apart"
 
@@ -36,9 +41,7 @@ def _race_mixed(bench: BenchContext) -> list[Row]:
 
 
 def _race_unpaged(bench: BenchContext, head_size: int) -> list[Row]:
-    tokens = shrunk(bench, 4), shrunk(bench, 4096)
-    q, k, v = (bench.random((*tokens, heads, head_size), "bfloat16") for heads in (32, 8, 8))
-    op = Attention(q, k, v, layout="blhd", causal=True, out=torch.empty_like(q))
+    op = unpaged(bench, 4, 4096, sizes=(head_size, head_size))
     return race_sdpa(bench, f"unpaged causal 4x4096, D = {head_size}", op, Bar(CUDNN, 0.88, 1.05))
 
 
