@@ -40,7 +40,7 @@ def test_every_op_is_drawn(bench):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_peer_computes_what_the_op_does(bench, kind):
     for seed in range(8):
-        title, op, peers, _ = KINDS[kind](bench, Random(seed))
+        title, op, peers, *_ = KINDS[kind](bench, Random(seed))
         start = {name: op.operand(name).clone() for name in op.updated}
         ours = op.split(gh.run(op.replacing(dict.fromkeys(op.outputs) | start)))
         for peer in peers.values():
@@ -154,7 +154,7 @@ def sdpa_calls(bench, monkeypatch, kind):
     return sdpa.call_args_list
 
 
-@pytest.mark.parametrize("kind", ["attention with a mask", "paged decode, uneven lengths"])
+@pytest.mark.parametrize("kind", ["attention with a padding mask", "paged decode, uneven lengths"])
 def test_a_peers_mask_needs_no_conversion(bench, monkeypatch, kind):
     for (q, _, _), options in sdpa_calls(bench, monkeypatch, kind):
         assert options["attn_mask"].dtype == q.dtype

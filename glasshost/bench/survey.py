@@ -31,6 +31,8 @@ class Workload(NamedTuple):
     peers: Mapping[str, Work]
     # For a kind with a bar or a method of its own: it checks and times the op, in the race's place.
     own_race: Callable[[], Row] | None = None
+    # The kind's own Must against the same peers, if it has one.
+    must: float | None = None
 
 
 Draw = Callable[[BenchContext, Random], Workload]
@@ -56,7 +58,7 @@ def benchmarks(
 def _race(bench: BenchContext, kind: str, draw: Draw, seed: str) -> list[Row]:
     name = kind
     try:
-        title, op, peers, own_race = draw(bench, Random(seed))
+        title, op, peers, own_race, must = draw(bench, Random(seed))
         name = f"{kind}, {title}"
         if own_race:
             return [replace(own_race(), kind=kind)]
@@ -69,7 +71,8 @@ def _race(bench: BenchContext, kind: str, draw: Draw, seed: str) -> list[Row]:
         error.add_note(name)
         raise
     best, peer = min(zip(theirs, peers, strict=True))
-    row = Row.against(Bar(peer, OF_TORCH), title, explain(op).candidate or "", ours, best, method)
+    bar = Bar(peer, SHARE_OF_MUST * must if must else OF_TORCH)
+    row = Row.against(bar, title, explain(op).candidate or "", ours, best, method)
     return [replace(row, kind=kind, notes=(*left_out, *notes))]
 
 

@@ -65,6 +65,14 @@ def _head_strides(own: tuple[int, ...], axes: tuple[str, ...], lazy: str | None)
     return Struct("HeadStrides", fields, header="vectors.h")
 
 
+@lru_cache(maxsize=1024)
+def divisor(by: int) -> Struct:
+    shift = 30 + (by - 1).bit_length()
+    return Struct(
+        "Divisor", int32s(multiplier=-(-(1 << shift) // by), shift=shift), header="vectors.h"
+    )
+
+
 def indices(x: Layout | None) -> Struct:
     return _indices(x.itemsize // 4, *strides_of(x, 0)[:2]) if x else _indices(0)
 

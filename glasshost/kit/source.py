@@ -140,6 +140,10 @@ class Dialect(ABC):
         """Atoms whose b is a tile of FP8 that runs along k, and across it, if there are any."""
         return None
 
+    def wide_atoms(self, target: Target) -> tuple[Atom, Atom] | None:
+        """The same for tiles of float32, where only float64 matrix units multiply it exactly."""
+        return None
+
     def raw_tiles(self, target: Target, operands: MxOperands) -> RawTiles | None:
         """For a GEMM with an MX operand, if there is such an atom."""
         return None

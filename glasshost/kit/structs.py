@@ -59,6 +59,7 @@ class StructType:
     header: str | None
     enumerators: tuple[str, ...]
     alignment: int | None
+    flags: tuple[tuple[str, bool], ...]
 
     @cached_property
     def nbytes(self) -> int:
@@ -79,7 +80,8 @@ class Struct:
     functions. Either way the source asserts the offset and size of each field by its name, so a
     field that is missing or misspelt on one side fails to compile.
 
-    `enumerators` are declared along with it, and count from 0.
+    `enumerators` are declared along with it, and count from 0. `flags` are members too, but the
+    compiler knows their values, so they are a part of its type and take no room.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Struct:
         header: str | None = None,
         enumerators: tuple[str, ...] = (),
         alignment: int | None = None,
+        flags: tuple[tuple[str, bool], ...] = (),
     ) -> None:
         arguments: list[Argument] = []
         kinds: list[_Kind] = []
@@ -108,7 +111,7 @@ class Struct:
                 arguments.append(value)
         # Structs are shared between launches, so nothing in one can be changed.
         self.arguments: tuple[Argument, ...] = tuple(arguments)
-        parts = name, tuple(fields), tuple(kinds), header, enumerators, alignment
+        parts = name, tuple(fields), tuple(kinds), header, enumerators, alignment, flags
         self.type: StructType = _TYPES.get(parts) or _TYPES.setdefault(parts, _struct_type(*parts))
 
     def holding(self, *numbers: int) -> "Struct":
@@ -166,13 +169,15 @@ def _parts(x: _Scalar | StructType) -> Iterator[_Scalar | StructType]:
 
 
 def _declaration(x: StructType) -> Iterator[str]:
-    for name in (*x.enumerators, *(field.name for field in x.fields)):
+    for name in (*x.enumerators, *dict(x.flags), *(field.name for field in x.fields)):
         if not name.isidentifier():
             raise ValueError(f"{x.name}: {name!r} is not a C++ identifier")
     if x.enumerators:
         yield f"enum {{ {', '.join(x.enumerators)} }};"
     if not x.header:
         yield f"struct {f'alignas({x.alignment}) ' if x.alignment else ''}{x.name} {{"
+        for name, value in x.flags:
+            yield f"  CONST bool {name} = {str(value).lower()};"
         for name, kind, length in x.fields:
             yield f"  {kind.name} {name}{f'[{length}]' if length else ''};"
         yield "};"

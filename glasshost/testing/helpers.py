@@ -152,6 +152,7 @@ def typical_attention(plugin: str) -> Iterator[tuple[Op, str]]:
     """As `typical_ops`, for the attention kernels."""
     yield paged_spec(4, 4096, 4096), f"{plugin}.attention_unified_2d"
     yield (decode := paged_spec(8, 1, 4096)), plugin
+    yield paged_spec(64, 1, 4096), f"{plugin}.attention_unified_3d:path=3d"
     yield paged_spec(8, 1, 4096, cache_dtype="float8_e4m3fn"), plugin
     new = spec((8, 8, 128), "bfloat16")
     yield WriteCache(new, new, decode.k_cache, decode.v_cache, decode.kv_lens), plugin

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 import glasshost as gh
 from glasshost import verify
+from glasshost.kit.arguments import divisor
 from glasshost.ops.attention.cases.paging import paged, ramp
 from glasshost.ops.attention.reference import attention_reference
 from glasshost.testing.helpers import check_op, planted_fault
@@ -36,6 +37,23 @@ def test_segments_that_span_requests_and_a_plan_of_many_query_tiles(vendor, devi
     lengths = [(1, 200), (0, 5), (20, 150), *[(0, 0)] * 600, (1, 0), (1, 333)]
     op = paged(lengths, normal, normal, normal, page_size=128, head_size=64)
     check_op(op, device, f"{vendor}.attention_unified_3d:path=3d,segments={segments}")
+
+
+@pytest.mark.parametrize("by", [1, 3, 7, 16, 1000, 2**29 + 1])
+def test_a_divisors_quotients_are_exact_below_2_to_the_30(by):
+    multiplier, shift = (x.value for x in divisor(by).arguments)
+    numbers = [x + step for x in (by, 2**30 // by * by, 2**30 - 2) for step in (-1, 0, 1)]
+    assert multiplier < 2**31
+    assert [x * multiplier >> shift for x in numbers] == [x // by for x in numbers]
+
+
+def test_tiles_that_a_mask_hides_are_not_read(device):
+    """Were they, this fault would leave their NaN in V."""
+    q, k, v = (np.ones((1, 1, n, 16), "float16") for n in (3, 640, 640))
+    mask = np.arange(640) // 128 % 2 == 0
+    v[:, :, ~mask] = np.nan
+    with planted_fault("attention_mainloop.h", "if (!is_seen[key]) {", "if (false) {"):
+        check_op(gh.Attention(q, k, v, layout="bhld", mask=mask), device)
 
 
 def test_a_first_use_switches_a_wrong_kernel_off(vendor, device, tmp_path, monkeypatch):

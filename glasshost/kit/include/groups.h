@@ -18,12 +18,8 @@ struct Groups {
   GLOBAL const void* array;
   Indices totals;
   int count, items, rows_per_item;
-  // Where there are no totals, every group has this many items.
-  int size;
 
-  FUNC Index total(int group) const THREAD {
-    return totals.words ? totals.at(array, group) : Index{group * size, 0};
-  }
+  FUNC Index total(int group) const THREAD { return totals.at(array, group); }
 
   // For a group that is known not to be bad.
   FUNC int start(int group) const THREAD {

@@ -50,6 +50,13 @@ struct Reals {
   }
 };
 
+// Divides a number below 2^30 by a multiplication, since a GPU has no instruction that divides.
+struct Divisor {
+  int multiplier, shift;
+
+  FUNC int quotient(int x) const THREAD { return int(int64(x) * multiplier >> shift); }
+};
+
 // In elements. `outer` steps from page to page, or from request to request.
 struct HeadStrides {
   int64 outer, token, head, element;

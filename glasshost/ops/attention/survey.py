@@ -9,11 +9,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from glasshost.bench.models import DECODERS, ENCODERS, MIXTURES, Model
-from glasshost.bench.survey import Kinds, Workload, log_uniform
+from glasshost.bench.survey import SHARE_OF_MUST, Kinds, Workload, log_uniform
 from glasshost.bench.timing import BenchContext, Work
-from glasshost.ops.attention.bench.generic import CUDNN, FLASH, SDPA, contiguous, paged, shrunk
+from glasshost.ops.attention.bench import latent
+from glasshost.ops.attention.bench.generic import (
+    CUDNN,
+    FLASH,
+    SDPA,
+    contiguous,
+    decodes,
+    paged,
+    race_invariant,
+    shrunk,
+)
 from glasshost.ops.attention.merge import MergeAttention
-from glasshost.ops.attention.op import Attention
+from glasshost.ops.attention.op import Attention, PagedAttention
 from glasshost.ops.attention.write_cache import WriteCache
 
 _BACKENDS = {
@@ -28,6 +38,20 @@ _PAGE_SIZES = (1, 16, 16, 16, 32, 64, 128, 256)
 _MOST_ELEMENTS, _MOST_MULTIPLIES = 1 << 30, 1 << 39
 # torch copies a mask on each call unless its rows start at multiples of so many elements.
 _MASK_ALIGNMENT = 16
+# The most keys of a short decode, and the fewest of a long prefill.
+_SHORT_DECODE, _LONG = 1024, 4096
+# For the geometric mean of each kind of work.
+_MUSTS = {
+    "decode": 0.92,
+    "short decode": 0.85,
+    "long prefill": 1.05,
+    "short": 0.88,
+    "padding mask": 0.88,
+    "causal mask": 0.75,
+    "other caches": 0.80,
+    "float32": 0.80,
+    "batch invariant": 0.75,
+}
 
 
 def _sdpa_peers(q: Any, k: Any, v: Any, shape: Any, **features: Any) -> dict[str, Work]:
@@ -95,7 +119,7 @@ def _unpaged(
     causal: bool = False,
     mask: str | None = None,
 ) -> Workload:
-    """The peer gets views of the same tensors. `mask` is "padding" or "causal"."""
+    """The peer gets views of the same tensors. For the `mask` "causal" it gets `is_causal`."""
     batch = shrunk(bench, _batch(random, model, 256, *lengths))
     q_len, kv_len = (shrunk(bench, x) for x in lengths)
     heads = model.heads, model.kv_heads, model.kv_heads
@@ -117,8 +141,8 @@ def _unpaged(
     op = Attention(q, k, v, layout="bhld" if form == "bhld" else "blhd", causal=causal, mask=seen)
     shape = partial(torch.transpose, dim0=1, dim1=1 if form == "bhld" else 2)
     q, k, v = by_head
-    additive = None if seen is None else _additive(seen, q.dtype)
-    peers = _sdpa_peers(q, k, v, shape, is_causal=causal, attn_mask=additive)
+    additive = _additive(seen, q.dtype) if mask == "padding" else None
+    peers = _sdpa_peers(q, k, v, shape, is_causal=causal or mask == "causal", attn_mask=additive)
     title = f"{_heads(model)}, {dtype} {batch}x{q_len}x{kv_len}, {form}"
     return Workload(f"{title}, {mask} mask" if mask else title, op, peers)
 
@@ -131,37 +155,72 @@ def _padding_mask(bench: BenchContext, lengths: list[int]) -> Any:
     return bench.indices(range(max(lengths))) < bench.indices(lengths)[:, None, None, None]
 
 
+def _prefill_must(length: int) -> float:
+    return _MUSTS["long prefill" if length >= _LONG else "short"]
+
+
 def _causal(bench: BenchContext, random: Random) -> Workload:
     model, length = random.choice(DECODERS + MIXTURES), log_uniform(random, 64, 8192)
-    return _unpaged(bench, random, model, (length, length), _half_type(random), causal=True)
+    work = _unpaged(bench, random, model, (length, length), _half_type(random), causal=True)
+    return work._replace(must=_prefill_must(length))
 
 
-def _encoder(bench: BenchContext, random: Random) -> Workload:
+def _encoder(is_float32: bool, bench: BenchContext, random: Random) -> Workload:
     # Beside text of any length: the tokens of common image sizes, and of 30 seconds of speech.
     length = random.choice((log_uniform(random, 16, 512), random.choice((197, 257, 729, 1500))))
-    dtype = "float32" if random.random() < 0.25 else _half_type(random)
-    return _unpaged(bench, random, random.choice(ENCODERS), (length, length), dtype)
+    dtype = "float32" if is_float32 else _half_type(random)
+    work = _unpaged(bench, random, random.choice(ENCODERS), (length, length), dtype)
+    return work._replace(must=_MUSTS["float32" if is_float32 else "short"])
 
 
 def _cross(bench: BenchContext, random: Random) -> Workload:
     lengths = log_uniform(random, 64, 4096), log_uniform(random, 16, 1500)
-    return _unpaged(bench, random, random.choice(ENCODERS), lengths, _half_type(random))
+    work = _unpaged(bench, random, random.choice(ENCODERS), lengths, _half_type(random))
+    return work._replace(must=_MUSTS["short"])
 
 
-def _masked(bench: BenchContext, random: Random) -> Workload:
-    mask, length = random.choice(("padding", "causal")), log_uniform(random, 64, 4096)
+def _masked(mask: str, bench: BenchContext, random: Random) -> Workload:
+    length = log_uniform(random, 64, 4096)
     model = random.choice(ENCODERS if mask == "padding" else DECODERS)
-    return _unpaged(bench, random, model, (length, length), _half_type(random), mask=mask)
+    work = _unpaged(bench, random, model, (length, length), _half_type(random), mask=mask)
+    return work._replace(must=_MUSTS[f"{mask} mask"])
+
+
+def _packed(bench: BenchContext, random: Random) -> Workload:
+    """The requests are alike, so that the peer needs neither padding nor a mask."""
+    is_causal, length = random.random() < 0.5, log_uniform(random, 32, 1024)
+    model = random.choice(DECODERS if is_causal else ENCODERS)
+    work = _unpaged(bench, random, model, (length, length), _half_type(random), causal=is_causal)
+    op: Any = work.op
+    q, k, v = (x.transpose(1, op.layout.index("l")).flatten(0, 1) for x in (op.q, op.k, op.v))
+    length = op.q.shape[op.layout.index("l")]
+    totals: dict[str, Any] = dict.fromkeys(
+        ("cu_seqlens_q", "cu_seqlens_k"), bench.indices(range(0, len(q) + 1, length))
+    )
+    op = Attention(
+        q, k, v, layout="thd", causal=is_causal, max_q_len=length, max_kv_len=length, **totals
+    )
+    return work._replace(title=f"{work.title}, packed", op=op, must=_MUSTS["short"])
 
 
 def _paged(
-    bench: BenchContext, random: Random, q_len: int, kv_len: int, *, is_uneven: bool = False
+    bench: BenchContext,
+    random: Random,
+    q_len: int,
+    kv_len: int,
+    *,
+    is_uneven: bool = False,
+    cache: tuple[int, bool] | None = None,
 ) -> Workload:
-    """The peer gets unpaged copies in the queries' type, padded where the requests are uneven."""
+    """The peer gets unpaged copies in the queries' type, padded where the requests are uneven.
+
+    `cache` is a page size and whether it is FP8, if they are not to be drawn.
+    """
     model, dtype = random.choice(DECODERS + MIXTURES), _half_type(random)
     batch = shrunk(bench, _batch(random, model, 256, q_len, kv_len)) + is_uneven
     q_len, kv_len = shrunk(bench, q_len), shrunk(bench, kv_len)
-    page_size, cache_dtype = random.choice(_PAGE_SIZES), _cache_type(bench, random, dtype)
+    page_size, is_fp8 = cache or (random.choice(_PAGE_SIZES), random.random() < 0.25)
+    cache_dtype = _FP8 if is_fp8 and bench.has_type(_FP8) else dtype
     kv_lens = _uneven(random, batch, kv_len) if is_uneven else [kv_len] * batch
     op = paged(
         bench,
@@ -182,13 +241,44 @@ def _paged(
     return Workload(f"{_heads(model)}, {cache_dtype} {sizes}, pages of {page_size}", op, peers)
 
 
-def _decode(is_uneven: bool, bench: BenchContext, random: Random) -> Workload:
-    return _paged(bench, random, 1, log_uniform(random, 128, 32768), is_uneven=is_uneven)
+def _decode(low: int, high: int, is_uneven: bool, bench: BenchContext, random: Random) -> Workload:
+    work = _paged(bench, random, 1, keys := log_uniform(random, low, high), is_uneven=is_uneven)
+    return work._replace(must=_MUSTS["decode" if keys > _SHORT_DECODE else "short decode"])
+
+
+def _invariant_decode(bench: BenchContext, random: Random) -> Workload:
+    batch, length = log_uniform(random, 1, 8), log_uniform(random, 4096, 65536)
+    op, title = paged(bench, decodes(bench, batch, length)), f"decode {batch}x{length}"
+    must = SHARE_OF_MUST * _MUSTS["batch invariant"]
+    return Workload(title, op, _plain_peers(op), lambda: race_invariant(bench, title, op, must)[0])
+
+
+def _latent_decode(heads: int, bench: BenchContext, random: Random) -> Workload:
+    batch, length = log_uniform(random, 32, 128), log_uniform(random, 2048, 8192)
+    op, title = latent.latent(bench, batch, length, heads), f"{batch}x{length}, {heads} heads"
+    bar = latent.BARS[heads]._replace(must=SHARE_OF_MUST * (latent.BARS[heads].must or 0))
+    return Workload(title, op, _plain_peers(op), partial(latent.race, bench, title, op, bar))
+
+
+def _plain_peers(op: PagedAttention) -> dict[str, Work]:
+    """For a decode that is raced against something else."""
+
+    def attend() -> Any:
+        return scaled_dot_product_attention(*contiguous(op), enable_gqa=True).transpose(1, 2)
+
+    return {SDPA: attend}
 
 
 def _prefill(bench: BenchContext, random: Random) -> Workload:
-    length = log_uniform(random, 64, 8192)
-    return _paged(bench, random, length, length)
+    length, page_size = log_uniform(random, 64, 8192), random.choice(_PAGE_SIZES[1:])
+    work = _paged(bench, random, length, length, cache=(page_size, False))
+    return work._replace(must=_prefill_must(length))
+
+
+def _gathered_prefill(is_fp8: bool, bench: BenchContext, random: Random) -> Workload:
+    length, page_size = log_uniform(random, 2048, 8192), random.choice(_PAGE_SIZES) if is_fp8 else 1
+    work = _paged(bench, random, length, length, cache=(page_size, is_fp8))
+    return work._replace(must=_MUSTS["other caches"])
 
 
 def _write_cache(bench: BenchContext, random: Random) -> Workload:
@@ -229,12 +319,20 @@ def _merge(bench: BenchContext, random: Random) -> Workload:
 def kinds() -> Kinds:
     return {
         "causal attention": _causal,
-        "encoder attention": _encoder,
+        "encoder attention": partial(_encoder, False),
+        "float32 attention": partial(_encoder, True),
         "cross attention": _cross,
-        "attention with a mask": _masked,
-        "paged decode": partial(_decode, False),
-        "paged decode, uneven lengths": partial(_decode, True),
+        "packed attention": _packed,
+        "attention with a padding mask": partial(_masked, "padding"),
+        "attention with a causal mask": partial(_masked, "causal"),
+        "short decode": partial(_decode, 128, _SHORT_DECODE, False),
+        "paged decode": partial(_decode, _SHORT_DECODE + 1, 32768, False),
+        "paged decode, uneven lengths": partial(_decode, 128, 32768, True),
+        "batch-invariant decode": _invariant_decode,
+        **{f"latent decode, {n} heads": partial(_latent_decode, n) for n in latent.BARS},
         "paged prefill": _prefill,
+        "prefill from an FP8 cache": partial(_gathered_prefill, True),
+        "prefill from pages of 1": partial(_gathered_prefill, False),
         "merge of two parts": _merge,
         "cache write": _write_cache,
     }

@@ -10,7 +10,14 @@ import glasshost as gh
 from glass_nvidia.architectures import typical_target
 from glass_nvidia.hopper.encoding import EncodedMaps
 from glass_nvidia.hopper.tensor_maps import Axis, MappedLaunch, TensorMap
-from glass_nvidia.testing.hopper_ops import halves, masked, mx_weights, typical_hopper, unpaged
+from glass_nvidia.testing.hopper_ops import (
+    halves,
+    latent,
+    masked,
+    mx_weights,
+    typical_hopper,
+    unpaged,
+)
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import Frame
 from glasshost.testing.helpers import distinct_launches, launches_for, paged_spec
@@ -31,7 +38,13 @@ def under_a_name(cases):
         "decodes": (paged_spec(64, 1, 4096), "attention_unified_3d"),
         "decodes and padding": (paged_spec(64, 1, 4096, max_q_len=5), "attention_unified_3d"),
         "many short requests": (paged_spec(9999, 8, 32), "attention_unified_2d"),
-        "a tiny prefill": (paged_spec(1, 64, 64), "attention_unified_2d"),
+        "a tiny prefill": (paged_spec(1, 8, 64), "attention_unified_2d"),
+        "a few short decodes": (paged_spec(7, 1, 700), "attention_cluster"),
+        "one long decode": (paged_spec(1, 1, 32768), "attention_unified_3d"),
+        "pages of 1": (paged_spec(4, 999, 999, page_size=1), "attention_wgmma"),
+        "an FP8 cache": (paged_spec(4, 999, 999, cache_dtype="float8_e5m2"), "attention_wgmma"),
+        "latent": (latent(128), "attention_latent"),
+        "latent, few heads on pages of 1": (latent(16, page_size=1), "attention_unified_3d"),
         "unpaged": (unpaged(256), "attention_wgmma"),
         "plain": (gh.Gemm(A, A.mT), "cublaslt"),
         "an epilogue that the library lacks": (gh.Gemm(A, A.mT, activation="swish"), "wgmma"),
@@ -60,15 +73,16 @@ def under_a_name(cases):
 )
 def test_the_winner(op, expected):
     assert gh.explain(op, arch="sm_90").candidate == f"nvidia.{expected}"
-    assert not re.search("wgmma|stream|block_sparse", gh.explain(op, arch="sm_100").candidate)
+    assert not re.search(
+        "wgmma|stream|block_sparse|latent|cluster", gh.explain(op, arch="sm_100").candidate
+    )
 
 
 @under_a_name(
     {
-        "odd pages": (paged_spec(4, 999, 999, page_size=7), "pages of a multiple of 8"),
-        "FP8": (paged_spec(4, 999, 999, cache_dtype="float8_e5m2"), "not handle float8_e5m2"),
+        "a huge cache": (paged_spec(9, 999, 2**21, page_size=1), "of up to 32 GiB"),
         "odd heads": (paged_spec(4, 999, 999, head_size=36), "vectors of 16 bytes"),
-        "large heads": (unpaged(320), "heads of up to 256"),
+        "large heads": (unpaged(320, mask=gh.spec((4096, 4096), "bool")), "heads of up to 256"),
     }
 )
 def test_attention_that_it_refuses_goes_to_the_generic_kernel(op, expected):
@@ -123,6 +137,17 @@ def test_lengths_and_tokens_compile_nothing_new():
     )
 
 
+@under_a_name(
+    {
+        "one short prompt": (paged_spec(1, 512, 512), ["wgmma_attention"]),
+        "short decodes": (paged_spec(7, 1, 700), ["attention_cluster"]),
+        "one long decode": (paged_spec(1, 1, 32768), ["attention_split", "attention_combine"]),
+    }
+)
+def test_work_that_needs_no_balancing_has_no_launch_for_it(op, expected):
+    assert [x.kernel.entry for x in launches_for(op, "sm_90", "nvidia")] == expected
+
+
 def test_attentions_scratch_does_not_grow_with_the_keys():
     def scratch(keys):
         problem = Operands(paged_spec(4, 4096, keys), allow_specs=True).problem
@@ -134,14 +159,16 @@ def test_attentions_scratch_does_not_grow_with_the_keys():
 
 @pytest.mark.parametrize("part", range(2))
 def test_they_use_the_units_without_spills_or_stalls(inspect, part):
-    for launch in distinct_launches(typical_hopper(), "sm_90")[part::2]:
+    cluster = paged_spec(7, 1, 700), "nvidia.attention_cluster"
+    for launch in distinct_launches([*typical_hopper(), cluster], "sm_90")[part::2]:
         kernel = launch.kernel
         usage = inspect("cuobjdump", "-res-usage", kernel, "sm_90")
         assert "STACK:0 " in usage, kernel.source
         listing = inspect("nvdisasm", "-c", kernel, "sm_90")
+        resident = max(int(re.search(r"kResident = (-?\d+)", kernel.source)[1]), 1)
         if "USETMAXREG" in listing:  # With fewer, the consumers would wait for theirs forever.
-            assert f"REG:{65536 // launch.threads // 8 * 8} " in usage
-        assert ("UTMALDG" in listing) == isinstance(launch, MappedLaunch)
+            assert f"REG:{65536 // launch.threads // resident // 8 * 8} " in usage
+        assert ("UTMALDG" in listing) == bool(getattr(launch, "maps", ()))
         products = listing.count("HGMMA")
         assert bool(products) == kernel.entry.startswith("wgmma")
         # Where the compiler cannot keep products in flight, it waits after each.
@@ -156,7 +183,7 @@ def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, cand
     for base in (1 << 20, 1 << 20, 1 << 30):
         maps.fill(tuple(base + 256 * place for place in places))
         # The fake's map starts with its array's address.
-        encoded = (ctypes.c_void_p * 2).from_address(maps.parameters)
+        encoded = (ctypes.c_void_p * len(launch.maps)).from_address(maps.parameters)
         found = [ctypes.c_uint64.from_address(x).value for x in encoded]
         assert found == [base + 256 * frame.index(x.operand) for x in launch.maps]
 

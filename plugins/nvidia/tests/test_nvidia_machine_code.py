@@ -58,7 +58,7 @@ def test_every_kind_of_kernel_compiles_without_spills(inspect, arch):
     launches = distinct_launches([*typical_ops("nvidia"), *typical_attention("nvidia")], arch)
     assert {x.kernel.entry for x in launches} == {
         *("small_gemm", "gemv", "elementwise", "fused_gemm", "write_cache"),
-        *(f"attention_{step}" for step in ("2d", "plan", "3d", "combine")),
+        *(f"attention_{step}" for step in ("2d", "plan", "3d", "split", "combine")),
     }
     if arch != "sm_90":  # The other six share the kernels out.
         launches = thinned(launches, 6, [x for x in ARCHITECTURES if x != "sm_90"].index(arch))

@@ -1,4 +1,4 @@
-"""Masks, packed requests, narrower values and the log-sum-exp, in the suite `hopper`."""
+"""Masks, packed requests, other caches, narrower values and `lse`, in the suite `hopper`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glasshost.arrays.dtypes import FP8
 from glasshost.bench.results import with_results
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
@@ -48,6 +49,11 @@ def _race_narrow_values(bench: BenchContext) -> list[Row]:
     return race_sdpa(bench, "causal 1x8192, keys of 192, values of 128", op, Bar(CUDNN, 0.9, 1.1))
 
 
+def _race_cache(bench: BenchContext, title: str, **cache: Any) -> list[Row]:
+    op = paged(bench, prefills(bench, 4, 4096), **cache)
+    return race_sdpa(bench, f"causal prefill 4x4096, {title}", op, Bar(CUDNN, 0.8, 1.05))
+
+
 def _race_lse(bench: BenchContext, title: str, lengths: list[tuple[int, int]]) -> list[Row]:
     plain = paged(bench, lengths)
     op = with_results(plain.replacing({"return_lse": True, "out": None}))
@@ -58,5 +64,8 @@ def _race_lse(bench: BenchContext, title: str, lengths: list[tuple[int, int]]) -
 def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
     for race in (_race_dense_mask, _race_packed, _race_narrow_values):
         yield partial(race, bench)
+    yield partial(_race_cache, bench, "pages of 1", page_size=1)
+    if bench.has_type(FP8[0]):
+        yield partial(_race_cache, bench, "FP8 cache", cache_dtype=FP8[0])
     yield partial(_race_lse, bench, "causal prefill 4x4096", prefills(bench, 4, 4096))
     yield partial(_race_lse, bench, "decode 8x2048", decodes(bench, 8, 2048))

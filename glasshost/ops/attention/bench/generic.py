@@ -16,6 +16,7 @@ from glasshost.dispatch import candidates, options, plan
 from glasshost.ops.attention.op import Attention, PagedAttention
 
 CUDNN, FLASH, SDPA = "SDPA on cuDNN", "SDPA on FlashAttention-2", "SDPA"
+DEFAULT = "our default"
 
 # Each peer's backend, and whether that can take some operands.
 _BACKENDS = {
@@ -165,12 +166,15 @@ def _race_fp8(bench: BenchContext, lengths: Lengths) -> list[Row]:
     return bench.race("decode 64x4096, FP8 cache", op, [Bar("our bf16", 1.5, 1.9)], peers)
 
 
-def _race_invariant(bench: BenchContext, lengths: Lengths) -> list[Row]:
-    op = paged(bench, lengths)
-    peers = {"our default": plan(op)}
+def race_invariant(bench: BenchContext, title: str, op: PagedAttention, must: float) -> list[Row]:
+    peers = {DEFAULT: plan(op)}
     with options(batch_invariant=True):
-        title = "decode 64x4096, batch invariant"
-        return bench.race(title, op, [Bar("our default", 0.6, 0.95)], peers)
+        return bench.race(f"{title}, batch invariant", op, [Bar(DEFAULT, must, 0.95)], peers)
+
+
+def _race_invariant(bench: BenchContext, batch: int, length: int, must: float) -> list[Row]:
+    op = paged(bench, decodes(bench, batch, length))
+    return race_invariant(bench, f"decode {batch}x{length}", op, must)
 
 
 def _race_prefill(bench: BenchContext) -> list[Row]:
@@ -185,15 +189,15 @@ def _race_prefill(bench: BenchContext) -> list[Row]:
 
 
 def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
-    for batch, length in ((64, 4096), (256, 1024)):
-        yield partial(_race_decode, bench, batch, length, Bar(CUDNN, 0.92, 1.0))
-    for batch, length in ((1, 32768), (8, 8192)):
-        yield partial(_race_decode, bench, batch, length, Bar(CUDNN, 0.90, 1.15))
+    musts = (64, 4096, 0.94), (256, 1024, 0.92), (1, 32768, 0.92), (8, 8192, 0.90), (8, 2048, 0.92)
+    for batch, length, must in musts:
+        yield partial(_race_decode, bench, batch, length, Bar(CUDNN, must, 1.05))
     uneven = decodes(bench, 1, 65536) + decodes(bench, 63, 512)
     yield partial(_race_copy, bench, "decode 1x65536 and 63x512", uneven, Bar(COPY, 0.65, 0.85))
     if bench.has_type(_FP8):
         yield partial(_race_fp8, bench, decodes(bench, 64, 4096))
-    yield partial(_race_invariant, bench, decodes(bench, 64, 4096))
+    yield partial(_race_invariant, bench, 64, 4096, 0.6)
+    yield partial(_race_invariant, bench, 1, 32768, 0.75)
     wide = decodes(bench, 32, 4096)
     yield partial(_race_copy, bench, "decode 32x4096, D = 256", wide, Bar(COPY, 0.80, 0.98), 256)
     yield partial(_race_prefill, bench)

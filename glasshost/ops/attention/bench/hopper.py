@@ -6,7 +6,7 @@ from functools import partial
 from glasshost.bench.rows import Bar, Benchmark, Row
 from glasshost.bench.timing import BenchContext
 from glasshost.dispatch import plan
-from glasshost.ops.attention.bench import features
+from glasshost.ops.attention.bench import features, latent
 from glasshost.ops.attention.bench.generic import (
     CUDNN,
     decodes,
@@ -46,10 +46,16 @@ def _race_unpaged(bench: BenchContext, head_size: int) -> list[Row]:
 
 
 def benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
-    for batch, length, must in ((16, 1024, 0.80), (4, 4096, 0.88), (1, 16384, 0.88)):
+    for batch, length, must in (
+        (1, 512, 0.88),
+        (16, 1024, 0.80),
+        (4, 4096, 1.05),
+        (1, 16384, 0.88),
+    ):
         yield partial(_race_prefill, bench, batch, length, must)
     yield partial(_race_window, bench)
     yield partial(_race_mixed, bench)
     for head_size in (64, 128, 256):
         yield partial(_race_unpaged, bench, head_size)
     yield from features.benchmarks(bench)
+    yield from latent.benchmarks(bench)

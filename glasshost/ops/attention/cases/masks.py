@@ -24,6 +24,7 @@ _PATTERNS: dict[str, _Pattern] = {
     "padding on the left, causal": lambda b, h, i, j: (j >= 5 + j.size * b // 2) & (j <= i),
     "documents": lambda b, h, i, j: (i + 40 * b) // 150 == (j + 40 * b) // 150,
     "first keys and a window": lambda b, h, i, j: (j < 4) | (abs(i - j) < 70),
+    "gaps": lambda b, h, i, j: (j // 140 + i // 500 + b) % 3 != 1,
     "holes": lambda b, h, i, j: (j % 97 != 13) & (j // 16 != 9),
     "a span for each head": lambda b, h, i, j: (j >= 33 * h) & (j < j.size - 50 * h),
     "one hidden entry": lambda b, h, i, j: (i != i.max() - 20) | (j != 140) | (h != 3),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glasshost.arrays.dtypes import FP8, numpy_dtype
-from glasshost.ops.attention.cases.paging import packed, paged, ramp
+from glasshost.ops.attention.cases.paging import packed, ramp
 from glasshost.ops.attention.cases.sweeps import (
     DECODE,
     EVERY_FEATURE,
@@ -45,15 +45,6 @@ def _known_lse(trial: Trial) -> None:
 
 def _paged(trial: Trial, lengths: Any, **rest: Any) -> None:
     trial.check(random_paged(trial, lengths, return_lse=True, **rest))
-
-
-def _latent(trial: Trial, lengths: Any, dtype: str) -> None:
-    """The values are the first elements of the keys."""
-    normal = partial(trial.normal, dtype="float32")
-    op = paged(
-        lengths, normal, normal, normal, heads=(16, 1), head_size=576, dtype=dtype, scale=0.07
-    )
-    trial.check(op.replacing({"v_cache": op.k_cache[..., :512], "return_lse": True}))
 
 
 def _batched(trial: Trial, layout: str, sizes: tuple[int, int], dtype: str) -> None:
@@ -195,8 +186,6 @@ def _paged_cases() -> Iterator[Case]:
         rest = {"head_size": size, "value_size": value_size, "sinks": EVERY_FEATURE["sinks"]}
         title = f"paged, long, with lse: heads of {size} and {value_size}"
         yield case(title, _paged, True, lengths=LONG, dtype="bfloat16", **rest)
-    yield case("paged: latent, bfloat16", _latent, lengths=[(1, 45), (2, 19)], dtype="bfloat16")
-    yield case("paged, long: latent, float16", _latent, True, lengths=DECODE, dtype="float16")
 
 
 def _unpaged_cases() -> Iterator[Case]:

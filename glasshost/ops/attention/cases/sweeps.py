@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from glasshost.arrays.dtypes import FP8, numpy_dtype
-from glasshost.dispatch import options
 from glasshost.ops.attention.cases.paging import paged, positions, zeros
 from glasshost.ops.attention.op import Attention, PagedAttention
 from glasshost.ops.attention.problem import ATTENTION_TYPES
@@ -50,6 +49,10 @@ _LARGE: tuple[tuple[int, int, tuple[int, int], dict[str, Any]], ...] = (
     (192, 32, HEADS, _FEATURES["softcap"]),
     (256, 16, (4, 1), {}),
     (256, 256, HEADS, EVERY_FEATURE | {"window": 1500}),
+    (128, 1, (8, 2), {}),
+    (128, 16, (8, 2), {"cache_dtype": FP8[0], "k_scale": 0.7}),
+    (64, 3, HEADS, {"cache_dtype": FP8[1], "window": 1203}),
+    (80, 16, (7, 1), {"cache_dtype": FP8[2], "value_size": 176}),
 )
 _GEOMETRIES = ((1, 1), (5, 7), (32, 33), (128, 64), (256, 16), (72, 256))
 
@@ -129,6 +132,11 @@ def _lowest_mask(trial: Trial) -> None:
     trial.check(Attention(q, k, v, layout="bhld", mask=mask), equals=[[1.5], [3]])
 
 
+def _wrong_hints(trial: Trial, lengths: list[tuple[int, int]], **hints: int) -> None:
+    """Hints choose the order of the blocks and the splits, which must cover any lengths."""
+    trial.check(random_paged(trial, lengths, head_size=32, **hints))
+
+
 def _nothing_to_do(trial: Trial) -> None:
     for lengths in ([], [(0, 5)]):
         trial.check(random_paged(trial, lengths, padding=0))
@@ -142,9 +150,12 @@ def _nan_that_counts(trial: Trial) -> None:
 
 
 def _wild_indices(trial: Trial, index_dtype: str, lengths: Any = MIXED[2:], **rest: Any) -> None:
+    check_wild_indices(trial, random_paged(trial, lengths, index_dtype=index_dtype, **rest))
+
+
+def check_wild_indices(trial: Trial, op: PagedAttention) -> None:
     """One entry at a time. Only a guard page or a sanitizer can see a stray read."""
-    op = random_paged(trial, lengths, index_dtype=index_dtype, **rest)
-    good, limits = trial.check(op), np.iinfo(index_dtype)
+    good, limits = trial.check(op), np.iinfo(op.kv_lens.dtype)
     starts, pages = op.cu_seqlens_q.tolist(), len(op.k_cache)
     # The request with the most keys, of those that have queries; and its last query.
     s = int(np.argmax(op.kv_lens * (np.diff(starts) > 0)))
@@ -185,18 +196,6 @@ def _write_every_value(trial: Trial, fp8: str, dtype: str) -> None:
     k_cache, v_cache = np.zeros((2, 4, 16, 4, 256), numpy_dtype(fp8))
     with np.errstate(invalid="ignore"):  # Some are signalling NaNs.
         trial.check(WriteCache(k, v, k_cache, v_cache, np.arange(64)))
-
-
-def _batch_invariant(
-    trial: Trial, others: list[tuple[int, int]], length: int = 4097, **rest: Any
-) -> None:
-    rest = {"dtype": "bfloat16", "heads": (2, 1), "head_size": 32, **rest}
-    together = random_paged(trial, [(1, length), *others], **rest)
-    first = {name: getattr(together, name)[:1] for name in ("q", "kv_lens", "block_table")}
-    alone = together.replacing({**first, "cu_seqlens_q": together.cu_seqlens_q[:2]})
-    with options(batch_invariant=True):
-        if trial.check(together)[0].tobytes() != trial.check(alone)[0].tobytes():
-            raise Mismatch("a request's bits depend on the requests beside it")
 
 
 def _unpaged(trial: Trial, layout: Any, dtype: str, mask: str = "", **rest: Any) -> None:
@@ -300,17 +299,12 @@ def attention_sweeps() -> Iterator[Case]:
             f"write every {dtype} as {fp8}", _write_every_value, "write_cache", fp8=fp8, dtype=dtype
         )
     yield _case("paged: equal, huge scores", _equal_huge_scores)
+    uneven = [(1, 520), (19, 70), *[(1, 3 + 7 * i) for i in range(9)], (0, 4), (3, 3)]
+    for queries, keys in ((1, 1024), (2, 1), (300, 1 << 20)):
+        title = f"paged: wrong hints of {queries}x{keys}"
+        yield _case(title, _wrong_hints, lengths=uneven, max_q_len=queries, max_kv_len=keys)
     yield _case("paged: nothing to do", _nothing_to_do)
     yield _case("paged: NaN that counts", _nan_that_counts)
-    fp8_beside: dict[str, Any] = {
-        "others": [(40, 40)],
-        "cache_dtype": FP8[0],
-        "length": 300,
-        "head_size": 128,
-    }
-    yield _case("paged: batch invariant, FP8", _batch_invariant, **fp8_beside)
-    for name, others in (("63 others", [(1, 9 + i) for i in range(63)]), ("a prefill", [(99, 99)])):
-        yield _case(f"paged: batch invariant beside {name}", _batch_invariant, others=others)
 
     forms: dict[str, dict[str, Any]] = {
         "plain": {},
@@ -336,7 +330,7 @@ def attention_sweeps() -> Iterator[Case]:
 def _large_sweeps() -> Iterator[Case]:
     dtypes = cycle(("bfloat16", "float16", "bfloat16"))
     for (size, page, heads, features), dtype in zip(_LARGE, dtypes, strict=False):
-        title = f"paged, long: D = {size}, pages of {page}, {dtype}"
+        title = f"paged, long: D = {size}, pages of {page}, {features.get('cache_dtype', dtype)}"
         rest: dict[str, Any] = features | {"heads": heads, "head_size": size, "page_size": page}
         yield _case(title, _paged, lengths=LONG, dtype=dtype, **rest)
     for kind, lengths, size in (("long", LONG, 128), ("600 requests", _CROWD, 64)):
@@ -344,6 +338,8 @@ def _large_sweeps() -> Iterator[Case]:
         yield _case(f"paged, {kind}: wild indices", _wild_indices, **rest)
     rest = {"lengths": LONG, "head_size": 128, "index_dtype": "int32", "return_lse": True}
     yield _case("paged with lse, long: wild indices", _wild_indices, **rest)
+    rest |= {"page_size": 1, "cache_dtype": FP8[0], "dtype": "bfloat16"}
+    yield _case("paged with lse, long, FP8 on pages of 1: wild indices", _wild_indices, **rest)
     yield _case("paged: 600 requests, bfloat16", _paged, lengths=_CROWD, dtype="bfloat16")
     for dtype in ATTENTION_TYPES:
         yield _case(f"paged, long: same sign, {dtype}", _same_sign, dtype=dtype)

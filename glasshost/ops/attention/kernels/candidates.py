@@ -12,14 +12,21 @@ from glasshost.core.kernel import Launch
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.kit.candidate import KitCandidate, count_setting, counts_around
+from glasshost.kit.sizes import ceil_div
 from glasshost.kit.source import Dialect
 from glasshost.ops.attention.kernels.launch import (
+    INVARIANT_SPLIT,
     MAX_COUNT,
+    Steps,
     most_keys,
+    partial_record_bytes,
+    planned_launches,
     scan_launch,
     split_launches,
     whole_launch,
+    whole_scratch,
 )
+from glasshost.ops.attention.kernels.splits import even_splits
 from glasshost.ops.attention.kernels.tiles import Geometry, choose_geometry
 from glasshost.ops.attention.problem import GPU_FEATURES, AttentionProblem
 
@@ -30,6 +37,8 @@ PathRule = Callable[[AttentionProblem, Target], Path]
 _MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 # Pages, tokens and requests are counted in 32 bits, with a spare query tile for each request.
 _MAX_REQUESTS = 2**29
+# More scratch than this would not be kept from call to call.
+_MOST_SPLIT_BYTES = 30 << 20
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,9 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         self.algorithm = algorithm or f"unified_{path}"
         self.spec_id = spec_id or self.algorithm
         self.short_name = f"attention_{self.spec_id}"
-        self.variants = (f"path={path}",)
+        self.variants: tuple[str, ...] = (f"path={path}",)
+        if path == "3d" and not cohort:  # Few cases of the suite are long enough for a plan.
+            self.variants += ("path=3d,segments=5",)
         super().__init__(dialect)
 
     def priority(self, problem: AttentionProblem, target: Target) -> int | str:
@@ -92,13 +103,17 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
             return f"is for its cohort: {cohort.description}"
         if (path := self._path_for(problem, target, settings)) != self.path:
             return f"is on the {self.path} path, and this problem is on the {path} path"
-        return SPECIALISED if cohort else GENERIC
+        if not cohort:
+            return GENERIC
+        return SPECIALISED if self.pays(problem, target) else GENERIC + 1
+
+    def pays(self, problem: AttentionProblem, target: Target) -> bool:
+        """If not, a specialised candidate ranks behind the generic ones. It can be forced."""
+        return True
 
     def _path_for(
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> str:
-        if problem.numerics.batch_invariant:  # Where segments end depends on the whole batch.
-            return "2d"
         return settings.get("path") or (self.rule(problem, target) if problem.result.size else "2d")
 
     def geometry(self, problem: AttentionProblem, target: Target, tile: str | None) -> Geometry:
@@ -107,6 +122,22 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
     def whole(self, geometry: Geometry) -> Launch:
         """The launch of the 2d path."""
         return whole_launch(self.dialect, geometry)
+
+    def division(self, g: Geometry, settings: Mapping[str, str]) -> tuple[str, int]:
+        """On the 3d path: the "segments" of a plan, or the "splits" of each query tile."""
+        p, segments = g.problem, count_setting(settings, "segments")
+        if splits := count_setting(settings, "splits"):
+            return "splits", splits
+        if p.numerics.batch_invariant:  # Where a plan's segments end depends on the whole batch.
+            fitting = _MOST_SPLIT_BYTES // (p.tokens * p.heads * partial_record_bytes(p))
+            return "splits", max(min(ceil_div(p.max_kv_len, INVARIANT_SPLIT), fitting), 1)
+        if not segments and (splits := even_splits(p, g.target)):
+            return "splits", splits
+        return "segments", segments or g.segments
+
+    def divided(self, g: Geometry, knob: str, count: int) -> Steps:
+        """The launches of the 3d path."""
+        return (split_launches if knob == "splits" else planned_launches)(self.dialect, g, count)
 
     def details(self, problem: AttentionProblem) -> dict[str, object]:
         return {
@@ -126,13 +157,12 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
         others: dict[str, Sequence[object]] = {"tile": g.alternatives}
         steps: tuple[Launch, ...]
-        scratch: Mapping[str, int]
         if self.path == "2d":
-            steps, scratch = (self.whole(g),), {}
+            steps, scratch = (self.whole(g),), whole_scratch(problem)
         else:
-            knobs["segments"] = segments = count_setting(settings, "segments") or g.segments
-            others["segments"] = counts_around(segments)
-            steps, scratch = split_launches(self.dialect, g, segments)
+            knob, count = self.division(g, settings)
+            knobs[knob], others[knob] = count, counts_around(count)
+            steps, scratch = self.divided(g, knob, count)
         scan, summaries = scan_launch(self.dialect, g)
         steps, scratch = (*scan, *steps), {**summaries, **scratch}
         return Recipe(self.name, problem, steps, scratch, details, knobs, alternatives=others)

@@ -6,10 +6,10 @@ from functools import lru_cache
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.kit import arguments as pack
-from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
+from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
 from glasshost.kit.structs import Fields, Struct
-from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry, has_vector_rows, head_run
+from glasshost.ops.attention.kernels.tiles import Geometry, has_vector_rows, head_run
 from glasshost.ops.attention.problem import AttentionProblem
 from glasshost.records import replace
 
@@ -25,45 +25,55 @@ _PLAN_ENTRY = Struct(
     {"rows": [Constant(0, "int32")] * 4, "keys": [Constant(0, "int32")] * 4, "place": Constant(0)},
     alignment=VECTOR_BYTES,
 ).type
-# The start of a partial result in scratch. attention_partial.h says what follows it.
+# The start of a partial result in scratch. attention_partial.h says what follows it. It fills a
+# sector of the cache, so that no store writes only a part of one.
 _PARTIAL_HEADER = Struct(
-    "PartialHeader",
-    dict.fromkeys(("row_max", "row_sum"), Constant(0, "float32")),
-    alignment=VECTOR_BYTES,
+    "PartialHeader", dict.fromkeys(("row_max", "row_sum"), Constant(0, "float32")), alignment=32
 ).type
 SCRATCH_RECORDS: Config = {"PlanEntry": _PLAN_ENTRY, "PartialHeader": _PARTIAL_HEADER}
 _PLAN_THREADS, _COMBINE_THREADS, _SCAN_THREADS = 512, 128, 256
 # As in attention_call.h's MaskSummary, and attention_scan.h's Extent.
-_RANGES_BYTES, _KEYS_PER_WORD, _EXTENT_BYTES = 16, 16, 12
+_KEYS_PER_WORD, _EXTENT_BYTES = 16, 12
 # In keys: the shortest worthwhile segment, and the fixed cost of starting a query tile.
 _LEAST_SHARE, _Q_TILE_OVERHEAD = 128, 64
+# Under batch invariance, keys are split at the multiples of this. Changing it changes results.
+INVARIANT_SPLIT = 512
+
+# Some launches, and the bytes of each scratch buffer that they need.
+Steps = tuple[tuple[Launch, ...], dict[str, int]]
 
 
-def scan_launch(
-    dialect: Dialect, g: Geometry, marks_keys: bool = False
-) -> tuple[tuple[Launch, ...], dict[str, int]]:
-    """The first pass over a mask, if there is one, and its scratch.
-
-    With `marks_keys` it also keeps a bit for each key that a query tile sees.
-    """
+def scan_launch(dialect: Dialect, g: Geometry) -> Steps:
+    """The first pass over a mask, if there is one."""
     if not g.scans_mask:
         return (), {}
     p, mask = g.problem, g.problem.layouts["mask"]
     # A packed request may start at any key.
     run = 1 if "packed" in p.uses else head_run(mask)
+    config: Config = {"BM": g.tile.rows, "BN": g.tile.keys, "Mask": _mask_type(p), "kRun": run}
     step = dialect.launch(
         f"{__package__}:attention_scan",
-        {"BM": g.tile.rows, "Mask": _mask_type(p), "kRun": run, "marks_keys": marks_keys},
+        {**config, "marks_keys": g.marks_keys},
         *attention_arguments(g, p.layouts.keys() & {*LENGTHS, "mask"}, "summaries"),
         blocks=g.q_tiles,
         threads=_SCAN_THREADS,
         shared_memory=_EXTENT_BYTES * _SCAN_THREADS,
     )
-    return (step,), {"summaries": g.q_tiles * (_RANGES_BYTES + 2 * _words_of_keys(p) * marks_keys)}
+    return (step,), {"summaries": g.q_tiles * _summary_sizes(g)["summary_bytes"]}
 
 
-def _words_of_keys(p: AttentionProblem) -> int:
-    return ceil_div(most_keys(p), _KEYS_PER_WORD)
+def _summary_sizes(g: Geometry) -> dict[str, int]:
+    """Those of attention_call.h's MaskSummary, and how many threads scan a row of the mask."""
+    tiles, words = (
+        ceil_div(most_keys(g.problem), g.tile.keys),
+        ceil_div(g.tile.keys, _KEYS_PER_WORD),
+    )
+    tile_map, bits = (round_up(x, VECTOR_BYTES) for x in (tiles, 2 * tiles * words * g.marks_keys))
+    return {
+        "summary_bytes": VECTOR_BYTES + tile_map + bits,
+        "tile_map_bytes": tile_map,
+        "scan_width": words * min(max(tiles, 1), _SCAN_THREADS // words),
+    }
 
 
 def _mask_type(p: AttentionProblem) -> Type:
@@ -77,21 +87,30 @@ def whole_launch(
     shared_memory: int | None = None,
 ) -> Launch:
     """One block for each query tile and KV head. `kernel` may be a plugin's replacement."""
-    return dialect.launch(
+    step = dialect.launch(
         kernel,
         {**tile_config(g), **result_config(g)},
         *attention_arguments(g, g.problem.layouts, "out"),
         blocks=g.q_tiles * g.problem.kv_heads,
         threads=g.threads,
         shared_memory=shared_memory or g.shared_memory,
-        outputs=tuple(g.problem.outputs),
+        outputs=(*g.problem.outputs, *whole_scratch(g.problem)),
     )
+    return replace(step, starts_early=True)
 
 
-def split_launches(
-    dialect: Dialect, g: Geometry, segments: int
-) -> tuple[tuple[Launch, ...], dict[str, int]]:
-    """The plan, the segments and the combining step; and the scratch between them."""
+def whole_scratch(p: AttentionProblem) -> dict[str, int]:
+    """Under batch invariance, the total of a row's earlier splits waits in a record."""
+    if not p.numerics.batch_invariant:
+        return {}
+    rows = p.tokens * p.heads if most_keys(p) > INVARIANT_SPLIT else 1
+    return {"partials": rows * partial_record_bytes(p)}
+
+
+def planned_launches(
+    dialect: Dialect, g: Geometry, segments: int, partials: Launch | None = None
+) -> Steps:
+    """The plan, its segments and the combining step. A plugin may bring its own `partials`."""
     p, given = g.problem, g.problem.layouts.keys()
     plan = dialect.launch(
         f"{__package__}:attention_plan",
@@ -101,41 +120,67 @@ def split_launches(
         threads=_PLAN_THREADS,
         shared_memory=8 * _PLAN_THREADS,
     )
-    partials = dialect.launch(
+    partials = partials or dialect.launch(
         f"{__package__}:attention_3d",
-        {**SCRATCH_RECORDS, **tile_config(g)},
+        tile_config(g),
         *attention_arguments(g, given | {"plan"}, "partials", segments),
         blocks=segments * p.kv_heads,
         threads=g.threads,
         shared_memory=g.shared_memory,
-    )
-    finishing = given & {*LENGTHS, "sinks", "k_scale", "v_scale"} | {"plan", "partials"}
-    items = p.heads * ceil_div(p.value_size, 4)
-    # Few tokens have many partial results each, and leave threads to spare.
-    team, batch = (8, 8) if p.tokens * items <= 128 * g.target.cores else (1, 4)
-    combine = dialect.launch(
-        f"{__package__}:attention_combine",
-        {
-            **SCRATCH_RECORDS,
-            "BM": g.tile.rows,
-            "kResident": 4 if team > 1 else 8,
-            "kTeam": team,
-            "kBatch": batch,
-            "has_mask": "mask" in given,
-            "has_lse": "lse" in given,
-            "Out": TYPES[p.result.dtype],
-        },
-        *attention_arguments(g, finishing, "out", segments),
-        blocks=p.tokens * ceil_div(items * team, _COMBINE_THREADS),
-        threads=_COMBINE_THREADS,
-        outputs=tuple(p.outputs),
     )
     records = (segments * g.tile.rows + p.tokens * p.group) * p.kv_heads
     scratch = {
         "plan": _PLAN_ENTRY.nbytes * (g.q_tiles + 1),
         "partials": records * partial_record_bytes(p),
     }
-    return (plan, *(replace(x, starts_early=True) for x in (partials, combine))), scratch
+    return (plan, replace(partials, starts_early=True), _combine(dialect, g, segments)), scratch
+
+
+def split_launches(dialect: Dialect, g: Geometry, splits: int) -> Steps:
+    """So many blocks for each query tile and KV head, and the combining step."""
+    p = g.problem
+    partials = dialect.launch(
+        f"{__package__}:attention_split",
+        tile_config(g),
+        *attention_arguments(g, p.layouts, "partials", splits, has_plan=False),
+        blocks=g.q_tiles * p.kv_heads * splits,
+        threads=g.threads,
+        shared_memory=g.shared_memory,
+    )
+    steps = replace(partials, starts_early=True), _combine(dialect, g, splits, False)
+    return steps, {"partials": splits * p.tokens * p.heads * partial_record_bytes(p)}
+
+
+def _combine(dialect: Dialect, g: Geometry, segments: int, has_plan: bool = True) -> Launch:
+    p, given = g.problem, g.problem.layouts.keys()
+    reads = given & {*LENGTHS, "sinks", "k_scale", "v_scale"} | {"partials"}
+    quads = ceil_div(p.value_size, 4)
+    # Few tokens have many partial results each, and leave threads to spare. With many tokens, a
+    # thread takes several quads, or finding its records would cost more than adding them.
+    load = p.tokens * p.heads * quads / g.target.cores
+    team, batch, each = (8, 8, 1) if load <= 64 else (1, 8, 1) if load <= 1024 else (1, 2, 4)
+    if p.numerics.batch_invariant and team > 1:
+        team, batch = 1, 16
+    step = dialect.launch(
+        f"{__package__}:attention_combine",
+        {
+            **SCRATCH_RECORDS,
+            "BM": g.tile.rows,
+            "kResident": 32 // max(batch * each, 8),
+            "kQuads": each,
+            "kTeam": team,
+            "kBatch": batch,
+            "has_plan": has_plan,
+            "is_batch_invariant": p.numerics.batch_invariant,
+            "has_mask": "mask" in given,
+            **result_config(g),
+        },
+        *attention_arguments(g, reads | {"plan"} if has_plan else reads, "out", segments, has_plan),
+        blocks=p.tokens * ceil_div(p.heads * ceil_div(quads, each) * team, _COMBINE_THREADS),
+        threads=_COMBINE_THREADS,
+        outputs=tuple(p.outputs),
+    )
+    return replace(step, starts_early=True)
 
 
 def partial_record_bytes(p: AttentionProblem) -> int:
@@ -162,6 +207,7 @@ def tile_config(g: Geometry) -> Config:
         return {"T": TYPES[x[names[0]].dtype], "kRows": Enumerator(f"Rows::{kind}")}
 
     return {
+        **SCRATCH_RECORDS,
         "In": TYPES[p.dtype],
         "Tiled": TYPES[g.tiled_dtype],
         "ScoreAtom": g.atoms[0].type,
@@ -171,6 +217,10 @@ def tile_config(g: Geometry) -> Config:
         "KV": rows("k", "v"),
         "Mask": _mask_type(p),
         "is_mask_scanned": g.scans_mask,
+        "has_dense_mask_rows": "mask" in x and x["mask"].steps[-1] == 1,
+        "is_latent": g.is_latent,
+        "is_batch_invariant": p.numerics.batch_invariant,
+        "kStatisticsOffset": g.mainloop_bytes,
         "kHeadSize": p.head_size,
         "kWidth": g.width,
         "kValueSize": p.value_size,
@@ -179,14 +229,13 @@ def tile_config(g: Geometry) -> Config:
         "BN": g.tile.keys,
         "kAtomsM": g.tile.warp_rows // g.atoms[0].m,
         "kWarpsD": g.tile.column_warps,
+        "kWarpsK": g.tile.key_warps,
         "kSwizzled": g.is_swizzled,
         "kQueryRowBytes": g.row_bytes(p.dtype),
         "kKeyRowBytes": g.row_bytes(g.tiled_dtype),
-        "kValueRowBytes": g.row_bytes(g.tiled_dtype, g.value_width),
+        "kValueRowBytes": g.row_bytes(g.tiled_dtype, 0 if g.is_latent else g.value_width),
         "kStages": g.tile.stages,
         "kResident": g.resident,
-        "has_key_scale": "k_scale" in x,
-        "has_power_of_two_pages": (p.page_size or 0).bit_count() == 1,
         **{f"has_{name}": name in p.uses for name in ("softcap", "alibi", "mask")},
     }
 
@@ -197,23 +246,30 @@ def most_keys(p: AttentionProblem) -> int:
 
 
 def attention_arguments(
-    g: Geometry, reads: Collection[str], writes: str, segments: int = 1
+    g: Geometry, reads: Collection[str], writes: str, segments: int = 1, has_plan: bool = True
 ) -> tuple[Struct, Struct]:
-    """The `Arrays` and `Params` of every attention kernel. An array not in `reads` is null."""
+    """The `Arrays` and `Params` of every attention kernel. An array not in `reads` is null.
+
+    `segments` are those of a plan, or without one those of each query tile.
+    """
+    p, written = g.problem, []
     if g.scans_mask and writes != "summaries":
         reads = {*reads, "summaries"}
-    has_lse = writes == "out" and "lse" in g.problem.layouts
-    return _arrays(frozenset(reads), writes, has_lse), _params(
-        g.problem, g.tile, g.q_tiles, segments
-    )
+    if writes == "out":
+        written = [*p.layouts.keys() & {"lse"}, *whole_scratch(p).keys() - reads]
+    return _arrays(frozenset(reads), writes, *written), _params(g, segments, has_plan)
 
 
 @lru_cache(maxsize=1024)
-def _arrays(reads: frozenset[str], writes: str, has_lse: bool) -> Struct:
+def _arrays(reads: frozenset[str], output: str, *also_written: str) -> Struct:
     inputs = ("q", "k", "v", *_INDICES, "mask", *_REALS, "summaries", "plan", "partials")
     # `output` is what this kernel writes: one of the last three, or the result.
-    lse = pack.writes("lse") if has_lse else pack.reads(None)
-    fields = {**pack.optional_reads(inputs, reads), "lse": lse, "output": pack.writes(writes)}
+    fields = {
+        **pack.optional_reads(inputs, reads),
+        "lse": pack.reads(None),
+        **{name: pack.writes(name) for name in also_written},
+        "output": pack.writes(output),
+    }
     if "cu_seqlens_k" in reads:
         fields |= dict.fromkeys(_INDICES[1:], pack.reads("cu_seqlens_k"))
     return Struct("AttentionArrays", fields)
@@ -237,18 +293,17 @@ def _with_pages(x: Mapping[str, Layout]) -> Mapping[str, Layout]:
 
 # All the kernels of a recipe take the same.
 @lru_cache(maxsize=1)
-def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: int) -> Struct:
+def _params(g: Geometry, segments: int, has_plan: bool) -> Struct:
+    p, tile = g.problem, g.tile
     x, is_packed = _with_pages(p.layouts), "packed" in p.uses
     pages, page_size = x["k"].shape[:2]
     window_left = min(p.window or 2 * MAX_COUNT, 2 * MAX_COUNT) - 1
     params: Fields = {
         **{name: Value(name, "float32") for name in p.scalars},
         **pack.int32s(
-            # Unpaged, each request has `q_len` tokens, and one full page of its own.
-            is_paged="block_table" in x,
-            is_packed=is_packed,
             requests=p.requests,
             tokens=p.tokens,
+            # Unpaged, each request has so many tokens, and one full page of its own.
             q_len=x["q"].shape[-3],
             kv_heads=p.kv_heads,
             group=p.group,
@@ -259,12 +314,19 @@ def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: in
             # How many keys a query sees before and after its own position.
             window_left=window_left,
             window_right=0 if "causal" in p.uses else window_left,
-            q_tiles=q_tiles,
+            likely_pages=ceil_div(min(p.max_kv_len, most_keys(p)), page_size) if p.page_size else 0,
+            likely_rows=g.likely_rows,
+            q_tiles=g.q_tiles,
             segments=segments,
-            scan_width=min(next_power_of_two(max(_words_of_keys(p), 1)), _SCAN_THREADS),
+            # How far apart the partial records of a row's segments lie.
+            segment_rows=tile.rows if has_plan else p.tokens * p.group,
+            split_tiles=INVARIANT_SPLIT // tile.keys,
+            **_summary_sizes(g),
             least_share=ceil_div(_LEAST_SHARE, tile.keys),
             q_tile_overhead=ceil_div(_Q_TILE_OVERHEAD, tile.keys),
         ),
+        "by_group": pack.divisor(p.group),
+        "by_page_size": pack.divisor(max(page_size, 1)),
         **{name: pack.head_strides(x[name], lazy=name) for name in ("q", "k", "v")},
         "mask": pack.head_strides(x.get("mask"), ("outer", "head", "token", "element")),
         "out": pack.head_strides(x["out"]),
@@ -280,4 +342,6 @@ def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: in
             kBadValueScale="v_scale",
         ),
     }
-    return Struct("AttentionParams", params)
+    flags = {"is_paged": "block_table" in x, "is_packed": is_packed}
+    flags |= {f"has_{name}": name in x for name in ("sinks", "k_scale", "v_scale")}
+    return Struct("AttentionParams", params, flags=tuple(flags.items()))

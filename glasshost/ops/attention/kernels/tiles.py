@@ -13,6 +13,12 @@ from glasshost.kit.arguments import strides_of
 from glasshost.kit.candidate import choose_tile
 from glasshost.kit.sizes import RESERVED_BYTES, VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import Atom, Dialect, Type
+from glasshost.ops.attention.kernels.splits import (
+    decoding_blocks,
+    even_splits,
+    is_decoding,
+    visible_keys,
+)
 from glasshost.ops.attention.problem import AttentionProblem
 from glasshost.records import record, replace
 
@@ -22,6 +28,8 @@ _WIDTH_MULTIPLE = 32
 _RESIDENT_WARPS = 8
 # With so few keys, a first pass over a mask costs more than it can save.
 _UNSCANNED_KEYS = 128
+# Smaller heads leave room for a tile of each of K and V.
+LATENT_SIZE = 256
 _SIMT_ATOM = Type("SimtAtom")
 
 
@@ -34,9 +42,12 @@ class AttentionTile(NamedTuple):
     stages: int = 1
     # The warps that an SM should hold. More than the default leaves each fewer registers.
     resident_warps: int = _RESIDENT_WARPS
+    # The warps that share rows, and divide the keys.
+    key_warps: int = 1
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.keys}" + f"/{self.column_warps}" * (self.column_warps > 1)
+        keys = f"{self.keys // self.key_warps}" + f"x{self.key_warps}" * (self.key_warps > 1)
+        return f"{self.rows}x{keys}" + f"/{self.column_warps}" * (self.column_warps > 1)
 
 
 # Each table is in order of preference, as measured on an H200. The later ones are for large
@@ -58,6 +69,9 @@ _SHORT = (
 )
 # A one-warp block computes no score twice, and many such blocks fit on an SM.
 _LONE_WARP = AttentionTile(16, 32, 16, resident_warps=12)
+# Where blocks are few, a tile's time is its instructions' latency, which more warps divide.
+_KEY_WARPS = AttentionTile(16, 128, 16, resident_warps=12, key_warps=4)
+_WIDE_TALL = (AttentionTile(64, 32, 16), AttentionTile(32, 32, 16, 2))
 _SIMT_TALL = (
     AttentionTile(64, 16, 16),
     AttentionTile(32, 16, 16, 2),
@@ -86,6 +100,8 @@ class Geometry:
     has_async_copies: bool = False
     # The tiles that it was chosen from.
     alternatives: tuple[AttentionTile, ...] = ()
+    # Whether one tile holds the keys and the values, as in attention_latent_mainloop.h.
+    is_latent: bool = False
 
     @property
     def width(self) -> int:
@@ -100,8 +116,13 @@ class Geometry:
         return "mask" in self.problem.uses and self.problem.max_kv_len > _UNSCANNED_KEYS
 
     @property
+    def marks_keys(self) -> bool:
+        """Whether the scan also keeps a bit for each key that a query tile sees."""
+        return False
+
+    @property
     def warps(self) -> int:
-        return self.tile.rows // self.tile.warp_rows * self.tile.column_warps
+        return self.tile.rows // self.tile.warp_rows * self.tile.column_warps * self.tile.key_warps
 
     @property
     def threads(self) -> int:
@@ -109,8 +130,11 @@ class Geometry:
 
     @property
     def is_swizzled(self) -> bool:
-        """Asynchronous copies into padded rows are split, which costs 7% of the bandwidth."""
-        return self.has_async_copies and self.atoms[0].type != _SIMT_ATOM
+        """Asynchronous copies into padded rows are split, which costs 7% of the bandwidth.
+
+        But a swizzle's addresses take registers that float32 lacks, and would double a latent row.
+        """
+        return self.has_async_copies and self.problem.dtype != "float32" and not self.is_latent
 
     def row_bytes(self, dtype: str, width: int = 0) -> int:
         """Of a query or a key, unless it has another `width`."""
@@ -119,18 +143,34 @@ class Geometry:
 
     @property
     def shared_memory(self) -> int:
+        """The mainloop's, and then the statistics of attention_keys.h."""
+        own = self.mainloop_bytes + 8 * self.tile.rows * self.problem.numerics.batch_invariant
+        # Key warps add up their accumulators and statistics where the tiles were.
+        sums = 4 * self.tile.rows * (self.value_width + 32) * self.tile.key_warps
+        return max(own, sums) if self.tile.key_warps > 1 else own
+
+    @property
+    def mainloop_bytes(self) -> int:
         """The tiles, the rows' offsets and a flag for each key, as in attention_mainloop.h."""
         rows, keys = self.tile.rows, self.tile.keys
-        pair = sum(self.row_bytes(self.tiled_dtype, x) for x in (self.width, self.value_width))
-        rings = self.tile.stages * keys * pair
+        widths = (self.width,) if self.is_latent else (self.width, self.value_width)
+        rings = self.tile.stages * keys * sum(self.row_bytes(self.tiled_dtype, x) for x in widths)
         return rows * self.row_bytes(self.problem.dtype) + rings + 8 * (rows + 2 * keys) + 4 * keys
 
     @property
     def q_tiles(self) -> int:
-        """An upper bound, with the spare tiles of the numbering in groups.h."""
-        return (
-            self.problem.tokens * self.problem.group // self.tile.rows + self.problem.requests + 2
-        )
+        """If the lengths are in arrays, with the spare tiles of the numbering in groups.h."""
+        p, rows = self.problem, self.tile.rows
+        if "cu_seqlens_q" in p.layouts:
+            return p.tokens * p.group // rows + p.requests + 2
+        return p.requests * ceil_div(p.layouts["q"].shape[1] * p.group, rows)
+
+    @property
+    def likely_rows(self) -> int:
+        """Those of each request, if the hints say that they fit one tile, or else 0."""
+        p = self.problem
+        rows = p.max_q_len * p.group
+        return rows if rows <= self.tile.rows and p.max_q_len * p.requests <= p.tokens else 0
 
     @property
     def resident(self) -> int:
@@ -148,7 +188,7 @@ class Geometry:
         tile, (scores, values) = self.tile, self.atoms
         misfits = (
             tile.warp_rows % scores.m,
-            tile.keys % max(scores.n, values.k),
+            tile.keys // tile.key_warps % max(scores.n, values.k),
             self.value_width % (values.n * tile.column_warps),
             tile.keys > self.threads,
         )
@@ -158,11 +198,14 @@ class Geometry:
         """How much of what a thread can spare it takes. Above 1 it may spill."""
         tile, cache = self.tile, self.problem.layouts["k"]
         is_shaped = bool(self.problem.uses & {"mask", "alibi", "softcap"})
-        columns = self.value_width // tile.column_warps + tile.keys * (1 + is_shaped)
+        columns = self.value_width // tile.column_warps + tile.keys // tile.key_warps * (
+            1 + is_shaped
+        )
         nbytes = 4 * tile.warp_rows * columns // self.target.warp_size + 32 * is_split
         if not self.has_async_copies or cache.dtype != self.tiled_dtype:
+            width = self.width + self.value_width * self.is_latent
             nbytes += ceil_div(
-                tile.keys * max(self.width, self.value_width) * cache.itemsize, self.threads
+                tile.keys * max(width, self.value_width) * cache.itemsize, self.threads
             )
         if self.atoms[1].type == _SIMT_ATOM and ITEMSIZE[self.tiled_dtype] == 2:
             nbytes += 2 * self.value_width // tile.column_warps  # The values, as they are widened.
@@ -188,13 +231,22 @@ def choose_geometry(
         problem.dtype,
         problem.layouts["k"].dtype,
         problem.uses,
+        _may_be_latent(problem, target),
     )
+    # Under batch invariance there is no plan, and both paths need the same tiles.
+    has_plan = is_split and not problem.numerics.batch_invariant
     ranked = _ranked(
-        problem, target, is_split, *_fitting(dialect, target, is_split, problem.numerics, *kind)
+        problem, target, is_split, *_fitting(dialect, target, has_plan, problem.numerics, *kind)
     )
     tiles = tuple([x.tile for x in ranked])
     chosen = ranked[tiles.index(choose_tile(tiles, wanted))]
     return replace(chosen, problem=problem, alternatives=tiles)
+
+
+def _may_be_latent(p: AttentionProblem, target: Target) -> bool:
+    """Whether V may be a view of large keys. Only a kernel sees addresses, and lazy strides."""
+    are_alike = target.is_functional or p.layouts["k"].steps == p.layouts["v"].steps
+    return LATENT_SIZE < p.head_size > p.value_size and are_alike and "mask" not in p.uses
 
 
 @lru_cache(maxsize=256)
@@ -207,13 +259,16 @@ def _fitting(
     dtype: str,
     cache: str,
     uses: frozenset[str],
+    is_latent: bool,
 ) -> tuple[list[Geometry], ...]:
-    """The tall, the short and the one-warp tiles that fit, for a problem of one query and key."""
+    """The tall, short, one-warp and key-warp tiles that fit, for a problem of one query and key."""
     kinds = zip("qkv", (sizes[0], *sizes), (dtype, cache, cache), strict=True)
     given = tuple((name, Layout.contiguous((1, 1, 1, size), x)) for name, size, x in kinds)
     problem = AttentionProblem("attention", given[0][1], numerics, given, uses, 1, 1, 1, None)
     atom = dialect.attention_atom(target, problem.dtype)
-    tables = (_TALL, _SHORT, [_LONE_WARP]) if atom else (_SIMT_TALL, _SIMT_SHORT, [])
+    tables = (
+        (_TALL, _SHORT, [_LONE_WARP], [_KEY_WARPS]) if atom else (_SIMT_TALL, _SIMT_SHORT, [], [])
+    )
     atom = atom or Atom(_SIMT_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
     fp8_atoms = None
@@ -221,12 +276,12 @@ def _fitting(
     if cache != problem.dtype and not problem.numerics.batch_invariant:
         fp8_atoms = dialect.fp8_atoms(target, problem.dtype, cache)
 
-    def possible(tiles: Iterable[AttentionTile]) -> dict[Geometry, float]:
-        loads = {}
-        for tile in tiles:
-            g = Geometry(
-                problem, target, tile, (atom, atom), problem.dtype, dialect.stages(target) > 2
-            )
+    def possible(
+        tiles: Iterable[AttentionTile], atoms: tuple[Atom, Atom] = (atom, atom)
+    ) -> dict[Geometry, float]:
+        loads, is_async = {}, dialect.stages(target) > 2
+        for tile in (x._replace(stages=2) if is_latent and is_async else x for x in tiles):
+            g = Geometry(problem, target, tile, atoms, problem.dtype, is_async, is_latent=is_latent)
             # Where several warps read a tile, decoding it once is the cheaper.
             if fp8_atoms and tile.rows == tile.warp_rows:
                 g = replace(g, atoms=fp8_atoms, tiled_dtype=cache)
@@ -235,10 +290,13 @@ def _fitting(
         return loads
 
     loads = [*map(possible, tables)]
+    # The short tiles, which waste most of a matrix unit's rows, would not give the same bits.
+    if dtype == "float32" and not numerics.batch_invariant and (wide := dialect.wide_atoms(target)):
+        loads[0] = {g: x for g, x in possible(_WIDE_TALL, wide).items() if x <= 0.5} or loads[0]
     bearable = max(1, min(loads[1].values(), default=1))  # By the lightest of the short tiles.
-    tall, short, lone = ([g for g in x if x[g] <= bearable] for x in loads)
+    tall, short, *others = ([g for g in x if x[g] <= bearable] for x in loads)
     # One block on an SM would leave the memory idle while it computes.
-    return tall, sorted(short, key=lambda x: x.resident < 2), lone
+    return tall, sorted(short, key=lambda x: x.resident < 2), *others
 
 
 def _ranked(
@@ -248,12 +306,20 @@ def _ranked(
     tall: list[Geometry],
     short: list[Geometry],
     lone: list[Geometry],
+    key_warps: list[Geometry],
 ) -> list[Geometry]:
-    fills_device = p.requests * p.kv_heads >= _RESIDENT_WARPS * target.cores
     has_small_rows = p.head_size * p.layouts["k"].itemsize <= 128
-    prefers_lone = has_small_rows if is_split else fills_device
-    decoding = lone + short if prefers_lone else short + lone
-    ranked = decoding + tall if p.tokens * p.group <= 32 * p.requests else tall + decoding
+    splits = even_splits(p, target) if is_split else 1
+    per_core = decoding_blocks(p) * (splits or 0) / target.cores
+    # Splits of a few hundred keys end sooner in smaller blocks, if those fill the device.
+    is_brief = is_split and not has_small_rows and visible_keys(p) <= 512 * (splits or 0)
+    if 0 < per_core <= (1 if is_brief else 3):
+        decoding = key_warps + short + lone
+    elif per_core >= (8 if has_small_rows else 6) or (has_small_rows and not splits):
+        decoding = lone + short + key_warps
+    else:
+        decoding = short + lone + key_warps
+    ranked = decoding + tall if is_decoding(p) else tall + decoding
     if p.numerics.batch_invariant and short:  # A row's bits depend on where its tiles of keys end.
         return [x for x in ranked if x.tile.keys == short[0].tile.keys]
     return ranked

@@ -32,6 +32,10 @@ _WIDE = {
     (90, "float64"): Atom(Type("MmaWide<double>"), m=16, n=8, k=8, pitches=(4, 4), sum_bytes=8),
     (90, "float32"): Atom(Type("MmaWide<float>"), m=16, n=8, k=8, pitches=(4, 8), sum_bytes=8),
 }
+_FLOAT_ALONG_AND_ACROSS = (
+    Atom(Type("MmaFloatAlong"), m=16, n=8, k=32, pitches=(4, 4)),
+    Atom(Type("MmaFloatAcross"), m=16, n=32, k=32, pitches=(4, 4)),
+)
 
 # The speeds are relative to those of the kit's tiles, which decode as they load.
 _FEW_ROWS_OF_MX = (
@@ -79,6 +83,9 @@ class Cuda(Dialect):
             Atom(Type(f"MmaBytesAlong{arguments}"), m=16, n=16, k=32, pitches=(16, 16)),
             Atom(Type(f"MmaBytesAcross{arguments}"), m=16, n=32, k=16, pitches=(16, 16)),
         )
+
+    def wide_atoms(self, target: Target) -> tuple[Atom, Atom] | None:
+        return _FLOAT_ALONG_AND_ACROSS if capability(target.arch) == 90 else None
 
     def raw_tiles(self, target: Target, operands: MxOperands) -> RawTiles | None:
         dtype, a_format, b_format, is_a_column_major = operands

@@ -13,7 +13,7 @@ from glass_nvidia.driver import API, bound_launch, call, cuda, explain
 from glass_nvidia.gemm import cublaslt_call
 from glass_nvidia.hopper.dialect import UNITS
 from glass_nvidia.hopper.encoding import EncodedMaps
-from glass_nvidia.hopper.tensor_maps import MappedLaunch
+from glass_nvidia.hopper.tensor_maps import ClusterLaunch, MappedLaunch
 from glasshost.plugin import (
     Absent,
     ArgumentBlock,
@@ -194,11 +194,20 @@ class _Request(ArgumentBuffer):
         width = kernel.team if isinstance(kernel, mathdx.MathdxKernel) else launch.threads
         config.blockDimX, config.blockDimY, config.blockDimZ = width, launch.threads // width, 1
         config.sharedMemBytes = launch.shared_memory
+        attributes, names = [], cuda.CUlaunchAttributeID
         if starts_early:
-            early, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
+            attributes.append(early := cuda.CUlaunchAttribute())
             early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        if isinstance(launch, ClusterLaunch):
+            attributes.append(cluster := cuda.CUlaunchAttribute())
+            cluster.id, sides = (
+                names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                cluster.value.clusterDim,
+            )
+            sides.x, sides.y, sides.z = launch.cluster, 1, 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         self.send = bound_launch(config, function, *self._parameters())
 
     def recover(self, status: int) -> None:

@@ -3,6 +3,8 @@
 from typing import Any
 
 from glass_nvidia.architectures import CUDA, typical_target
+from glass_nvidia.attention.cluster import ClusterAttention
+from glass_nvidia.attention.latent import LatentAttention
 from glass_nvidia.attention.paths import select_path
 from glass_nvidia.attention.wgmma import WgmmaAttention
 from glass_nvidia.discovery import find_devices
@@ -30,6 +32,8 @@ _CANDIDATES: list[Candidate[Any]] = [
     *unified_attention(CUDA, select_path),
     DeviceLaunch(),
     WgmmaAttention(),
+    LatentAttention(),
+    ClusterAttention(),
     WgmmaGemm(),
     WgmmaGrouped(),
     WgmmaMasked(),

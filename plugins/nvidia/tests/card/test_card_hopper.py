@@ -25,7 +25,7 @@ def on_card(torch, op):
 @given(
     st.lists(st.tuples(st.integers(0, 150), st.integers(0, 3000)), min_size=1, max_size=5),
     st.sampled_from([(1, 1), (3, 1), (8, 2), (10, 2)]),
-    st.sampled_from([(64, 8), (128, 16), (256, 64)]),
+    st.sampled_from([(64, 8), (128, 16), (256, 64), (128, 1)]),
     st.booleans(),
     st.none() | st.integers(1, 2500),
 )
@@ -34,6 +34,7 @@ def test_any_lengths_and_window(lengths, heads, sizes, causal, window):
     rest = {"head_size": sizes[0], "page_size": sizes[1], "causal": causal, "window": window}
     op = paged(lengths, normal, normal, normal, heads=heads, padding=1, **rest)
     check_op(op, "cuda:0", ATTENTION)
+    check_op(op, "cuda:0", "nvidia.attention_cluster:path=3d")
 
 
 def test_a_graph_follows_lengths_that_are_edited_in_place(torch):
@@ -73,6 +74,20 @@ def test_the_same_bits_whatever_the_order_of_the_work_tiles(torch):
     op = on_card(torch, paged(lengths, normal, normal, normal, heads=(8, 2)))
     first = gh.run(op, candidate=ATTENTION)
     assert all(torch.equal(gh.run(op, candidate=ATTENTION), first) for _ in range(200))
+
+
+@pytest.mark.parametrize("lengths", [(1, 100), (1, 900), (1, 9000), (200, 200), (200, 9000)])
+def test_attention_waits_for_the_kernel_that_writes_its_values(torch, lengths):
+    op = on_card(torch, ramp(lengths))
+    gh.run(op)
+    graph, results = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for value in range(8):
+            op.v_cache.fill_(value)
+            results.append(gh.run(op))
+    for _ in range(20):
+        graph.replay()
+        assert [x.unique().tolist() for x in results] == [[value] for value in range(8)]
 
 
 def test_a_kernel_that_starts_early_waits_for_whatever_came_before(torch):

@@ -39,8 +39,12 @@ struct Query {
   int token, head;
 };
 
-// What attention_scan.h finds in a mask for one query tile. In scratch all the tiles' ranges come
-// first, and then their bits, if a kernel wants those.
+// What a mask does to one KV tile of one query tile. A `clear` one is seen whole by every row, with
+// no change to its logits.
+enum class Masking : Byte { hidden, partial, clear };
+
+// What attention_scan.h finds in a mask for one query tile: its ranges, then its tile map, and then
+// a bit for each key, if a kernel wants those.
 struct MaskSummary {
   using Word = unsigned short;
   CONST int kKeysPerWord = 16;
@@ -49,19 +53,30 @@ struct MaskSummary {
   using Ranges = Pack<int, 4>;
 
   THREAD const AttentionParams& params;
-  GLOBAL const void* scratch;
-  int index;
+  GLOBAL Byte* bytes;
 
-  FUNC GLOBAL int* ranges() const THREAD { return ranges_of(index); }
+  FUNC MaskSummary(THREAD const AttentionParams& given, GLOBAL const void* scratch, int64 index)
+      THREAD : params(given),
+               bytes(static_cast<GLOBAL Byte*>(const_cast<GLOBAL void*>(scratch)) +
+                     index * given.summary_bytes) {}
 
-  // A bit for each key that some row sees. Only the words that `seen` touches hold anything.
-  FUNC GLOBAL Word* seen_keys() const THREAD {
-    return reinterpret_cast<GLOBAL Word*>(ranges_of(params.q_tiles)) +
-           int64(index) * ceil_div(params.most_keys, int(kKeysPerWord));
+  FUNC GLOBAL int* ranges() const THREAD { return reinterpret_cast<GLOBAL int*>(bytes); }
+
+  // In this and the next, only the entries that `seen` touches hold anything.
+  FUNC GLOBAL Masking* tile_map() const THREAD {
+    return reinterpret_cast<GLOBAL Masking*>(bytes + kVectorBytes);
   }
 
-  FUNC GLOBAL int* ranges_of(int64 q_tile) const THREAD {
-    return static_cast<GLOBAL int*>(const_cast<GLOBAL void*>(scratch)) + q_tile * Ranges::kSize;
+  // A word's bits for the keys in a range.
+  static FUNC unsigned bits_of(Span keys, int first_key) {
+    const int first = smaller(larger(keys.first, first_key) - first_key, int(kKeysPerWord));
+    const int end = smaller(larger(keys.end, first_key) - first_key, int(kKeysPerWord));
+    return ((1u << end) - 1) & ~((1u << first) - 1);
+  }
+
+  // A bit for each key that some row sees.
+  FUNC GLOBAL Word* seen_keys() const THREAD {
+    return reinterpret_cast<GLOBAL Word*>(bytes + kVectorBytes + params.tile_map_bytes);
   }
 };
 
@@ -69,10 +84,33 @@ struct AttentionCall {
   AttentionArrays arrays;
   THREAD const AttentionParams& params;
 
-  // Padding tokens before the first request and after the last are groups too, with no keys.
+  // If paged. Padding tokens before the first request and after the last are groups too, with no
+  // keys.
   FUNC Groups requests() const THREAD {
-    return {arrays.cu_seqlens_q, params.cu_seqlens_q, params.requests,
-            params.tokens,       params.group,        params.q_len};
+    return {arrays.cu_seqlens_q, params.cu_seqlens_q, params.requests, params.tokens, params.group};
+  }
+
+  FUNC Group request_of_tile(int index, int height) const THREAD {
+    return params.is_paged ? requests().of_m_tile(index, height)
+                           : unpaged_request(unsigned(index) / unpaged_tiles(height));
+  }
+
+  FUNC Group request_of_token(int token) const THREAD {
+    return params.is_paged ? requests().of_item(token)
+                           : unpaged_request(unsigned(token) / params.q_len);
+  }
+
+  // Unpaged requests are all alike, so their query tiles are numbered with none to spare.
+  FUNC Group unpaged_request(int index) const THREAD {
+    return {index, {index * params.q_len, (index + 1) * params.q_len}, false};
+  }
+  FUNC unsigned unpaged_tiles(int height) const THREAD {
+    return ceil_div<unsigned>(params.q_len * params.group, height);
+  }
+
+  FUNC int first_tile(int request, int first_token, int height) const THREAD {
+    return params.is_paged ? requests().first_m_tile(request, first_token, height)
+                           : int(request * unpaged_tiles(height));
   }
 
   // A search for a request would otherwise take these cache misses one after another.
@@ -82,10 +120,20 @@ struct AttentionCall {
     prefetch(params.kv_lens.entry(arrays.kv_lens, request));
   }
 
+  // The grid's threads together fetch the part of the block table that the hints expect to be read.
+  FUNC void prefetch_pages(unsigned thread_number) const THREAD {
+    constexpr int kEntriesPerSector = 8;
+    if (!params.is_paged || params.is_packed || !params.likely_pages) return;
+    const unsigned sectors = ceil_div(params.likely_pages, kEntriesPerSector);
+    if (thread_number / sectors >= unsigned(params.requests)) return;
+    prefetch(params.block_table.entry(arrays.block_table, thread_number / sectors,
+                                      thread_number % sectors * kEntriesPerSector));
+  }
+
   FUNC int kv_len(Group request) const THREAD {
     if (request.is_bad) return kUnknownLength;
-    if (!requests().has(request.index)) return 0;
     if (!params.is_paged) return params.most_keys;
+    if (!requests().has(request.index)) return 0;
     if (params.is_packed) return packed_length(request.index);
     const Index given = params.kv_lens.at(arrays.kv_lens, request.index);
     return given.is_at_most(params.most_keys) ? given.low : int(kUnknownLength);
@@ -110,11 +158,18 @@ struct AttentionCall {
     return params.is_packed ? *params.kv_lens.entry(arrays.kv_lens, request) : 0;
   }
 
+  // Whether V is a view of K's first elements.
+  FUNC bool values_are_in_keys() const THREAD {
+    THREAD const HeadStrides &k = params.k, &v = params.v;
+    return arrays.k == arrays.v && k.outer == v.outer && k.token == v.token && k.head == v.head &&
+           k.element == v.element;
+  }
+
   FUNC float k_scale() const THREAD {
-    return params.k_scale.at(arrays.k_scale, 0, params.k_factor);
+    return params.has_k_scale ? params.k_scale.at(arrays.k_scale, 0, 0) : params.k_factor;
   }
   FUNC float v_scale() const THREAD {
-    return params.v_scale.at(arrays.v_scale, 0, params.v_factor);
+    return params.has_v_scale ? params.v_scale.at(arrays.v_scale, 0, 0) : params.v_factor;
   }
 
   // What the values are multiplied by, or NaN if either cache's scale is invalid.
@@ -131,7 +186,9 @@ struct AttentionCall {
   // `reports` must be true in one of the calling threads, which then reports any bad index.
   FUNC QueryTile q_tile(int index, Group request, int height, bool reports) const THREAD {
     const int given_keys = kv_len(request), uncounted = uncounted_tokens(request.index);
-    const Span rows = requests().rows(index, request, height);
+    const int own = index - first_tile(request.index, request.items.first, height);
+    const Span rows{request.items.first * params.group + own * height,
+                    request.items.end * params.group};
     QueryTile it;
     it.request = request.index;
     it.first_row = rows.first - uncounted * params.group;
@@ -146,8 +203,9 @@ struct AttentionCall {
 
     const int keys = it.rows > 0 ? larger(given_keys, 0) : 0;
     it.lag = keys - (request.items.end - uncounted);
-    const Span top = keys_seen(it.lag + it.first_row / params.group, keys);
-    const Span bottom = keys_seen(it.lag + (it.first_row + it.rows - 1) / params.group, keys);
+    const Span top = keys_seen(it.lag + params.by_group.quotient(it.first_row), keys);
+    const Span bottom =
+        keys_seen(it.lag + params.by_group.quotient(it.first_row + it.rows - 1), keys);
     it.seen = {top.first, bottom.end};
     it.common = {bottom.first, top.end};
     return it;
@@ -159,17 +217,40 @@ struct AttentionCall {
     QueryTile it = q_tile(index, request, Config::BM, reports);
     if (Config::is_mask_scanned) {
       const MaskSummary::Ranges ranges =
-          load_pack<MaskSummary::Ranges>(MaskSummary{params, arrays.summaries, index}.ranges());
+          load_pack<MaskSummary::Ranges>(MaskSummary(params, arrays.summaries, index).ranges());
       it.seen = {ranges.at[0], ranges.at[1]};
       it.common = {ranges.at[2], ranges.at[3]};
     }
     return it;
   }
 
+  // The query tile that is started in this place. A causal request's last tiles are its longest, so
+  // they start first. But if each request is likely to have one, those start before all the spare
+  // numbers, and so are spread evenly over the cores.
+  FUNC int index_in_place(int place, int height) const THREAD {
+    const int rows = params.likely_rows;
+    if (!params.is_paged || !rows) return params.q_tiles - 1 - place;
+    if (place < params.requests) return place + 1 + unsigned(place * rows) / height;
+    const int spare = place - params.requests;
+    return spare + smaller(ceil_div<unsigned>(spare * height, rows), unsigned(params.requests));
+  }
+
+  // For a query tile that sees some keys.
+  FUNC MaskSummary summary_of(THREAD const QueryTile& q_tile, int height) const THREAD {
+    const int first_token =
+        params.is_paged ? requests().start(q_tile.request) : uncounted_tokens(q_tile.request);
+    const int index = index_of(q_tile.request, first_token, first_row(q_tile), height);
+    return MaskSummary(params, arrays.summaries, index);
+  }
+
+  // Counted through all requests.
+  FUNC int first_row(THREAD const QueryTile& q_tile) const THREAD {
+    return uncounted_tokens(q_tile.request) * params.group + q_tile.first_row;
+  }
+
   // The number of the query tile that has a row, which counts through all requests.
   FUNC int index_of(int request, int first_token, int row, int height) const THREAD {
-    return requests().first_m_tile(request, first_token, height) +
-           (row - first_token * params.group) / height;
+    return first_tile(request, first_token, height) + (row - first_token * params.group) / height;
   }
 
   FUNC Span keys_seen(int64 position, int keys) const THREAD {
@@ -179,9 +260,9 @@ struct AttentionCall {
 
   // Rows past the query tile's end repeat its last.
   FUNC Query query(THREAD const QueryTile& q_tile, int kv_head, int row) const THREAD {
-    const unsigned own = q_tile.first_row + smaller(row, q_tile.rows - 1);
-    const unsigned group = params.group;
-    return {int(own / group), int(kv_head * group + own % group)};
+    const int own = q_tile.first_row + smaller(row, q_tile.rows - 1);
+    const int token = params.by_group.quotient(own);
+    return {token, own + (kv_head - token) * params.group};
   }
 
   // The offset of a row in q or out. If paged, their stride between requests is 0.

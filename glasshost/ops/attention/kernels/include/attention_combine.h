@@ -12,39 +12,53 @@ struct AttentionCombine {
   using Params = AttentionParams;
   CONST int kTeam = Config::kTeam;
 
-  // kTeam threads compute four neighbouring elements of the result. A block handles one token.
+  // kTeam threads compute kQuads times four neighbouring elements of the result. A block handles
+  // one token.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const AttentionCall call{arrays, params};
-    const unsigned quads = ceil_div(params.value_size, 4), heads = params.kv_heads * params.group;
-    const unsigned blocks_per_token = ceil_div<unsigned>(heads * quads, Config::kThreads / kTeam);
+    const unsigned per_head = ceil_div(params.value_size, 4 * Config::kQuads);
+    const unsigned heads = params.kv_heads * params.group;
+    const unsigned blocks_per_token =
+        ceil_div<unsigned>(heads * per_head, Config::kThreads / kTeam);
     const int token = unsigned(worker.block) / blocks_per_token;
     const unsigned team = unsigned(worker.block) % blocks_per_token * (Config::kThreads / kTeam) +
                           worker.index / kTeam;
-    const int column = team % quads * 4, head = smaller(team / quads, heads - 1);
+    const int head = smaller(team / per_head, heads - 1);
 
-    // The plan was complete before the previous kernel let this one start.
-    const Segments segments(call);
-    const Group request = call.requests().of_item(token);
+    const Group request = call.request_of_token(token);
     const bool is_bad = call.kv_len(request) == kUnknownLength;
-    const int row = token * params.group + head % params.group, kv_head = head / params.group;
+    const int kv_head = params.by_group.quotient(head);
+    const int row = (token - kv_head) * params.group + head;
+    // The plan was complete before the previous kernel let this one start.
     const Span own =
-        segments.of(call.index_of(request.index, request.items.first, row, Config::BM));
+        Config::has_plan
+            ? Segments(call).of(call.index_of(request.index, request.items.first, row, Config::BM))
+            : Span{0, params.segments};
     GLOBAL const float* records = static_cast<GLOBAL const float*>(arrays.partials) +
-                                  segments.record(own.first, Config::BM, row, kv_head);
+                                  PartialRecord::offset(params, own.first, row, kv_head);
     const Query query = {token - call.uncounted_tokens(request.index), head};
     GLOBAL typename Config::Out* out =
         static_cast<GLOBAL typename Config::Out*>(call.arrays.output) +
         output_offset(call, request.index, query);
 
     wait_for_previous_kernel();
-    const Partial<Config> combined =
-        Partial<Config>::reduce(records, segments.record(1, Config::BM, 0, 0), own.end - own.first,
-                                column, worker.index % kWarp);
-    if (team >= heads * quads || worker.index % kTeam != 0) return;
+    Partial<Config> sums[Config::kQuads];
+    UNROLL
+    for (int i = 0; i < Config::kQuads; ++i) {
+      const int column =
+          smaller<int>(team % per_head + i * per_head, (params.value_size - 1) / 4) * 4;
+      sums[i] = Partial<Config>::reduce(records, PartialRecord::offset(params, 1, 0, 0),
+                                        own.end - own.first, column, worker.index % kWarp);
+    }
+    if (team >= heads * per_head || worker.index % kTeam != 0) return;
     const SoftmaxFinalize<Config> finalize =
-        finalize_row<Config>(call, request.index, query, is_bad ? 0 : combined.row_max,
-                             is_bad ? not_a_number() : combined.row_sum, column == 0);
-    store_output_quad(call, out, finalize, combined.accum, column, params.value_size);
+        finalize_row<Config>(call, request.index, query, is_bad ? 0 : sums[0].row_max,
+                             is_bad ? not_a_number() : sums[0].row_sum, team % per_head == 0);
+    UNROLL
+    for (int i = 0; i < Config::kQuads; ++i) {
+      const int column = (team % per_head + i * per_head) * 4;
+      store_output_quad(call, out, finalize, sums[i].accum, column, params.value_size);
+    }
   }
 };
 

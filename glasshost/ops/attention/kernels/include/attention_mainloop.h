@@ -49,7 +49,8 @@ struct AttentionMainloop {
     // No op has both a mask and pages that may be bad, so the two share memory.
     SHARED int* has_bad_page = is_seen;
     const Tiles tiles{call, q_tile, kv_head, worker.index};
-    const bool has_rows = softmax.accum.mma.first_row < q_tile.rows;
+    const bool has_rows = Config::kWarpsK > 1 || softmax.accum.mma.first_row < q_tile.rows;
+    const int own_keys = Softmax::new_scores(worker.index).mma.first_column;
     const int count = span.end - span.first;
     const typename Tiles::QueryMatrix queries{worker.shared_at<typename Config::In>(0)};
 
@@ -86,12 +87,13 @@ struct AttentionMainloop {
 
       wait_for_oldest();
       if (Config::has_mask && iteration >= 0 &&
-          (Config::has_alibi || !Logits<Config>::is_inside(q_tile, (span.first + iteration) * BN)))
+          (Config::has_alibi ||
+           !Logits<Config>(call, q_tile, kv_head).is_inside((span.first + iteration) * BN)))
         clear_unseen(worker.index, values.at(iteration), is_seen);
       keys.begin(iteration + kStages);
       tiles.publish(next, call.params.v, values.offsets);
       page = tiles.look_up(span.first + iteration + kStages + 1);
-      if (computes) softmax.add(probs, values.at(iteration));
+      if (computes) softmax.add(probs, values.at(iteration), Config::kWarpsK > 1 ? own_keys : 0);
       keys.end(iteration + kStages);
     }
     if (!Config::has_mask && *has_bad_page) tiles.report_bad_page(softmax);

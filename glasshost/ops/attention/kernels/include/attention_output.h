@@ -1,8 +1,8 @@
 // The final store of a query row, which every attention kernel that writes the result goes through.
 #pragma once
 
+#include "attention_partial.h"
 #include "elementary.h"
-#include "softmax.h"
 
 namespace glass {
 
@@ -41,11 +41,28 @@ FUNC void store_output_quad(THREAD const AttentionCall& call, GLOBAL typename Co
                             THREAD const SoftmaxFinalize<Config>& finalize,
                             THREAD const Pack<float, 4>& accum, int column, int end) {
   using Out = typename Config::Out;
+  constexpr int kSize = smaller(int(Config::kOutRun), 4);
+  const int64 step = Config::kOutRun > 1 ? 1 : call.params.out.element;
   UNROLL
-  for (int e = 0; e < 4; ++e) {
-    if (column + e < end)
-      out[(column + e) * call.params.out.element] = static_cast<Out>(finalize.result(accum.at[e]));
+  for (int first = 0; first < 4; first += kSize) {
+    Pack<Out, kSize> results;
+    UNROLL
+    for (int e = 0; e < kSize; ++e)
+      results.at[e] = static_cast<Out>(finalize.result(accum.at[first + e]));
+    if (column + first < end) store_pack(out + (column + first) * step, results);
   }
+}
+
+// The same for a row of a query tile, from the sum of all its partial results.
+template <typename Config>
+FUNC void store_partial(THREAD const AttentionCall& call, THREAD const QueryTile& q_tile,
+                        int kv_head, int row, int column, THREAD const Partial<Config>& whole) {
+  const Query query = call.query(q_tile, kv_head, row);
+  const SoftmaxFinalize<Config> finalize =
+      finalize_row<Config>(call, q_tile.request, query, whole.row_max, whole.row_sum, column == 0);
+  GLOBAL typename Config::Out* out = static_cast<GLOBAL typename Config::Out*>(call.arrays.output);
+  store_output_quad(call, out + output_offset(call, q_tile.request, query), finalize, whole.accum,
+                    column, Config::kValueSize);
 }
 
 // Stores this lane's columns of its row i, straight from the softmax's accumulators.

@@ -15,16 +15,24 @@ struct PartialRecord {
 
   static FUNC constexpr int size(int value_size) { return round_up(value_size, 4) + kHeader; }
 
+  // Where the record of one segment of a row starts. `row` counts through all requests.
+  static FUNC int64 offset(THREAD const AttentionParams& params, int segment, int row,
+                           int kv_head) {
+    return ((int64(segment) * params.segment_rows + row) * params.kv_heads + kv_head) *
+           size(params.value_size);
+  }
+
   // Stores this lane's part of its row i.
   template <typename Config>
   static FUNC void store(GLOBAL float* record, THREAD OnlineSoftmax<Config>& softmax, int i) {
     using Accum = typename OnlineSoftmax<Config>::Accum;
     constexpr int kSize = smaller(int(Accum::kRun), 4);
     if (softmax.accum.column(0) == 0) {
-      Pack<float, kHeader> header{};
+      Pack<float, 4> header{};
       header.at[kRowMax] = softmax.row_max[i];
       header.at[kRowSum] = softmax.row_sum[i];
-      store_pack(record, header);
+      UNROLL
+      for (int first = 0; first < kHeader; first += 4) store_pack(record + first, header);
     }
     UNROLL
     for (int j = 0; j < Accum::kColumns; j += kSize) {
@@ -35,6 +43,21 @@ struct PartialRecord {
       if (Config::kValueSize == Config::kValueWidth ||
           column < round_up(int(Config::kValueSize), 4))
         store_pack(record + kHeader + column, accum);
+    }
+  }
+
+  // Stores this lane's part of all its rows of a query tile, as one segment's.
+  template <typename Config>
+  static FUNC void store_rows(THREAD const AttentionCall& call, GLOBAL const void* scratch,
+                              int segment, THREAD const QueryTile& q_tile, int kv_head,
+                              THREAD OnlineSoftmax<Config>& softmax) {
+    GLOBAL float* records = static_cast<GLOBAL float*>(const_cast<GLOBAL void*>(scratch));
+    UNROLL
+    for (int i = 0; i < OnlineSoftmax<Config>::kRows; ++i) {
+      const int row = softmax.accum.row(i);
+      GLOBAL float* record =
+          records + offset(call.params, segment, call.first_row(q_tile) + row, kv_head);
+      if (row < q_tile.rows) store(record, softmax, i);
     }
   }
 };
@@ -82,7 +105,8 @@ struct Partial {
     return its;
   }
 
-  // Adds `count` records that lie `stride` floats apart, in a fixed order.
+  // Adds `count` records that lie `stride` floats apart, in a fixed order. For batch invariance
+  // that is one after another.
   static FUNC Partial reduce(GLOBAL const float* records, int64 stride, int count, int column,
                              int lane) {
     Partial sum = empty();
@@ -100,7 +124,12 @@ struct Partial {
       for (int i = 1; i < kBatch; ++i) {
         if (first + i * kTeam >= count) parts[i] = empty();
       }
-      sum.add(parts);
+      if (!Config::is_batch_invariant) sum.add(parts);
+      UNROLL
+      for (int i = 0; Config::is_batch_invariant && i < kBatch; ++i) {
+        Partial next[] = {parts[i]};
+        sum.add(next);
+      }
     }
     UNROLL_BY(1)
     for (int bit = 1; bit < kTeam; bit *= 2) {

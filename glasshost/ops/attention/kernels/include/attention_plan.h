@@ -28,7 +28,7 @@ struct AttentionPlan {
       int64 sum = 0;
       if (q_tile < params.q_tiles) {
         const QueryTile own =
-            call.masked_q_tile<Config>(q_tile, call.requests().of_m_tile(q_tile, Config::BM), true);
+            call.masked_q_tile<Config>(q_tile, call.request_of_tile(q_tile, Config::BM), true);
         store_plan_entry(plan + q_tile, own);
         sum = cost(own.tiles(Config::BN), params);
       }

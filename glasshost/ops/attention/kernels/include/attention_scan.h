@@ -1,6 +1,6 @@
 // A first pass over a mask. For each query tile it finds the keys that some row sees, and those
-// that the mask leaves alone for every row. The attention kernels then skip the keys outside the
-// first range, and do not read the mask inside the second.
+// that the mask leaves alone for every row. The attention kernels then skip the KV tiles that have
+// none of the first, and do not read the mask in those that have only the second.
 #pragma once
 
 #include "logits.h"
@@ -12,11 +12,21 @@ struct AttentionScan {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
   using Mask = typename Config::Mask;
-  CONST int kKeys = MaskSummary::kKeysPerWord, kRun = Config::kRun, kThreads = Config::kThreads;
+  CONST int kKeys = smaller(int(MaskSummary::kKeysPerWord), int(Config::BN));
+  CONST int kWordsPerTile = Config::BN / kKeys, kThreads = Config::kThreads;
+  CONST int kRun = smaller(int(Config::kRun), int(kKeys));
+  CONST unsigned kAll = (1u << kKeys) - 1;
 
   // A bit for each of kKeys keys.
   struct Bits {
     unsigned seen, clear;
+
+    FUNC unsigned packed() const THREAD { return seen << kKeys | (clear & kAll); }
+    FUNC Bits with(unsigned other) const THREAD { return {seen | other >> kKeys, clear & other}; }
+
+    FUNC Masking masking() const THREAD {
+      return seen == 0 ? Masking::hidden : clear == kAll ? Masking::clear : Masking::partial;
+    }
   };
 
   // The least range that has some keys, and their number.
@@ -31,38 +41,48 @@ struct AttentionScan {
 
     FUNC Extent with(int first_key, unsigned bits) const THREAD {
       Extent all = *this;
-      UNROLL
-      for (int i = 0; i < kKeys; ++i) {
-        if (bits >> i & 1) all = all.with({first_key + i, first_key + i + 1, 1});
+      if (bits == kAll) return all.with({first_key, first_key + kKeys, kKeys});
+      for (int key = first_key; bits; bits >>= 1, ++key) {
+        if (bits & 1) all = all.with({key, key + 1, 1});
       }
       return all;
     }
   };
 
-  // A block takes one query tile. Its threads stand `scan_width` abreast along the keys.
+  // A block takes one query tile. Its threads stand `scan_width` abreast along the keys, which is a
+  // whole number of KV tiles.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
+    let_next_kernel_start();
     const AttentionCall call{arrays, params};
     const int index = int(worker.block);
     const QueryTile q_tile =
-        call.q_tile(index, call.requests().of_m_tile(index, Config::BM), Config::BM, false);
-    const Span words = q_tile.tiles(kKeys);
-    const MaskSummary summary{params, arrays.output, index};
-    const int across = params.scan_width, down = worker.index / across;
+        call.q_tile(index, call.request_of_tile(index, Config::BM), Config::BM, false);
+    const Span tiles = q_tile.tiles(Config::BN);
+    const Span words{tiles.first * kWordsPerTile, tiles.end * kWordsPerTile};
+    const MaskSummary summary(params, arrays.output, index);
+    const int across = params.scan_width, down = worker.index / across, rows = kThreads / across;
     SHARED unsigned* of_threads = worker.shared_at<unsigned>(0);
 
     Extent seen = Extent::empty(), clear = Extent::empty();
     for (int first = words.first; first < words.end; first += across) {
       const int word = first + worker.index % across;
-      Bits bits =
-          word < words.end ? scan(call, q_tile, word * kKeys, down, kThreads / across) : Bits{};
-      of_threads[worker.index] = bits.seen << kKeys | (bits.clear & 0xffff);
+      const bool has_word = word < words.end && down < rows, leads = has_word && down == 0;
+      Bits bits = has_word ? scan(call, q_tile, word * kKeys, down, rows) : Bits{};
+      of_threads[worker.index] = bits.packed();
       barrier();
-      if (down == 0 && word < words.end) {
-        for (int other = worker.index + across; other < kThreads; other += across)
-          bits = {bits.seen | of_threads[other] >> kKeys, bits.clear & of_threads[other]};
+      if (leads) {
+        for (int other = 1; other < rows; ++other)
+          bits = bits.with(of_threads[worker.index + other * across]);
+        of_threads[worker.index] = bits.packed();
         if (Config::marks_keys) summary.seen_keys()[word] = bits.seen;
         seen = seen.with(word * kKeys, bits.seen);
         clear = clear.with(word * kKeys, bits.clear);
+      }
+      barrier();
+      if (leads && word % kWordsPerTile == 0) {
+        for (int next = 1; next < kWordsPerTile; ++next)
+          bits = bits.with(of_threads[worker.index + next]);
+        summary.tile_map()[word / kWordsPerTile] = bits.masking();
       }
       barrier();
     }
@@ -105,21 +125,16 @@ struct AttentionScan {
       }
       const Span visible =
           params.mask.token ? call.keys_seen(q_tile.lag + token, q_tile.seen.end) : q_tile.seen;
-      all = {all.seen | (own.seen & bits_of(visible, key)), all.clear & own.clear};
+      all = {all.seen | (own.seen & MaskSummary::bits_of(visible, key)), all.clear & own.clear};
     }
-    return {all.seen, all.clear & bits_of(q_tile.common, key)};
+    return {all.seen, all.clear & MaskSummary::bits_of(q_tile.common, key)};
   }
 
-  static FUNC unsigned bits_of(Span keys, int first_key) {
-    const int first = smaller(larger(keys.first, first_key) - first_key, int(kKeys));
-    const int end = smaller(larger(keys.end, first_key) - first_key, int(kKeys));
-    return ((1u << end) - 1) & ~((1u << first) - 1);
-  }
-
-  // Thread 0 gets that of the first `count` threads.
+  // Thread 0 gets that of the first `count` threads. The others' must be empty.
   static FUNC Extent of_block(Worker worker, Extent own, int count) {
     SHARED int* mine = worker.shared_at<int>(0) + worker.index;
-    for (int kept = count / 2; kept > 0; kept /= 2) {
+    for (int kept = kThreads / 2; kept > 0; kept /= 2) {
+      if (kept >= count) continue;
       if (kept <= worker.index && worker.index < 2 * kept) {
         mine[0] = own.first;
         mine[kThreads] = own.end;

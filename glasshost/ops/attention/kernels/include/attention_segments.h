@@ -3,7 +3,8 @@
 // The KV tiles of all query tiles are concatenated, and the plan records where each query tile
 // starts. That sequence is cut into equal segments, one for each block of a KV head. A block writes
 // a partial result for each query tile that its segment overlaps, so one long request is balanced
-// as well as many short ones.
+// as well as many short ones. Segments and rows rise together, so the records of two segments need
+// lie only a query tile's height apart.
 #pragma once
 
 #include "attention_partial.h"
@@ -46,12 +47,37 @@ struct Segments {
     const int64 first = at(q_tile), end = at(q_tile + 1);
     return first < end ? Span{int(first / share), int((end - 1) / share) + 1} : Span{0, 0};
   }
+};
 
-  // Where a PartialRecord starts, in floats.
-  // `row` counts through all requests. Segments and rows rise together, so no two overlap.
-  FUNC int64 record(int segment, int height, int row, int kv_head) const THREAD {
-    return ((int64(segment) * height + row) * params.kv_heads + kv_head) *
-           PartialRecord::size(params.value_size);
+// Goes through the query tiles that one segment overlaps.
+struct SegmentWalk {
+  struct Part {
+    QueryTile q_tile;
+    // Its KV tiles in this segment. There may be none.
+    Span tiles;
+  };
+
+  Segments segments;
+  int64 place, end;
+
+  FUNC SegmentWalk(THREAD const AttentionCall& call, int segment) THREAD
+      : segments(call),
+        place(segment* segments.share),
+        end(smaller(place + segments.share, segments.length)) {}
+
+  FUNC bool has_next() const THREAD { return place < end; }
+
+  FUNC Part next(int keys_per_tile) THREAD {
+    const int index = last_at_most(segments, {0, segments.params.q_tiles}, place);
+    const QueryTile q_tile = load_plan_entry(segments.plan + index);
+    const Span all = q_tile.tiles(keys_per_tile);
+    // The KV tiles are counted back from the query tile's end, because the query tile's cost starts
+    // with its fixed overhead.
+    const int64 q_tile_end = segments.at(index + 1);
+    const Span own{larger(all.end - int(q_tile_end - place), all.first),
+                   all.end - int(larger<int64>(q_tile_end - end, 0))};
+    place = q_tile_end;
+    return {q_tile, own};
   }
 };
 

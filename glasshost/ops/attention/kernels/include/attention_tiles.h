@@ -56,19 +56,20 @@ struct AttentionTiles {
 
   // The page of this thread's key in a tile. Table entries that no row needs are never read.
   FUNC Index look_up(int tile) const THREAD {
-    const unsigned key = tile * Config::BN + thread_id, page_size = call.params.page_size;
+    const int key = tile * Config::BN + thread_id;
     if (!is_needed(key)) return {-1, 0};
-    return call.params.is_paged ? call.params.block_table.at(call.arrays.block_table,
-                                                             q_tile.request, key / page_size)
-                                : Index{q_tile.request, 0};
+    return call.params.is_paged
+               ? call.params.block_table.at(call.arrays.block_table, q_tile.request,
+                                            call.params.by_page_size.quotient(key))
+               : Index{q_tile.request, 0};
   }
 
   // This is separate from `look_up`, so that only the page number holds registers while its load is
   // in flight.
   FUNC Slot slot(int tile, Index page) const THREAD {
-    const unsigned key = tile * Config::BN + thread_id, page_size = call.params.page_size;
-    const unsigned token = Config::has_power_of_two_pages ? key & (page_size - 1) : key % page_size;
-    return {page, is_needed(key) ? int(token) : -1};
+    const int key = tile * Config::BN + thread_id;
+    const int token = key - call.params.by_page_size.quotient(key) * call.params.page_size;
+    return {page, is_needed(key) ? token : -1};
   }
 
   FUNC void publish(Slot slot, THREAD const HeadStrides& strides, SHARED int64* offsets) const

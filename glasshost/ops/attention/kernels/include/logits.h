@@ -31,19 +31,36 @@ struct Logits {
   THREAD const QueryTile& q_tile;
   int kv_head;
   float scale;
+  GLOBAL const Masking* tile_map;
 
   FUNC Logits(THREAD const AttentionCall& whole, THREAD const QueryTile& rows, int head) THREAD
       : call(whole),
         q_tile(rows),
         kv_head(head),
-        scale(Config::has_key_scale ? whole.k_scale() : whole.params.k_factor) {
-    scale *= whole.params.scale;
-  }
+        scale(whole.k_scale() * whole.params.scale),
+        tile_map(Config::is_mask_scanned ? whole.summary_of(rows, Config::BM).tile_map()
+                                         : nullptr) {}
 
   // Whether every row sees every key of the tile, and no mask changes their logits.
-  static FUNC bool is_inside(THREAD const QueryTile& q_tile, int first_key) {
-    return (!Config::has_mask || Config::is_mask_scanned) && q_tile.common.has(first_key) &&
+  FUNC bool is_inside(int first_key) const THREAD {
+    if (Config::is_mask_scanned)
+      return tile_map[unsigned(first_key) / Config::BN] == Masking::clear;
+    return !Config::has_mask && q_tile.common.has(first_key) &&
            q_tile.common.has(first_key + Config::BN - 1);
+  }
+
+  // At the edge of padding, the range of keys that are seen says all that the mask would.
+  FUNC bool needs_mask(int first_key) const THREAD {
+    if (!Config::is_mask_scanned) return Config::has_mask;
+    return larger(first_key, q_tile.seen.first) < q_tile.common.first ||
+           smaller(first_key + Config::BN, q_tile.seen.end) > q_tile.common.end;
+  }
+
+  // The keys that a row sees, unless a mask hides them.
+  FUNC Span visible_keys(int row) const THREAD {
+    const int position = q_tile.lag + call.query(q_tile, kv_head, row).token;
+    const Span keys = call.keys_seen(position, q_tile.seen.end);
+    return {Config::is_mask_scanned ? larger(keys.first, q_tile.seen.first) : keys.first, keys.end};
   }
 
   // Where it reads a mask, it sets any `is_seen` for each key of the tile that some row sees.
@@ -60,7 +77,7 @@ struct Logits {
                                 : x * (scale * kUnit);
       }
     }
-    if (is_inside(q_tile, first_key) && !Config::has_alibi) return;
+    if (is_inside(first_key) && !Config::has_alibi) return;
     UNROLL
     for (int i = 0; i < kRows; ++i) sees[i] = bias_and_mask(scores, i, first_key, is_seen);
   }
@@ -70,29 +87,31 @@ struct Logits {
     THREAD const AttentionParams& params = call.params;
     const Query query = call.query(q_tile, kv_head, scores.row(i));
     const int position = q_tile.lag + query.token;
-    const Span visible = call.keys_seen(position, q_tile.seen.end);
+    const Span visible = visible_keys(scores.row(i));
     const float slope =
         Config::has_alibi ? params.alibi_slopes.at(call.arrays.alibi_slopes, query.head, 0) * kUnit
                           : 0;
+    const int own_key = first_key + scores.column(0);
     GLOBAL const typename Config::Mask* mask =
         static_cast<GLOBAL const typename Config::Mask*>(call.arrays.mask) +
         params.mask.offset(q_tile.request, query.token, query.head,
-                           Config::has_mask ? call.first_key(q_tile.request) : 0);
+                           Config::has_mask ? call.first_key(q_tile.request) + own_key : 0);
+    const int64 step = Config::has_dense_mask_rows ? 1 : params.mask.element;
+    const bool reads_mask = needs_mask(first_key);
 
-    const int first_own = first_key + scores.column(0) - visible.first;
     const unsigned count = visible.first < visible.end ? visible.end - visible.first : 0;
     bool sees_any = !Config::has_mask &&
                     larger(visible.first, first_key) < smaller(visible.end, first_key + Config::BN);
     UNROLL
     for (int j = 0; j < Scores::kColumns; ++j) {
-      const int key = first_key + scores.column(j);
+      const int along = scores.column(j) - scores.column(0);
       THREAD float& x = scores.at(i, j);
-      bool sees = unsigned(first_own + (scores.column(j) - scores.column(0))) < count;
-      if (Config::has_alibi) x = math::fma(slope, float(key - position), x);
-      if (Config::has_mask && sees) {
-        const float bias = bias_of(mask[key * params.mask.element]);
+      bool sees = unsigned(own_key - visible.first + along) < count;
+      if (Config::has_alibi) x = math::fma(slope, float(own_key + along - position), x);
+      if (Config::has_mask) {
+        const float bias = sees && reads_mask ? bias_of(mask[along * step]) : 0;
         x += bias;
-        sees = bias != minus_infinity();
+        sees &= bias != minus_infinity();
         if (sees && is_seen) is_seen[scores.column(j)] = 1;
         sees_any |= sees;
       }

@@ -31,10 +31,13 @@ struct SoftmaxFinalize {
   FUNC SoftmaxFinalize(THREAD const AttentionCall& call, int head, float row_max, float row_sum)
       THREAD : fully_masked(row_max == minus_infinity()) {
     THREAD const AttentionParams& params = call.params;
-    const float sink = params.sinks.at(call.arrays.sinks, head, minus_infinity()) * kUnit;
+    const float sink =
+        params.has_sinks ? params.sinks.at(call.arrays.sinks, head, 0) * kUnit : minus_infinity();
     largest = math::max(row_max, sink);
-    const float rescale_by = exp_diff(row_max, largest), scale = call.result_scale();
-    denominator = math::fma(row_sum, rescale_by, exp_diff(sink, largest));
+    const float rescale_by = params.has_sinks ? exp_diff(row_max, largest) : 1;
+    const float scale = call.result_scale();
+    denominator =
+        params.has_sinks ? math::fma(row_sum, rescale_by, exp_diff(sink, largest)) : row_sum;
     factor = rescale_by / denominator * scale;
     if (scale != scale) denominator = scale;
   }
@@ -64,17 +67,20 @@ struct RowWiseMma {
 };
 
 // Each warp has kAtomsM atoms of rows. kWarpsD warps have the same rows: each computes all their
-// scores, and a share of the result's columns.
+// scores, and a share of the result's columns. Or else there is one warp's worth of rows, and
+// kWarpsK warps each take a share of every tile's keys, with a softmax of its own.
 template <typename Config>
 struct OnlineSoftmax {
   using Atom = typename Config::ValueAtom;
-  using Scores = RowWiseMma<typename Config::ScoreAtom, Config::BM, Config::BN, Config::kAtomsM, 1>;
+  using Scores = RowWiseMma<typename Config::ScoreAtom, Config::BM, Config::BN, Config::kAtomsM,
+                            Config::kWarpsK>;
   using Accum = RowWiseMma<Atom, Config::BM, Config::kValueWidth, Config::kAtomsM, Config::kWarpsD>;
-  CONST int kRows = Accum::kRows, kSteps = Config::BN / Atom::kK;
+  CONST int kRows = Accum::kRows, kSteps = Config::BN / Config::kWarpsK / Atom::kK;
   // Where the MMA flushes subnormal operands, P is scaled up by this. Otherwise the many small
   // probabilities of a long request would be lost.
   CONST float kLift = Config::flushes_subnormals ? 1 << 15 : 1;
-  static_assert(Accum::Mma::kThreads == Config::kThreads, "every warp has its place");
+  static_assert(Accum::Mma::kThreads * Config::kWarpsK == Config::kThreads,
+                "every warp has its place");
 
   struct Probs {
     typename Atom::A at[kSteps][Config::kAtomsM];
@@ -140,15 +146,60 @@ struct OnlineSoftmax {
 
   // Accumulates P @ V. `values` is indexed (key, element).
   template <typename Matrix>
-  FUNC void add(THREAD const Probs& probs, Matrix values) THREAD {
+  FUNC void add(THREAD const Probs& probs, Matrix values, int first_key = 0) THREAD {
     UNROLL
     for (int step = 0; step < kSteps; ++step) {
       typename Accum::Mma::Fragments fragments;
       UNROLL
       for (int i = 0; i < Config::kAtomsM; ++i) fragments.a[i] = probs.at[step][i];
-      accum.mma.load_b(fragments, values.transposed(), step * Atom::kK);
+      accum.mma.load_b(fragments, values.transposed(), first_key + step * Atom::kK);
       accum.mma.multiply(fragments);
     }
+  }
+
+  // After `finish`, adds the other key warps' results to the first's, in order. Their own rows lie
+  // past the tile's end, so they store nothing.
+  FUNC void add_key_warps(Worker worker) THREAD {
+    using Quad = Pack<float, 4>;
+    constexpr int kQuads = kRows * Accum::kColumns / 4, kThreads = Config::kThreads;
+    SHARED float* maxima = worker.shared_at<float>(0);
+    SHARED float* sums = maxima + kRows * kThreads;
+    SHARED float* quads = sums + kRows * kThreads;
+    const int lane = accum.mma.lane;
+    barrier();
+    UNROLL
+    for (int i = 0; i < kRows; ++i) maxima[i * kThreads + worker.index] = row_max[i];
+    barrier();
+    UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const float own = row_max[i];
+      UNROLL
+      for (int other = 0; other < kThreads; other += kWarp)
+        row_max[i] = math::max(row_max[i], maxima[i * kThreads + other + lane]);
+      const float rescale_by = SoftmaxFinalize<Config>::exp_diff(own, row_max[i]);
+      rescale(i, rescale_by);
+      sums[i * kThreads + worker.index] = row_sum[i] *= rescale_by;
+    }
+    UNROLL
+    for (int q = 0; q < kQuads; ++q) {
+      THREAD const float* own = accum.mma.accum + 4 * q;
+      if (worker.index >= kWarp)
+        store_pack(quads + 4 * (q * kThreads + worker.index),
+                   Quad{{own[0], own[1], own[2], own[3]}});
+    }
+    barrier();
+    UNROLL_BY(1)
+    for (int other = kWarp + lane; worker.index < kWarp && other < kThreads; other += kWarp) {
+      UNROLL
+      for (int i = 0; i < kRows; ++i) row_sum[i] += sums[i * kThreads + other];
+      UNROLL
+      for (int q = 0; q < kQuads; ++q) {
+        const Quad its = load_pack<Quad>(quads + 4 * (q * kThreads + other));
+        UNROLL
+        for (int e = 0; e < 4; ++e) accum.mma.accum[4 * q + e] += its.at[e];
+      }
+    }
+    barrier();
   }
 
   // Every row's result will be NaN, even one that has seen no key.

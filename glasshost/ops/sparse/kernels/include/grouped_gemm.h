@@ -29,7 +29,7 @@ struct GroupedGemm {
 
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const int count = int(params.experts.batch.count), height = int(params.rows_per_item);
-    const Groups groups{arrays.offsets, params.offsets, count, int(params.items), height, 0};
+    const Groups groups{arrays.offsets, params.offsets, count, int(params.items), height};
     GemmParams gemm = params.gemm;
     TileGemm<Config> tile(worker, gemm, int(params.m_tiles));
 

@@ -10,7 +10,8 @@ from glass_nvidia.fleet import DRIVER_LIBRARY
 from glass_nvidia.hopper.tensor_maps import TensorMap
 from glasshost.plugin import Frame, Values
 
-_MAP_BYTES = 128
+# Every kernel takes two maps, though it may use neither.
+_MAPS, _MAP_BYTES = 2, 128
 _ELEMENTS = int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16)
 _FORM = (
     int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
@@ -29,10 +30,10 @@ class EncodedMaps:
         self._checked, self._places = checked, [frame.index(x.operand) for x in maps]
         self._shapes = list(map(_shape, maps))
         self._addresses: list[int | None] = [None] * len(maps)
-        self._room = ctypes.create_string_buffer(_MAP_BYTES * (len(maps) + 1))
+        self._room = ctypes.create_string_buffer(_MAP_BYTES * (_MAPS + 1))
         first = ctypes.addressof(self._room) + -ctypes.addressof(self._room) % _MAP_BYTES
-        self._starts = [first + _MAP_BYTES * i for i in range(len(maps))]
-        self._pointers = (ctypes.c_void_p * (len(maps) + 1))(*self._starts, rest)
+        self._starts = [first + _MAP_BYTES * i for i in range(_MAPS)]
+        self._pointers = (ctypes.c_void_p * (_MAPS + 1))(*self._starts, rest)
         self.parameters = ctypes.addressof(self._pointers)
 
     def fill(self, values: Values) -> None:

@@ -75,6 +75,13 @@ class MappedLaunch(Launch):
     maps: tuple[TensorMap, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClusterLaunch(Launch):
+    """Its blocks form clusters of so many neighbours."""
+
+    cluster: int
+
+
 def first_refusal(maps: Iterable[TensorMap]) -> str | None:
     return next(filter(None, (x.refusal for x in maps)), None)
 

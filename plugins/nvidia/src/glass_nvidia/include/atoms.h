@@ -122,6 +122,7 @@ struct MmaWide {
 
 }  // namespace glass
 
+#include "float_atoms.h"
 #include "mx_atoms.h"
 
 #endif

@@ -33,6 +33,12 @@ def packed(head_size: int, value_size: int) -> gh.Attention:
     return gh.Attention(k, k, v, layout="thd", causal=True, return_lse=True, **totals)
 
 
+def latent(heads: int, page_size: int = 64) -> gh.PagedAttention:
+    op = paged_spec(64, 1, 4096, heads=(heads, 1), head_size=576, page_size=page_size)
+    keys = op.k_cache
+    return op.replacing({"v_cache": gh.spec((*keys.shape[:3], 512), "bfloat16", keys.strides)})
+
+
 def typical_hopper() -> Iterator[tuple[Op, str]]:
     """Each with its candidate."""
     every: dict[str, Any] = dict.fromkeys(("sinks", "alibi_slopes"), gh.spec((32,)))
@@ -43,8 +49,11 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
         *map(unpaged, (64, 192, 256)),
         unpaged(128, mask=gh.spec((4096, 4096), "bool")),
         packed(192, 128),
+        paged_spec(3, 197, 197, heads=(12, 12), head_size=64),
+        paged_spec(4, 4096, 4096, page_size=1, cache_dtype="float8_e4m3fn"),
     ):
         yield op, "nvidia.attention_wgmma"
+    yield latent(128), "nvidia.attention_latent"
     a, offsets = halves(4096, 4096), gh.spec((9,), "int32")
     yield gh.Gemm(a.mT, a, c=a, bias=halves(4096), activation="gelu"), "nvidia.wgmma"
     yield gh.Gemm(a, halves(4097, 4096).mT), "nvidia.wgmma"

@@ -10,7 +10,7 @@ template <typename BlockConfig>
 struct AttentionConsumer {
   // The kit's softmax is configured as if the consumer warps were the whole block.
   struct Config : BlockConfig {
-    CONST int kThreads = BlockConfig::kThreads - kWarpgroupThreads;
+    CONST int kThreads = BlockConfig::BM / kWgmmaM * kWarpgroupThreads;
   };
   using Softmax = OnlineSoftmax<Config>;
   using Pipes = ConsumerPipelines<Config>;
@@ -20,17 +20,14 @@ struct AttentionConsumer {
 
   FUNC void run(const AttentionWorkTile& work_tile) {
     const int rows = uniform(work_tile.q_tile.rows), length = uniform(work_tile.length());
+    const int first = uniform(work_tile.tiles.first);
     Softmax softmax(pipes.thread_id());
     if (length > 0 && pipes.first_row() < rows) {
       WgmmaAttentionMainloop<Config> mainloop{
           pipes, softmax, {call, work_tile.q_tile, work_tile.kv_head}};
-      mainloop.run(work_tile.tiles.first, length);
-      // The loader marks a bad page by NaN in V, on which the log-sum-exp does not depend.
-      const float first = softmax.accum.at(0, 0);
-      if (Config::has_lse && __any_sync(kAllLanes, first != first) && has_bad_page(work_tile))
-        softmax.set_to_nan();
+      mainloop.run(first, {call, work_tile});
     } else if (length > 0) {
-      pipes.skip(length);
+      pipes.skip(first, {call, work_tile});
     } else if (work_tile.q_tile.is_bad) {
       softmax.set_to_nan();
     }
@@ -40,23 +37,9 @@ struct AttentionConsumer {
     for (int i = 0; i < Softmax::kRows; ++i) store_row(work_tile, softmax, i);
   }
 
-  // Called by a whole warp.
-  FUNC bool has_bad_page(const AttentionWorkTile& work_tile) const {
-    const AttentionParams& params = call.params;
-    if (!params.is_paged || Config::is_packed) return false;
-    const Span pages = work_tile.q_tile.tiles(params.page_size);
-    bool is_bad = false;
-    UNROLL_BY(1)
-    for (int page = pages.first + lane(); page < pages.end; page += kWarp) {
-      is_bad |= !params.block_table.at(call.arrays.block_table, work_tile.q_tile.request, page)
-                     .is_below(params.pages);
-    }
-    return __any_sync(kAllLanes, is_bad);
-  }
-
   FUNC void store_row(const AttentionWorkTile& work_tile, Softmax& softmax, int i) const {
     const int row = softmax.accum.row(i);
-    if (uniform(work_tile.parts) > 1) {
+    if (Config::has_queues && uniform(work_tile.parts) > 1) {
       float* record = static_cast<float*>(const_cast<void*>(call.arrays.partials)) +
                       partial_offset<Config>(call.params, work_tile.record, work_tile.kv_head, row);
       if (row < work_tile.q_tile.rows) PartialRecord::store(record, softmax, i);

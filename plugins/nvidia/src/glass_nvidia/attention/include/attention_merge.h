@@ -35,13 +35,7 @@ struct AttentionMerge {
                            partial_offset<Config>(params, work_tile.record, kv_head, row);
     const auto whole = Partial<Config>::reduce(records, partial_offset<Config>(params, 1, 0, 0),
                                                work_tile.parts, column, 0);
-    const Query query = call.query(work_tile.q_tile, kv_head, row);
-    const SoftmaxFinalize<Config> finalize = finalize_row<Config>(
-        call, work_tile.q_tile.request, query, whole.row_max, whole.row_sum, column == 0);
-    store_output_quad(call,
-                      static_cast<typename Config::Out*>(call.arrays.output) +
-                          output_offset(call, work_tile.q_tile.request, query),
-                      finalize, whole.accum, column, column + 4);
+    store_partial(call, work_tile.q_tile, kv_head, row, column, whole);
   }
 };
 

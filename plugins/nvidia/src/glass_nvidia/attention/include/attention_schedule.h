@@ -14,7 +14,8 @@ struct AttentionSchedule {
   using Params = AttentionParams;
   // Work tiles are sorted only into classes, two for each doubling of their length. Within a class,
   // a request's query tiles stay together, and so share its keys in L2.
-  CONST int kClasses = kWarp, kClassBits = 1;
+  // Up to kShort KV tiles, that gains more than sorting would.
+  CONST int kClasses = kWarp, kClassBits = 1, kShort = 4;
 
   struct Tallies {
     ptx::uint64 tall_tiles, thin_tiles;
@@ -27,6 +28,7 @@ struct AttentionSchedule {
                 "the host reserves room for these");
 
   static FUNC void run(Worker worker, Arrays arrays, const Params& params) {
+    wait_for_previous_kernel();
     let_next_kernel_start();
     const AttentionCall call{arrays, params};
     const Schedule schedule(call);
@@ -38,7 +40,7 @@ struct AttentionSchedule {
     int64 tall = 0, thin = 0;
     for (int i = worker.index; i < params.q_tiles; i += Config::kThreads) {
       const AttentionWorkTile work_tile = schedule.q_tiles()[i] =
-          whole_q_tile(call, params.q_tiles - 1 - i);
+          whole_q_tile<Config>(call, params.q_tiles - 1 - i, true);
       (work_tile.is_thin() ? thin : tall) += work_tile.length();
     }
     add_as_warp(tallies.tall_tiles, tall);
@@ -83,18 +85,8 @@ struct AttentionSchedule {
     if (lane() == kWarp - 1 && warps > 0) atomicAdd(&sum, warps);
   }
 
-  static FUNC AttentionWorkTile whole_q_tile(const AttentionCall& call, int index) {
-    const Group request = call.requests().of_m_tile(index, Config::BM);
-    const QueryTile q_tile = call.masked_q_tile<Config>(index, request, true);
-    if (q_tile.rows <= 0) return {};
-    const int uncounted = call.uncounted_tokens(request.index);
-    const int kv_len = q_tile.lag + request.items.end - uncounted;
-    const Span first_seen = call.keys_seen(q_tile.lag + request.items.first - uncounted, kv_len);
-    return {q_tile, q_tile.tiles(Config::BN), {first_seen.first, kv_len}};
-  }
-
   static FUNC int class_of(const AttentionWorkTile& work_tile) {
-    const float length = work_tile.length() / work_tile.parts + 1;
+    const float length = larger(work_tile.length() / work_tile.parts, kShort) + 1;
     const int magnitude = (bit_cast<int>(length) - bit_cast<int>(1.0f)) >> (23 - kClassBits);
     return larger(kClasses - 1 - magnitude, 0);
   }

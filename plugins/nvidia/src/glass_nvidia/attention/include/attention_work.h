@@ -25,6 +25,39 @@ struct alignas(kVectorBytes) AttentionWorkTile {
   FUNC int length() const { return tiles.end - tiles.first; }
 };
 
+// With all its keys. `reports` is as for `AttentionCall::q_tile`.
+template <typename Config>
+FUNC AttentionWorkTile whole_q_tile(const AttentionCall& call, int index, bool reports) {
+  const Group request = call.request_of_tile(index, Config::BM);
+  const QueryTile q_tile = call.masked_q_tile<Config>(index, request, reports);
+  if (q_tile.rows <= 0) return {};
+  const int uncounted = call.uncounted_tokens(request.index);
+  const int kv_len = q_tile.lag + request.items.end - uncounted;
+  const Span first_seen = call.keys_seen(q_tile.lag + request.items.first - uncounted, kv_len);
+  return {q_tile, q_tile.tiles(Config::BN), {first_seen.first, kv_len}};
+}
+
+// Steps through a work tile's KV tiles, past those that a mask hides. The first and the last are
+// never passed over, so a work tile that has KV tiles always computes some. For a whole warp.
+template <typename Config>
+struct KvTiles {
+  const Masking* map;
+  int end;
+
+  FUNC KvTiles(const AttentionCall& call, const AttentionWorkTile& work_tile)
+      : map(Config::has_mask ? call.summary_of(work_tile.q_tile, Config::BM).tile_map() : nullptr),
+        end(uniform(work_tile.tiles.end)) {}
+
+  FUNC int after(int tile) const {
+    ++tile;
+    if constexpr (Config::has_mask) {
+      while (tile < end - 1 && map[tile] == Masking::hidden) ++tile;
+      return uniform(tile);
+    }
+    return tile;
+  }
+};
+
 struct Schedule {
   // A ticket numbers a pair (work tile, KV head). The head varies fastest.
   struct Queue {
@@ -52,6 +85,15 @@ struct Schedule {
   }
   FUNC AttentionWorkTile* splits() const { return q_tiles() + params.q_tiles; }
   FUNC AttentionWorkTile* work_tiles() const { return splits() + params.segments; }
+
+  // The blocks divide between the two queues in proportion to their work. A block moves to the
+  // other queue when its own is empty.
+  FUNC AttentionWorkTile take_either() const {
+    // Multiples of the golden ratio spread the blocks that prefer thin work evenly over the SMs.
+    const bool prefers_thin = blockIdx.x * 0x9e3779b9u * 0x1p-32f < header->thin_share;
+    const AttentionWorkTile work_tile = take(prefers_thin);
+    return work_tile.is_end() ? take(!prefers_thin) : work_tile;
+  }
 
   // Called by a whole warp. If that queue is empty, the result `is_end`.
   FUNC AttentionWorkTile take(bool thin) const {

@@ -4,7 +4,6 @@
 #include "attention_consumer.h"
 #include "attention_loaders.h"
 #include "pipeline.h"
-#include "row_loader.h"  // For the enum Rows, which the configuration names.
 #include "scheduler_pipeline.h"
 #include "warp_specialization.h"
 
@@ -14,39 +13,51 @@ template <typename Config>
 struct WgmmaAttention {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
-  using Warps = WarpSpecialization<Config::BM>;
-  using KeyLoader = PageLoader<Config, Config::kWidth>;
-  using ValueLoader = PageLoader<Config, Config::kValueWidth>;
+  using Warps =
+      WarpSpecialization<Config::BM, Config::BM == 2 * kWgmmaM ? 40 : 32, Config::kResident>;
+  using KeyLoader = CacheLoader<Config, Config::kHeadSize, Config::kWidth, kHoldsKeys>;
+  using ValueLoader = CacheLoader<Config, Config::kValueSize, Config::kValueWidth, kHoldsValues>;
   enum Producer { kScheduler, kQueries, kKeys, kValues };
 
   struct Shared {
     SwizzledTile<Config::BM, Config::kWidth> queries[Config::kQueryStages];
     typename KeyLoader::Tile keys[Config::kStages];
     typename ValueLoader::Tile values[Config::kStages];
-    SchedulerPipeline<AttentionWorkTile> scheduler_pipeline;
+    SchedulerPipeline<AttentionWorkTile, Config::kWorkStages> scheduler_pipeline;
     PipelineBarriers<Config::kQueryStages> of_queries;
     PipelineBarriers<Config::kStages> of_keys, of_values;
-    // The mbarrier for a tile of V that its loader must clean before the consumers may read it.
-    ptx::uint64 unclean;
+    // What each lane of a static scheduler has found.
+    AttentionWorkTile found[Config::has_queues ? 1 : kWarp];
+    // The loaders' own mbarriers.
+    ptx::uint64 keys_landed, values_landed;
   };
 
   static FUNC void run(Shared& shared, const ptx::TensorMap& k, const ptx::TensorMap& v,
                        const Arrays& arrays, const Params& params) {
     const AttentionCall call{arrays, params};
     const auto set_up = [&] {
-      ptx::prefetch_tensormap(&k);
-      ptx::prefetch_tensormap(&v);
-      shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + kWarpgroupWarps - 1);
-      shared.of_queries.initialise(Warps::kConsumerWarps);
-      shared.of_keys.initialise(Warps::kConsumerWarps);
-      shared.of_values.initialise(Warps::kConsumerWarps);
-      ptx::mbarrier_init(&shared.unclean, 1);
+      if constexpr (!Config::is_gathered) {
+        ptx::prefetch_tensormap(&k);
+        ptx::prefetch_tensormap(&v);
+      }
+      shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + kWarpgroupWarps -
+                                           !Config::is_gathered);
+      shared.of_queries.initialise(Warps::kConsumerWarps, kWarp);
+      shared.of_keys.initialise(Warps::kConsumerWarps, Config::kLoaderWarps);
+      shared.of_values.initialise(Warps::kConsumerWarps, Config::kLoaderWarps);
+      ptx::mbarrier_init(&shared.keys_landed, 1);
+      ptx::mbarrier_init(&shared.values_landed, 1);
     };
     const auto produce = [&](int warp) {
-      if (warp == kScheduler) return schedule(shared, call);
-      if (warp == kQueries) return produce_q(shared, call);
-      if (warp == kKeys) return produce_k(shared, KeyLoader{call, k});
-      produce_v(shared, ValueLoader{call, v});
+      const KeyLoader keys{call, {k, arrays.k, params.k, warp % 2}, &shared.keys_landed};
+      const ValueLoader values{call, {v, arrays.v, params.v, warp % 2}, &shared.values_landed};
+      if constexpr (Config::is_gathered) {
+        warp < kKeys ? gather_keys(shared, keys, warp) : produce_v(shared, values);
+      } else {
+        if (warp == kScheduler) return schedule(shared, call);
+        if (warp == kQueries) return produce_queries<Config>(shared, call);
+        warp == kKeys ? produce_k(shared, keys) : produce_v(shared, values);
+      }
     };
     Warps::run(set_up, produce, [&](int warp) {
       AttentionConsumer<Config> consumer{
@@ -59,33 +70,50 @@ struct WgmmaAttention {
     });
   }
 
-  // The blocks divide between the two queues in proportion to their work. A block moves to the
-  // other queue when its own is empty.
   static FUNC void schedule(Shared& shared, const AttentionCall& call) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const Schedule queues(call);
-    // Multiples of the golden ratio spread the blocks that prefer thin work evenly over the SMs.
-    const bool prefers_thin = blockIdx.x * 0x9e3779b9u * 0x1p-32f < queues.header->thin_share;
-    bool is_thin = prefers_thin, is_over = false;
+    Config::has_queues ? schedule_from_queues(shared, call) : schedule_statically(shared, call);
+  }
+
+  static FUNC void schedule_from_queues(Shared& shared, const AttentionCall& call) {
+    bool is_over = false;
     for (unsigned iteration = 0; !is_over; ++iteration) {
       shared.scheduler_pipeline.post(iteration, [&] {
-        AttentionWorkTile work_tile = queues.take(is_thin);
-        if (work_tile.is_end() && is_thin == prefers_thin)
-          work_tile = queues.take(is_thin = !is_thin);
+        const AttentionWorkTile work_tile = Schedule(call).take_either();
         is_over = work_tile.is_end();
         return work_tile;
       });
     }
   }
 
-  static FUNC void produce_q(Shared& shared, const AttentionCall& call) {
-    auto ring = pipeline_producer(shared.queries, shared.of_queries);
-    for_each_work_tile(shared.scheduler_pipeline, [&](const AttentionWorkTile& work_tile) {
-      if (work_tile.length() == 0) return;
-      load_queries<Config>(call, work_tile, ring.acquire());
-      arrive_as_warp(ring.full());
-    });
+  // With no queues, and so no launch before this one, every block goes through all query tiles and
+  // keeps its share. Nothing is split, and the blocks are balanced only by their numbers of tiles.
+  static FUNC void schedule_statically(Shared& shared, const AttentionCall& call) {
+    call.prefetch_lengths(lane());
+    call.prefetch_pages(blockIdx.x * kWarp + lane());
+    const int kv_heads = call.params.kv_heads;
+    AttentionWorkTile& own = shared.found[lane()];
+    unsigned iteration = 0, earlier = 0;
+    UNROLL_BY(1)
+    for (int last = call.params.q_tiles - 1; last >= 0; last -= kWarp) {
+      own = whole_q_tile<Config>(call, larger(last - lane(), 0), blockIdx.x == 0);
+      const unsigned holders = __ballot_sync(kAllLanes, lane() <= last && !own.is_end());
+      const unsigned rank = __popc(holders & (1u << lane()) - 1),
+                     count = __popc(holders) * kv_heads;
+      // The waves run forth and back over the blocks, so that a long tile is followed by a short
+      // one.
+      for (;; ++iteration) {
+        const unsigned place = iteration % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+        const unsigned ticket = iteration * gridDim.x + place - earlier;
+        if (ticket >= count) break;
+        own.kv_head = ticket % kv_heads;
+        const int holder = first_lane(holders >> lane() & 1 && rank == ticket / kv_heads);
+        shared.scheduler_pipeline.post(iteration, [&] { return own; }, holder);
+      }
+      earlier += count;
+    }
+    shared.scheduler_pipeline.post(iteration, [] { return AttentionWorkTile{}; });
   }
 
   // It releases the scheduler pipeline only when its work tile is nearly loaded. If the block took
@@ -95,46 +123,36 @@ struct WgmmaAttention {
     for (unsigned iteration = 0;; ++iteration) {
       const AttentionWorkTile work_tile = shared.scheduler_pipeline.take(iteration);
       if (work_tile.is_end()) return;
-      if (work_tile.length() == 0) shared.scheduler_pipeline.release();
-      auto next = loader.look_up(work_tile, work_tile.tiles.first);
-      for (int tile = work_tile.tiles.first; tile < work_tile.tiles.end; ++tile) {
-        if (tile == work_tile.tiles.end - 1) shared.scheduler_pipeline.release();
-        const auto box = next;
-        next = loader.look_up(work_tile, tile + 1);
-        auto& slot = ring.acquire();
-        loader.start(slot, box, work_tile.kv_head, ring.full());
-      }
+      const auto release = [&] { shared.scheduler_pipeline.release(iteration); };
+      work_tile.length() > 0 ? loader.load(ring, work_tile, release) : release();
+    }
+  }
+
+  // Gathering takes all four warps, two for each of K and V. So the first two also do the work that
+  // they would otherwise have to themselves.
+  static FUNC void gather_keys(Shared& shared, KeyLoader loader, int warp) {
+    static_assert(Config::has_queues, "a static scheduler needs a warp of its own");
+    auto ring = pipeline_producer(shared.keys, shared.of_keys);
+    auto queries = pipeline_producer(shared.queries, shared.of_queries);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    for (unsigned iteration = 0;; ++iteration) {
+      if (warp == kScheduler)
+        shared.scheduler_pipeline.post(iteration,
+                                       [&] { return Schedule(loader.call).take_either(); });
+      const AttentionWorkTile work_tile = shared.scheduler_pipeline.take(iteration);
+      shared.scheduler_pipeline.release(iteration);
+      if (uniform(work_tile.is_end())) return;
+      if (work_tile.length() == 0) continue;
+      if (warp == kQueries) load_queries<Config>(queries, loader.call, work_tile);
+      loader.load(ring, work_tile, [] {});
     }
   }
 
   static FUNC void produce_v(Shared& shared, ValueLoader loader) {
     auto ring = pipeline_producer(shared.values, shared.of_values);
-    unsigned cleaned = 0;
     for_each_work_tile(shared.scheduler_pipeline, [&](const AttentionWorkTile& work_tile) {
-      const SeenKeys<Config> seen_keys(loader.call, work_tile.q_tile);
-      auto next = loader.look_up(work_tile, work_tile.tiles.first);
-      int next_seen = seen_keys.of(work_tile.tiles.first);
-      for (int tile = work_tile.tiles.first; tile < work_tile.tiles.end; ++tile) {
-        const auto box = next;
-        const int seen = next_seen;
-        next = loader.look_up(work_tile, tile + 1);
-        next_seen = seen_keys.of(tile + 1);
-        const bool has_bad_page = __any_sync(kAllLanes, loader.is_bad(box));
-        const bool is_unclean =
-            has_bad_page | (Config::has_mask ? seen_keys.lack_any(seen)
-                                             : loader.has_unused_slots(work_tile, tile));
-        auto& slot = ring.acquire();
-        loader.start(slot, box, work_tile.kv_head, is_unclean ? &shared.unclean : ring.full());
-        if (!is_unclean) continue;
-        ptx::mbarrier_wait(&shared.unclean, cleaned++ % 2);
-        ValueLoader::clear_unused_slots(slot, [&](int key) {
-          return Config::has_mask ? seen_keys.has(seen, key)
-                                  : work_tile.counted.has(tile * Config::BN + key);
-        });
-        if (has_bad_page) loader.report_bad_page(slot);
-        ptx::fence_proxy_async();
-        arrive_as_warp(ring.full());
-      }
+      if (work_tile.length() > 0) loader.load(ring, work_tile, [] {});
     });
   }
 };

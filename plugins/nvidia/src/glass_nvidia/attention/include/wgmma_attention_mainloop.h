@@ -23,14 +23,14 @@ struct ConsumerPipelines {
   PipelineConsumer<KeyBuffer, Config::kStages> keys;
   PipelineConsumer<ValueBuffer, Config::kStages> values;
 
-  FUNC int thread_id() const { return warp * kWarp + lane(); }
+  FUNC int thread_id() const { return (threadIdx.x - kWarpgroupThreads) % 1024; }
   FUNC int first_row() const { return warp / kWarpgroupWarps * kWgmmaM; }
 
   // Releases the stages of a work tile in which this warpgroup has no rows.
-  FUNC void skip(int length) {
+  FUNC void skip(int tile, KvTiles<Config> tiles) {
     queries.skip();
     UNROLL_BY(1)
-    for (int tile = 0; tile < length; ++tile) {
+    for (; tile < tiles.end; tile = tiles.after(tile)) {
       keys.skip();
       values.skip();
     }
@@ -60,20 +60,24 @@ struct WgmmaAttentionMainloop {
   bool needs_rescale;
   float rescale_by[kRows];
 
-  FUNC void run(int first, int length) {
+  FUNC void run(int first, KvTiles<Config> tiles) {
+    ptx::fence_proxy_async();
     start_qk(pipes.keys.take());
+    int next = tiles.after(first);
     wgmma_wait<0>();
-    softmax_step<true>(first, length == 1);
+    softmax_step<true>(first, next == tiles.end);
     softmax.narrow(scores, probs);
-    if (length > 1) pipes.keys.take();
+    if (next < tiles.end) pipes.keys.take();
     UNROLL_BY(1)
-    for (int tile = 1; tile < length; ++tile) {
+    while (next < tiles.end) {
       start_qk(pipes.keys.latest());
       start_pv();
+      const int tile = next;
+      next = tiles.after(tile);
       wgmma_wait<1>();
-      softmax_step<false>(first + tile, tile == length - 1);
+      softmax_step<false>(tile, next == tiles.end);
       // Without a branch here, the compiler moves the wait for P @ V ahead of the softmax.
-      if (tile < length - 1) pipes.keys.take();
+      if (next < tiles.end) pipes.keys.take();
       finish_pv();
       softmax.narrow(scores, probs);
     }
@@ -88,7 +92,7 @@ struct WgmmaAttentionMainloop {
     asm volatile("" : "+r"(row));
     wgmma_fence(scores.mma.accum);
     UNROLL
-    for (int k = 0; k < Config::kWidth; k += kWgmmaK) {
+    for (int k = 0; k < Config::kHeadSize; k += kWgmmaK) {
       Wgmma<In, BN>::run(scores.mma.accum, queries.along(row, k), keys.along(0, k), k > 0);
     }
     wgmma_commit();
@@ -101,11 +105,18 @@ struct WgmmaAttentionMainloop {
     if (is_last) pipes.queries.release();
 
     // If the scores need only scaling, the scale is folded into the exponent's multiply-add.
+    const bool is_inside = logits.is_inside(tile * BN);
     const bool are_raw = !Config::has_softcap && !Config::has_alibi && logits.scale > 0 &&
-                         logits.is_inside(logits.q_tile, tile * BN);
+                         (is_inside || !logits.needs_mask(tile * BN));
     const float factor = are_raw ? logits.scale * logits.kUnit : 1;
     bool sees[kRows] = {true, true};
-    if (!are_raw) logits.make(scores, tile * BN, sees);
+    if (!are_raw) {
+      logits.make(scores, tile * BN, sees);
+    } else if (!is_inside) {
+      UNROLL
+      for (int i = 0; i < kRows; ++i)
+        sees[i] = hide_outside(i, logits.visible_keys(scores.row(i)), tile * BN);
+    }
     needs_rescale = !kIsFirst && !__all_sync(kAllLanes, stays_near_row_max(factor));
     if (kIsFirst || needs_rescale) {
       update_row_max(factor, sees);
@@ -113,6 +124,22 @@ struct WgmmaAttentionMainloop {
       keep_row_max(factor);
     }
     fence_operand(scores.mma.accum);
+  }
+
+  // Hides the scores of a row's keys outside a range, and says whether this lane has any inside.
+  // With a bit for each, it takes one instruction for a score.
+  FUNC bool hide_outside(int i, Span keys, int first_key) {
+    // A lane has two neighbouring columns in every eight.
+    const auto bits_before = [&](int key) {
+      const int columns = larger(key - first_key - scores.column(0), 0);
+      return __funnelshift_lc(~0u, 0, columns / 8 * 2 + smaller(columns % 8, 2));
+    };
+    const unsigned bits = bits_before(smaller(keys.end, first_key + BN)) & ~bits_before(keys.first);
+    UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      if (!(bits >> j & 1)) scores.at(i, j) = minus_infinity();
+    }
+    return bits;
   }
 
   // Whether every logit is within kHeadroom of row_max. False for a row that has no row_max yet.

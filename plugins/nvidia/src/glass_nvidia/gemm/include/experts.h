@@ -7,7 +7,7 @@
 namespace glass {
 
 FUNC Groups expert_groups(const KernelArrays& arrays, const KernelParams& params) {
-  return {arrays.offsets, params.offsets, int(params.experts), int(params.gemm.m), 1, 0};
+  return {arrays.offsets, params.offsets, int(params.experts), int(params.gemm.m), 1};
 }
 
 // Moves the scales and the bias to one expert's. Its b is reached through the tensor map.

@@ -1,4 +1,4 @@
-// The PTX for mbarriers, TMA and register reallocation. The emulator has no model of it.
+// The PTX for mbarriers, TMA, clusters and register reallocation. The emulator has no model of it.
 #pragma once
 
 #include "prelude.h"
@@ -39,6 +39,13 @@ FUNC void mbarrier_arrive_expect_tx(uint64* barrier, int bytes) {
       : "memory");
 }
 
+// Arrives once this thread's cp.async copies so far have landed. It counts as one of the arrivals
+// that the barrier expects.
+FUNC void cp_async_mbarrier_arrive(uint64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
 // True in one lane of the warp. Behind a test of the lane's number, the compiler would put each TMA
 // instruction in a loop over the lanes, and the loader could not keep up.
 FUNC bool elect() {
@@ -72,6 +79,19 @@ FUNC void cp_async_bulk_tensor(void* to, const TensorMap* map, uint64* barrier, 
       "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
       "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+// The cluster's barrier, in two halves. Without `relaxed` it also orders accesses to memory.
+FUNC void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+FUNC void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+FUNC void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+template <typename T>
+FUNC T* mapa(T* own, int rank) {
+  T* its;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(its) : "l"(own), "r"(rank));
+  return its;
 }
 
 template <int kThreads>

@@ -5,14 +5,15 @@
 
 namespace glass {
 
-// In shared memory. One warp fills each slot, and each of `readers` warps releases every one.
+// In shared memory. A slot is full after `writers` arrivals, usually one warp's, and each of
+// `readers` warps releases every one.
 template <int kSlots>
 struct PipelineBarriers {
   ptx::uint64 full[kSlots], empty[kSlots];
 
-  FUNC void initialise(int readers) {
+  FUNC void initialise(int readers, int writers = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      ptx::mbarrier_init(full + slot, 1);
+      ptx::mbarrier_init(full + slot, writers);
       ptx::mbarrier_init(empty + slot, readers);
     }
   }
@@ -44,9 +45,9 @@ struct PipelineProducer {
     return is_own;
   }
 
-  // The number of the slot last acquired, and its full barrier.
-  FUNC int stage() const { return (acquired - 1) % kSlots; }
-  FUNC ptx::uint64* full() const { return barriers.full + stage(); }
+  // The number of the slot last acquired, or of the one `back` before it, and its full barrier.
+  FUNC int stage(int back = 0) const { return (acquired - 1 - back) % kSlots; }
+  FUNC ptx::uint64* full(int back = 0) const { return barriers.full + stage(back); }
 };
 
 template <typename Slot, int kSlots>

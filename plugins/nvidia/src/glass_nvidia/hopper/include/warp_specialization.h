@@ -7,13 +7,14 @@
 
 namespace glass {
 
-template <int kRows, int kProducerRegisters = kRows == 2 * kWgmmaM ? 40 : 32>
+template <int kRows, int kProducerRegisters = kRows == 2 * kWgmmaM ? 40 : 32, int kResident = 1>
 struct WarpSpecialization {
   CONST int kWarpgroups = kRows / kWgmmaM, kConsumerWarps = kWarpgroups * kWarpgroupWarps;
   // The producers give up registers, so that most of the SM's 65,536 can hold accumulators.
-  // A single consumer has enough anyway.
+  // A single consumer on an SM has enough anyway.
+  CONST int kStartRegisters = 65536 / kResident / (kWarpgroups + 1) / kWarpgroupThreads / 8 * 8;
   CONST int kConsumerRegisters =
-      (65536 / kWarpgroupThreads - kProducerRegisters) / kWarpgroups / 8 * 8;
+      ((kWarpgroups + 1) * kStartRegisters - kProducerRegisters) / kWarpgroups / 8 * 8;
 
   // One thread runs `set_up` first. `produce` and `consume` get the warp's index within its role.
   template <typename SetUp, typename Produce, typename Consume>
@@ -25,10 +26,10 @@ struct WarpSpecialization {
     barrier();
     const int warp = uniform(threadIdx.x / kWarp);
     if (warp < kWarpgroupWarps) {
-      if constexpr (kWarpgroups > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
+      if constexpr (kWarpgroups * kResident > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
       produce(warp);
     } else {
-      if constexpr (kWarpgroups > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
+      if constexpr (kWarpgroups * kResident > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
       consume(warp - kWarpgroupWarps);
     }
   }

@@ -1,0 +1,216 @@
+// Latent attention with wgmma. A block computes one segment of the plan in attention_segments.h.
+//
+// The accumulators of 64 rows would fill a warpgroup's registers twice over, so two warpgroups each
+// take half of the columns. The first also computes the scores and the softmax, and passes P on.
+// One tile in shared memory serves as K and as V.
+#pragma once
+
+#include "attention_loaders.h"
+#include "attention_segments.h"
+#include "logits.h"
+#include "warp_specialization.h"
+
+namespace glass {
+
+template <typename BlockConfig>
+struct WgmmaLatent {
+  // The kit's softmax is configured as if the consumer warps were the whole block.
+  struct Config : BlockConfig {
+    CONST int kThreads = 2 * kWarpgroupThreads;
+  };
+  using Arrays = AttentionArrays;
+  using Params = AttentionParams;
+  using Warps = WarpSpecialization<2 * kWgmmaM, 56>;
+  using Loader = CacheLoader<Config, Config::kHeadSize, Config::kWidth, kHoldsBoth>;
+  using ValueLoader = CacheLoader<Config, Config::kValueSize, Config::kWidth, kHoldsValues>;
+  using Tile = typename Loader::Tile;
+  using Softmax = OnlineSoftmax<Config>;
+  CONST int BN = Config::BN, kColumns = Config::kValueWidth / 2, kSteps = Softmax::kSteps;
+  enum Producer { kScheduler, kQueries, kCache };
+  static_assert(Config::BM == kWgmmaM && Config::kWarpsD == 2, "both warpgroups have every row");
+
+  // What a warp of the first warpgroup passes to the warp of the second that has its rows.
+  struct Message {
+    uint4 probs[kSteps][kWarp];
+    float4 statistics[kWarp];
+  };
+
+  struct Shared {
+    SwizzledTile<Config::BM, Config::kWidth> queries[1];
+    Tile cache[Config::kStages];
+    Message messages[kWarpgroupWarps][1];
+    SchedulerPipeline<AttentionWorkTile, 2> scheduler_pipeline;
+    PipelineBarriers<1> of_queries, of_messages[kWarpgroupWarps];
+    PipelineBarriers<Config::kStages> of_cache;
+    ptx::uint64 keys_landed, values_landed;
+  };
+
+  static FUNC void run(Shared& shared, const ptx::TensorMap& k, const ptx::TensorMap& v,
+                       const Arrays& arrays, const Params& params) {
+    const AttentionCall call{arrays, params};
+    const auto set_up = [&] {
+      if constexpr (!Config::is_gathered) ptx::prefetch_tensormap(&k);
+      shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + 1 + Config::kLoaderWarps);
+      shared.of_queries.initialise(kWarpgroupWarps, kWarp);
+      shared.of_cache.initialise(Warps::kConsumerWarps, Config::kLoaderWarps);
+      for (auto& barriers : shared.of_messages) barriers.initialise(1);
+      ptx::mbarrier_init(&shared.keys_landed, 1);
+      ptx::mbarrier_init(&shared.values_landed, 1);
+    };
+    const auto produce = [&](int warp) {
+      if (warp == kScheduler) schedule(shared, call);
+      if (warp == kQueries) produce_queries<Config>(shared, call);
+      if (const int part = warp - kCache; 0 <= part && part < Config::kLoaderWarps) {
+        produce_cache(shared, {call, {k, arrays.k, params.k, part}, &shared.keys_landed},
+                      {call, {v, arrays.v, params.v, part}, &shared.values_landed});
+      }
+    };
+    Warps::run(set_up, produce, [&](int warp) {
+      if (warp < kWarpgroupWarps) return consume<true>(shared, call, warp);
+      consume<false>(shared, call, warp - kWarpgroupWarps);
+    });
+  }
+
+  static FUNC void schedule(Shared& shared, const AttentionCall& call) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int segment = blockIdx.x / call.params.kv_heads;
+    const int kv_head = blockIdx.x % call.params.kv_heads;
+    unsigned iteration = 0;
+    for (SegmentWalk walk(call, segment); walk.has_next();) {
+      const auto [q_tile, tiles] = walk.next(BN);
+      const AttentionWorkTile work_tile{q_tile, tiles, q_tile.seen, 0, segment, kv_head};
+      shared.scheduler_pipeline.post(iteration++, [&] { return work_tile; });
+    }
+    shared.scheduler_pipeline.post(iteration, [] { return AttentionWorkTile{}; });
+  }
+
+  // The host sees only layouts, so V may turn out to be another array. Its tiles then take turns
+  // with those of K.
+  static FUNC void produce_cache(Shared& shared, Loader keys, ValueLoader values) {
+    auto ring = pipeline_producer(shared.cache, shared.of_cache);
+    const bool is_shared = keys.call.values_are_in_keys();
+    for_each_work_tile(shared.scheduler_pipeline, [&](AttentionWorkTile work_tile) {
+      const Span all = work_tile.tiles;
+      for (int tile = all.first; tile < all.end; tile = work_tile.tiles.end) {
+        work_tile.tiles = {tile, is_shared ? all.end : tile + 1};
+        keys.load(ring, work_tile, [] {});
+        if (!is_shared) values.load(ring, work_tile, [] {});
+      }
+    });
+  }
+
+  template <bool kIsFirst>
+  static FUNC void consume(Shared& shared, const AttentionCall& call, int warp) {
+    auto queries = pipeline_consumer(shared.queries, shared.of_queries);
+    auto cache = pipeline_consumer(shared.cache, shared.of_cache);
+    auto outbox = pipeline_producer(shared.messages[warp], shared.of_messages[warp]);
+    auto inbox = pipeline_consumer(shared.messages[warp], shared.of_messages[warp]);
+    // In the kit's numbering, the warps that share rows are neighbours.
+    const int thread_id = (2 * warp + !kIsFirst) * kWarp + lane();
+    for_each_work_tile(shared.scheduler_pipeline, [&](const AttentionWorkTile& work_tile) {
+      const Span tiles{uniform(work_tile.tiles.first), uniform(work_tile.tiles.end)};
+      const Logits<Config> logits(call, work_tile.q_tile, work_tile.kv_head);
+      Softmax softmax(thread_id);
+      if (kIsFirst && tiles.first < tiles.end) {
+        queries.take();
+        ptx::fence_proxy_async();
+      }
+      UNROLL_BY(1)
+      for (int tile = tiles.first; tile < tiles.end; ++tile) {
+        typename Softmax::Probs probs;
+        const float old_max[] = {softmax.row_max[0], softmax.row_max[1]};
+        cache.take();
+        if constexpr (kIsFirst) {
+          auto scores = Softmax::new_scores(thread_id);
+          multiply(scores.mma.accum, queries.latest(), cache.latest());
+          if (tile == tiles.end - 1) queries.release();
+          bool sees[Softmax::kRows];
+          logits.make(scores, tile * BN, sees);
+          for (int i = 0; i < Softmax::kRows; ++i) softmax.exponentiate(scores, i, sees[i]);
+          softmax.narrow(scores, probs);
+          write(outbox.acquire(), softmax, probs);
+          arrive_as_warp(outbox.full());
+        }
+        if (!call.values_are_in_keys()) {
+          cache.release();
+          cache.take();
+        }
+        if constexpr (!kIsFirst) {
+          read(inbox.take(), softmax, probs);
+          inbox.release();
+        }
+        rescale(softmax, old_max);
+        add(softmax, probs, cache.latest(), kIsFirst ? 0 : kColumns);
+        cache.release();
+      }
+      store(call, work_tile, softmax);
+    });
+  }
+
+  template <typename Queries>
+  static FUNC void multiply(float (&scores)[BN / 2], const Queries& queries, const Tile& keys) {
+    // The asm hides the value from the compiler, which would otherwise keep every step's descriptor
+    // in a register.
+    int row = 0;
+    asm volatile("" : "+r"(row));
+    wgmma_fence(scores);
+    UNROLL
+    for (int k = 0; k < Config::kHeadSize; k += kWgmmaK)
+      Wgmma<typename Config::In, BN>::run(scores, queries.along(row, k), keys.along(0, k), k > 0);
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operand(scores);
+  }
+
+  static FUNC void write(Message& message, const Softmax& softmax,
+                         const typename Softmax::Probs& probs) {
+    UNROLL
+    for (int step = 0; step < kSteps; ++step)
+      message.probs[step][lane()] = bit_cast<uint4>(probs.at[step][0]);
+    message.statistics[lane()] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0],
+                                  softmax.row_sum[1]};
+  }
+
+  static FUNC void read(const Message& message, Softmax& softmax, typename Softmax::Probs& probs) {
+    UNROLL
+    for (int step = 0; step < kSteps; ++step)
+      probs.at[step][0] = bit_cast<typename Softmax::Atom::A>(message.probs[step][lane()]);
+    const float4 statistics = message.statistics[lane()];
+    softmax.row_max[0] = statistics.x, softmax.row_max[1] = statistics.y;
+    softmax.row_sum[0] = statistics.z, softmax.row_sum[1] = statistics.w;
+  }
+
+  // After the first few tiles, a row's maximum seldom changes.
+  static FUNC void rescale(Softmax& softmax, const float (&old_max)[Softmax::kRows]) {
+    if (__all_sync(kAllLanes, old_max[0] == softmax.row_max[0] && old_max[1] == softmax.row_max[1]))
+      return;
+    UNROLL
+    for (int i = 0; i < Softmax::kRows; ++i)
+      softmax.rescale(i, SoftmaxFinalize<Config>::exp_diff(old_max[i], softmax.row_max[i]));
+  }
+
+  static FUNC void add(Softmax& softmax, typename Softmax::Probs& probs, const Tile& values,
+                       int column) {
+    UNROLL
+    for (int step = 0; step < kSteps; ++step) fence_operand(probs.at[step][0].quarters);
+    wgmma_fence(softmax.accum.mma.accum);
+    UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      Wgmma<typename Config::In, kColumns>::run(softmax.accum.mma.accum, probs.at[step][0].quarters,
+                                                values.across(column, step * kWgmmaK));
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operand(softmax.accum.mma.accum);
+  }
+
+  static FUNC void store(const AttentionCall& call, const AttentionWorkTile& work_tile,
+                         Softmax& softmax) {
+    softmax.finish();
+    PartialRecord::store_rows(call, call.arrays.output, work_tile.record, work_tile.q_tile,
+                              work_tile.kv_head, softmax);
+  }
+};
+
+}  // namespace glass
