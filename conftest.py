@@ -118,3 +118,20 @@ def install():
     yield register
     for plugin in installed:
         registry().unregister(plugin)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The calls that `run` replays from traces, of which there are none at first or afterwards."""
+    from glasshost.dispatch import forget_decisions, new_sizes, running
+
+    def noted(*arguments):
+        if found := new_sizes.replayed_call(*arguments):
+            calls.append(found[0])
+        return found
+
+    calls = []
+    forget_decisions()
+    monkeypatch.setattr(running, "replayed_call", noted)
+    yield calls
+    forget_decisions()

@@ -57,7 +57,7 @@ def tensors(request, monkeypatch):
     from glasshost.dispatch import forget_decisions
 
     if request.param == "our own comparison":
-        monkeypatch.setattr(torch_arrays, "_compiled_guard", lambda tensors: None)
+        monkeypatch.setattr(torch_arrays, "_compiled_guard", lambda *_, **__: None)
     forget_decisions()
     a, b, out = (torch.randint(-4, 5, (4, 4)).float() for _ in range(3))
     gh.run(gh.Gemm(a, b, out=out))

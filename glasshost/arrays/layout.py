@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -117,7 +118,13 @@ def _swap_last(values: tuple[int, ...]) -> tuple[int, ...]:
 
 def alignment_of(*byte_offsets: int) -> int:
     """The largest power of two, up to `MAX_ALIGNMENT`, that divides them all."""
-    return math.gcd(MAX_ALIGNMENT, *byte_offsets)
+    return common_power_of_two(MAX_ALIGNMENT, *byte_offsets)
+
+
+def common_power_of_two(*numbers: int) -> int:
+    """The largest that divides them all. `math.gcd` would confine a trace to these very numbers."""
+    bits = reduce(operator.or_, numbers)
+    return operator.index(bits & -bits)
 
 
 def layout_of(array: Any, address: int, role: str) -> Layout:

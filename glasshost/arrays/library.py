@@ -26,6 +26,18 @@ class View(NamedTuple):
     writable: bool = True
 
 
+class Reading(NamedTuple):
+    """Of an op's operands."""
+
+    # The shape and then the strides of each that is present.
+    sizes: tuple[int, ...]
+    addresses: tuple[int, ...]
+
+
+# As a `Matcher`, but it takes any shapes and strides.
+Reader = Callable[[Sequence[Array]], Reading | None]
+
+
 def default_stream() -> int:
     return DEFAULT_STREAM
 
@@ -48,6 +60,10 @@ class ArrayLibrary(ABC):
 
     def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
         """A quicker way to compare signatures, for operands that are all this library's."""
+        return None
+
+    def reader(self, arrays: Sequence[Array]) -> Reader | None:
+        """A quicker way than `view` to read operands that are like these but for their sizes."""
         return None
 
     def probes(self, arrays: Sequence[Array]) -> list[Probe] | None:

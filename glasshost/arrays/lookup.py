@@ -8,7 +8,7 @@ import numpy as np
 
 from glasshost.arrays import dlpack
 from glasshost.arrays.layout import MAX_ALIGNMENT, Layout, addressable
-from glasshost.arrays.library import Array, ArrayLibrary, Matcher, OwnArray, View
+from glasshost.arrays.library import Array, ArrayLibrary, Matcher, OwnArray, Reader, View
 from glasshost.arrays.numpy_arrays import CuPy, NumPy
 from glasshost.errors import OpError
 
@@ -88,6 +88,11 @@ def matcher_for(arrays: Sequence[Array]) -> Matcher:
         return tuple(addresses)
 
     return match
+
+
+def reader_for(arrays: Sequence[Array]) -> Reader | None:
+    library, *others = {library_of(x) for x in arrays if x is not None}
+    return library.reader(arrays) if library and not others else None
 
 
 def _misalignment(address: int) -> int | None:

@@ -25,7 +25,7 @@ def share_elements(first: Layout, second: Layout, distance: int) -> bool:
 
 def overlaps_itself(layout: Layout) -> bool:
     """Whether two indices name one element."""
-    if layout.is_contiguous or layout.size == 0:
+    if layout.is_contiguous or layout.size == 0 or _axes_nest(layout):
         return False
     # Two such indices first differ on some axis, and shifting both puts one of them at 0 there.
     for axis, (n, stride) in enumerate(zip(layout.shape, layout.strides, strict=True)):
@@ -35,6 +35,16 @@ def overlaps_itself(layout: Layout) -> bool:
         if share_elements(head, rest, stride * layout.itemsize):
             return True
     return False
+
+
+def _axes_nest(layout: Layout) -> bool:
+    """Whether each axis steps over all the shorter ones, as those of a slice do."""
+    reach = 0
+    for stride, n in _byte_axes(layout):
+        if abs(stride) <= reach:
+            return False
+        reach += abs(stride) * (n - 1)
+    return not any(n > 1 and not x for n, x in zip(layout.shape, layout.strides, strict=True))
 
 
 def lies_within(part: Layout, whole: Layout) -> bool:

@@ -3,14 +3,23 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache, partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, mul
 
 import torch
 from torch.autograd import forward_ad
 
 from glasshost.arrays.dtypes import dtype_name
 from glasshost.arrays.layout import MAX_ALIGNMENT, Layout, alignment_of
-from glasshost.arrays.library import Array, ArrayLibrary, Matcher, Probe, View, default_stream
+from glasshost.arrays.library import (
+    Array,
+    ArrayLibrary,
+    Matcher,
+    Probe,
+    Reader,
+    Reading,
+    View,
+    default_stream,
+)
 from glasshost.arrays.memory import HOST, METAL, Memory, Place
 from glasshost.errors import OpError
 
@@ -80,7 +89,7 @@ class Torch(ArrayLibrary):
             array.is_neg(),
             _needs_gradient(array),
             active_tracer(),
-            _has_storage_for(array, _span(array)),
+            _has_storage_for(array, _span(array.shape, array.stride())),
         )
 
     def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
@@ -105,7 +114,7 @@ class Torch(ArrayLibrary):
         # Puts each address in its operand's place, and the 0 that follows them in the others'.
         spread = itemgetter(*sources)
         address_of, modes = torch.Tensor.data_ptr, torch._C._len_torch_dispatch_stack
-        spans = list(map(_span, tensors))
+        spans = [_span(x.shape, x.stride()) for x in tensors]
         latest: tuple[list[int], tuple[int, ...]] = [], ()  # Loops mostly reuse their buffers.
 
         def match(arrays: Sequence[Array]) -> tuple[int, ...] | None:
@@ -130,6 +139,34 @@ class Torch(ArrayLibrary):
             return spread_out
 
         return match if match(arrays) else None
+
+    def reader(self, arrays: Sequence[Array]) -> Reader | None:
+        """The same guard, with every size and stride dynamic."""
+        places = [i for i, x in enumerate(arrays) if x is not None]
+        present = [arrays[i] for i in places]
+        if has_modes() or (same_metadata := _compiled_guard(present, is_dynamic=True)) is None:
+            return None
+        has_parameters = any(map(_REQUIRES_GRAD, present))
+
+        def read(arrays: Sequence[Array]) -> Reading | None:
+            tensors = map(arrays.__getitem__, places)
+            if not same_metadata(*tensors) or has_modes() or forward_ad._current_level >= 0:
+                return None
+            if has_parameters and torch.is_grad_enabled():
+                return None
+            sizes, addresses = list[int](), [0] * len(arrays)
+            for i in places:
+                tensor = arrays[i]
+                shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
+                if not address or address % MAX_ALIGNMENT:
+                    return None
+                if not _has_storage_for(tensor, _span(shape, strides)):
+                    return None
+                sizes += *shape, *strides
+                addresses[i] = address
+            return Reading(tuple(sizes), tuple(addresses))
+
+        return read if read(arrays) else None
 
     def probes(self, arrays: Sequence[Array]) -> list[Probe] | None:
         """Each is a call into C with no Python frame, since a plan asks in each run."""
@@ -196,6 +233,9 @@ class TorchOnMetal(Torch):
     def matcher(self, arrays: Sequence[Array]) -> Matcher | None:
         return None
 
+    def reader(self, arrays: Sequence[Array]) -> Reader | None:
+        return None
+
     def probes(self, arrays: Sequence[Array]) -> list[Probe] | None:
         return None
 
@@ -216,12 +256,9 @@ def _template(dtype: str, place: Place) -> Array:
         return torch.empty(0, dtype=getattr(torch, dtype), device=torch_device(place))
 
 
-def _span(tensor: Array) -> int:
-    """The number of elements from its first to its last."""
-    if tensor.is_contiguous():
-        return int(tensor.numel())
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def _has_storage_for(tensor: Array, span: int) -> bool:
@@ -230,13 +267,18 @@ def _has_storage_for(tensor: Array, span: int) -> bool:
     return not span or bool(end <= tensor.untyped_storage().nbytes())
 
 
-def _compiled_guard(tensors: Sequence[Array]) -> Callable[..., bool] | None:
-    """It checks class, dispatch keys, type, device, requires_grad, sizes and strides."""
+def _compiled_guard(
+    tensors: Sequence[Array], is_dynamic: bool = False
+) -> Callable[..., bool] | None:
+    """It checks class, dispatch keys, type, device, requires_grad, sizes and strides.
+
+    A dynamic one checks only the number of the sizes.
+    """
+    sizes = [[None] * x.ndim if is_dynamic else [*x.shape] for x in tensors]
+    strides = sizes if is_dynamic else [[*x.stride()] for x in tensors]
     try:
         guard = torch._C._dynamo.guards.TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[list(x.shape) for x in tensors],
-            dynamic_dims_strides=[list(x.stride()) for x in tensors],
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         )
     except (AttributeError, TypeError):  # It is private, and we can do without.
         return None

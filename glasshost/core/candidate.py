@@ -44,6 +44,9 @@ class Candidate(ABC, Generic[P]):
     is_vendor_code = False
     # It gets a first-use test even on a trusted device, as code that is compiled there must.
     is_always_tested = False
+    # Its answers depend on nothing but their arguments, so dispatch may trace it with symbols for
+    # the sizes that vary, and replay that for new sizes instead of asking.
+    is_traceable = False
     # If it is off by default: the environment variable that turns it on when set to 1.
     enabled_by: str | None = None
 

@@ -1,6 +1,5 @@
 """Checks on an op's arguments. Each error starts with the argument's name."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from numbers import Real
@@ -65,7 +64,7 @@ def count(name: str, value: Any, least: int) -> int | None:
     # An array would do for `index`, but asking would wait for its device.
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise OpError(f"{name}: expected None or an integer of at least {least}; got {value!r}")
-    return operator.index(value)
+    return value if isinstance(value, int) else int(value)
 
 
 def finite(name: str, value: object) -> float:

@@ -61,6 +61,8 @@ class Setting:
     from_schema: Callable[..., object] | None = None
     # Whether `split` reads the op. If not, the default is split only once.
     reads_op: bool = False
+    # Whether it may change from call to call as a shape does, so that dispatch may trace it as one.
+    is_size: bool = False
 
     @property
     def is_dtype(self) -> bool:
@@ -110,7 +112,7 @@ def constant(
         # Equal values can differ, as 1 and True do, or 0.0 and -0.0. `repr` is slower than `type`.
         return ((value, type(value) if isinstance(value, int | str | None) else repr(value)),)
 
-    return declare(Setting(split, {"": schema}), default)
+    return declare(Setting(split, {"": schema}, is_size=schema == "SymInt?" and not key), default)
 
 
 def scalar(

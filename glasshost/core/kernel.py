@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from glasshost.arrays import Layout
 from glasshost.core.error_flags import first_code
 from glasshost.core.frame import Frame, Launcher, Values
-from glasshost.records import record
+from glasshost.records import cached_property, record
 
 # The `struct` code of each type that a kernel can take by value.
 _CODES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
@@ -94,7 +94,11 @@ class Launch:
             raise ValueError(f"{self.kernel.entry}: the output {unknown[0]!r} is not an argument")
 
     def prepare(self, device: "Kernels", frame: Frame) -> Launcher:
-        return device.launcher(self, ArgumentBlock(self.arguments, frame, device))
+        return device.launcher(self, ArgumentBlock(self.arguments, frame, device, self.split))
+
+    @cached_property
+    def split(self) -> "_Split":
+        return _Split.of(self.arguments)
 
     @property
     def addresses(self) -> list[str]:
@@ -133,6 +137,20 @@ class _Packing(NamedTuple):
     sources: tuple[str | int, ...]
 
 
+class _Split(NamedTuple):
+    """A launch's arguments, with the values of the constants apart from the rest."""
+
+    packing: _Packing
+    # One for each argument, where a `Value` has none.
+    numbers: tuple[int | float | None, ...]
+
+    @classmethod
+    def of(cls, arguments: Sequence[Argument]) -> "_Split":
+        signature = tuple([x if type(x) is Value else x.type for x in arguments])
+        numbers = [None if isinstance(x, Value) else x.value for x in arguments]
+        return cls(_packing(signature), tuple(numbers))
+
+
 @lru_cache(maxsize=1024)
 def _packing(signature: tuple[Value | str, ...]) -> _Packing:
     """`signature` has each `Value`, and the type of each other argument."""
@@ -163,14 +181,17 @@ class ArgumentBlock:
     """A launch's arguments as one C struct: `struct.pack(format, *pick(values + constants))`."""
 
     def __init__(
-        self, arguments: Sequence[Argument], frame: Frame, device: "Kernels | None" = None
+        self,
+        arguments: Sequence[Argument],
+        frame: Frame,
+        device: "Kernels | None" = None,
+        split: _Split | None = None,
     ) -> None:
         self.frame = frame
-        packing = _packing(tuple([x if type(x) is Value else x.type for x in arguments]))
+        packing, numbers = split or _Split.of(arguments)
         self.format = packing.format
         # Where each argument starts, in bytes.
         self.offsets = list(packing.offsets)
-        numbers = [x[1] if type(x) is Stride else x[0] for x in arguments]
         packed = [run.pack(*numbers[place]) for run, place in packing.runs]
         # The last stands for the address of the error flag, which differs from thread to thread.
         self.constants: tuple[bytes | int, ...] = (*packed, 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from glasshost.arrays import Layout
 from glasshost.arrays.dtypes import ITEMSIZE
-from glasshost.arrays.layout import MAX_ALIGNMENT, alignment_of
+from glasshost.arrays.layout import MAX_ALIGNMENT, alignment_of, common_power_of_two
 from glasshost.records import cached_property, record, replace
 
 
@@ -96,7 +96,7 @@ class Matrices:
     @cached_property
     def line_alignment(self) -> int:
         """The alignment, in bytes, that the start of every line has."""
-        step = math.gcd(self.line_stride, *self.batch_strides)
+        step = common_power_of_two(MAX_ALIGNMENT, self.line_stride, *self.batch_strides)
         return alignment_of(self.alignment, step * ITEMSIZE[self.dtype])
 
     def flat_stride(self, batch: Sequence[int]) -> int | None:

@@ -11,7 +11,7 @@ from glasshost.core import fields
 from glasshost.core.checks import flag, is_array, require
 from glasshost.core.fields import Operand, Setting
 from glasshost.core.problem import Numerics, PlainProblem, Problem
-from glasshost.core.unpacking import Field, Unpacked, parts_of, unpacker
+from glasshost.core.unpacking import Family, Field, Unpacked, family_finder, parts_of, unpacker
 
 T = TypeVar("T", bound="Op")
 
@@ -114,6 +114,11 @@ class Op(ABC):
         kind, order = type(self), dict.fromkeys(self.scalars, 0.0) | dict(self.shared_scalars)
         kind.unpack = unpacker(self.fields, order)  # type: ignore[method-assign, assignment]
         return self.unpack()
+
+    def family(self) -> Family:
+        """What it shares with ops that differ only in their sizes, and those among its settings."""
+        type(self).family = family_finder(self.fields)  # type: ignore[method-assign, assignment]
+        return self.family()
 
     @classmethod
     def from_recording(cls, arguments: dict[str, Any]) -> Self:
@@ -288,7 +293,8 @@ def declared(plain: type[T]) -> type[T]:
     op._numbers = frozenset(x for x, field in op.own_operands.items() if operands[field].number)
     op._nestable = tuple((name, x.nested.op) for name, x in operands.items() if x.nested)
     op._tuples = tuple((name, x.parts) for name, x in operands.items() if x.parts)
-    op.unpack = Op.unpack  # Not that which was written for a base class.
+    # Not those that were written for a base class.
+    op.unpack, op.family = Op.unpack, Op.family
     return op  # type: ignore[no-any-return]
 
 

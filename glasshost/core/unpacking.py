@@ -14,6 +14,8 @@ from glasshost.errors import OpError
 
 # The operands (None if absent), the cache's key, and the scalars.
 Unpacked = tuple[tuple[Array, ...], Hashable, tuple[float, ...]]
+# The cache's key without any size, and the name and value of each setting that is a size.
+Family = tuple[Hashable, tuple[tuple[str, int], ...]]
 
 
 class Field(NamedTuple):
@@ -24,17 +26,21 @@ class Field(NamedTuple):
 
 def unpacker(fields: tuple[Field, ...], scalars: Mapping[str, float]) -> Callable[[Any], Unpacked]:
     """`scalars` has their order, and the value of any that no field supplies."""
-    source = _Source()
-    for field in fields:
-        source.add(field)
+    source = _Source(fields, has_sizes=True)
     numbers = (source.scalars.get(name, repr(value)) for name, value in scalars.items())
-    lines = [*source.lines, f"arrays, key = {_tuple(source.arrays)}, {_tuple(source.key)}"]
+    lines = [f"arrays, key = {_tuple(source.arrays)}, {_tuple(source.key)}"]
     if source.nested:
-        lines += [f"if {' or '.join(source.nested)}:", "    arrays, key = _nested(op, arrays, key)"]
-    body = "".join(f"\n    {x}" for x in (*lines, f"return arrays, key, {_tuple(numbers)}"))
-    exec(f"def unpack(op):{body}", source.namespace)
-    unpack: Callable[[Any], Unpacked] = source.namespace["unpack"]
-    return unpack
+        lines += [
+            f"if {' or '.join(source.nested.values())}:",
+            "    arrays, key = _nested(op, arrays, key)",
+        ]
+    return source.function([*lines, f"return arrays, key, {_tuple(numbers)}"])
+
+
+def family_finder(fields: tuple[Field, ...]) -> Callable[[Any], Family]:
+    source = _Source(fields, has_sizes=False)
+    nested = (f"{test} and {x}.family()" for x, test in source.nested.items())
+    return source.function([f"return {_tuple([*source.key, *nested])}, sizes"])
 
 
 def parts_of(name: str, value: object, parts: tuple[str, ...]) -> tuple[Array, ...]:
@@ -49,25 +55,37 @@ def parts_of(name: str, value: object, parts: tuple[str, ...]) -> tuple[Array, .
 class _Source:
     """Locals are numbered, so that no field's name can clash with one."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
+    def __init__(self, fields: tuple[Field, ...], has_sizes: bool) -> None:
+        self._has_sizes = has_sizes
+        self.lines: list[str] = [] if has_sizes else ["sizes = ()"]
         self.arrays: list[str] = []
         self.key: list[str] = []
         self.scalars: dict[str, str] = {}
-        self.nested: list[str] = []
+        # By local: the test of whether it is a nested op.
+        self.nested: dict[str, str] = {}
         self.namespace: dict[str, Any] = {
             "_nested": _with_nested,
             "_parts": parts_of,
             "_is_array": is_array,
             "_flag": flag,
         }
+        for field in fields:
+            self._add(field)
 
-    def add(self, field: Field) -> None:
+    def function(self, last_lines: list[str]) -> Callable[[Any], Any]:
+        exec("\n    ".join(["def unpack(op):", *self.lines, *last_lines]), self.namespace)
+        function: Callable[[Any], Any] = self.namespace["unpack"]
+        return function
+
+    def _add(self, field: Field) -> None:
         name, kind, _ = field
         x = f"x{len(self.lines)}"
         self.lines.append(f"{x} = op.{name}")
         if isinstance(kind, Setting):
             self._split(x, kind, field.default)
+            if kind.is_size and not self._has_sizes:
+                moved = f"{x}_key, sizes = int, (*sizes, ({name!r}, {x}))"
+                self.lines.append(f"if type({x}) is int: {moved}")
             return
         arrays = [x]
         if kind.parts:
@@ -84,10 +102,10 @@ class _Source:
             self.lines.append(f"{x}_array, {x} = ({x}, {default}) if {is_array} else (None, {x})")
             self._split(x, kind.number, field.default)
         if kind.nested:
-            self.nested.append(f"type({x}) is {self._constant(kind.nested.op)}")
+            self.nested[x] = f"type({x}) is {self._constant(kind.nested.op)}"
         for array in arrays:
             self.arrays.append(array)
-            if kind.is_keyed:
+            if kind.is_keyed and self._has_sizes:
                 self.key.append(f"getattr({array}, 'shape', None)")
             if field.default is not MISSING or kind.may_be_none:
                 self.key.append(f"{array} is None")

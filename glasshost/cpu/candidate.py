@@ -15,6 +15,7 @@ from glasshost.dispatch.plugins import registry, remembered
 class Numpy(Candidate[Any]):
     name = CPU_CANDIDATE
     platform = "cpu"
+    is_traceable = True
 
     @property
     def ops(self) -> frozenset[str]:  # type: ignore[override]

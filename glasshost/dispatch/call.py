@@ -1,19 +1,22 @@
 """A dispatched call: what is kept so that the next one like it only has to launch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple, Self
 
-from glasshost.arrays import HOST, Array, Buffer
+from glasshost.arrays import HOST, Array, Buffer, Layout
 from glasshost.arrays.library import ArrayLibrary
 from glasshost.arrays.lookup import library_of, matcher_for
 from glasshost.core.device import Device
 from glasshost.core.frame import Declined, Launcher, Values
+from glasshost.core.problem import Problem
+from glasshost.core.recipe import Recipe
 from glasshost.core.runner import Runner
 from glasshost.dispatch.checked import with_failure_checks, with_index_checks
 from glasshost.dispatch.joining import Joined
-from glasshost.dispatch.operands import Operands
+from glasshost.dispatch.operands import Operands, OverlapGuard
 from glasshost.dispatch.plugins import registry
 from glasshost.dispatch.preparing import note_declined, prepare
 from glasshost.dispatch.selector import Selector
@@ -23,31 +26,53 @@ from glasshost.dispatch.settings import is_checked
 Compute = Callable[[Sequence[Array], Values, Values], Array]
 
 
+class Sized(NamedTuple):
+    """What dispatch has made of the operands' shapes and strides."""
+
+    layouts: Mapping[str, Layout]
+    guard: OverlapGuard | None
+    problem: Problem
+    source: str
+    recipe: Recipe
+
+
 class Call(ABC):
     """It holds no array, and serves every op with the same key whose operands `match`."""
 
-    compute: Compute
-
     def __init__(self, operands: Operands, device: Device, selector: Selector) -> None:
-        op = operands.op
-        self.problem, self.device = operands.problem_on(device.target), device
+        problem, self.device = operands.problem_on(device.target), device
         self.match = matcher_for(operands.unpacked[0])
         self._checks_failures = is_checked()
         self._checks_indices = self._checks_failures or not _reports_bad_indices(operands, device)
 
         self.libraries = list(dict.fromkeys(filter(None, operands.libraries.values())))
         self._lead = lead = known_library(operands.arrays[operands.names[0]])
-        self.allocators = {
-            name: lead.allocator(layout, device) for name, layout in self.problem.outputs.items()
-        }
         # What tells the written arrays' libraries of the write, if they care.
         self.mark_written = lead.mark_written if len(self.libraries) == 1 else _mark_each_written
         self.current_stream = lead.stream_getter(device.place)
 
-        on_specs = partial(op.replacing, operands.layouts)
-        prepared = prepare(on_specs, self.problem, device, selector, self.current_stream())
-        self.source, self.recipe, self.runner = prepared
-        self._execute = self._executor(self.runner)
+        on_specs = partial(operands.op.replacing, operands.layouts)
+        source, recipe, runner = prepare(on_specs, problem, device, selector, self.current_stream())
+        sized = Sized(operands.layouts, operands.guard, problem, source, recipe)
+        self._set_size(sized, runner)
+
+    def resized(self, sized: Sized, runner: Runner) -> Self:
+        """The call for other shapes and strides. The caller gives it its `match`."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._set_size(sized, runner)
+        return other
+
+    def _set_size(self, sized: Sized, runner: Runner) -> None:
+        _, _, self.problem, self.source, self.recipe = sized
+        self.runner = runner
+        self.allocators = {
+            name: self._lead.allocator(x, self.device) for name, x in self.problem.outputs.items()
+        }
+        self.compute = self._computation(sized, self._executor(runner))
+
+    @abstractmethod
+    def _computation(self, sized: Sized, execute: Launcher) -> Compute: ...
 
     @abstractmethod
     def bind(self, operands: Operands, scratch: Buffer) -> Launcher:
@@ -69,28 +94,28 @@ class InPlaceCall(Call):
     """On a device whose kernels write to addresses. It makes the results that are absent."""
 
     def __init__(self, operands: Operands, device: Device, selector: Selector) -> None:
+        op, place = operands.op, operands.names.index
+        self._absent = {x: place(x) for x in op.results if x not in operands.arrays}
+        given = [place(name) for name in operands.written if name in operands.arrays]
+        # A slice, since one index would not give a sequence.
+        self._pick_given = itemgetter(*given) if given[1:] else itemgetter(_only(given))
+        self._pick_results = itemgetter(*map(place, op.results))
         super().__init__(operands, device, selector)
-        if device.place != HOST and len(self.libraries) > 1:
-            self._execute = partial(_execute_joined, self._execute, Joined(device, self.libraries))
-        self.compute = self._computation(operands)
 
     def bind(self, operands: Operands, scratch: Buffer) -> Launcher:
         return self._executor(self.runner.owning(scratch))
 
-    def _computation(self, operands: Operands) -> Compute:
+    def _computation(self, sized: Sized, execute: Launcher) -> Compute:
         """A closure, since each attribute that it looked up would be a per cent of a small call."""
-        op, guard = operands.op, operands.guard
-        execute, current_stream = self._execute, self.current_stream
-        mark_written, address_of, place = (
+        if len(self.libraries) > 1 and self.device.place != HOST:
+            execute = partial(_execute_joined, execute, Joined(self.device, self.libraries))
+        guard, current_stream, address_of = sized.guard, self.current_stream, self._lead.address
+        mark_written, pick_given, pick_results = (
             self.mark_written,
-            self._lead.address,
-            operands.names.index,
+            self._pick_given,
+            self._pick_results,
         )
-        absent = [(place(x), self.allocators[x]) for x in op.results if x not in operands.arrays]
-        given = [place(name) for name in operands.written if name in operands.arrays]
-        # A slice, since one index would not give a sequence.
-        pick_given = itemgetter(*given) if given[1:] else itemgetter(_only(given))
-        pick_results = itemgetter(*map(place, op.results))
+        absent = [(index, self.allocators[name]) for name, index in self._absent.items()]
         # The addresses that last passed the guard. Loops mostly reuse their buffers.
         guarded: Values = ()
 

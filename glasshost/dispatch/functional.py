@@ -4,14 +4,14 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, Layout, View
+from glasshost.arrays import DEFAULT_STREAM, Array, Buffer, View
 from glasshost.core.device import Device
 from glasshost.core.frame import Launcher, Values
 from glasshost.core.kernel import Launch, Stride
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.core.unified import FunctionalDevice, Slot
-from glasshost.dispatch.call import Call, known_library
+from glasshost.dispatch.call import Call, Compute, Sized, known_library
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.selector import Selector
 
@@ -20,18 +20,20 @@ class FunctionalCall(Call):
     """Lazy results are handed over as they are. Others are waited for, and copied into place."""
 
     def __init__(self, operands: Operands, device: Device, selector: Selector) -> None:
-        super().__init__(operands, device, selector)
         self._device, self._is_lazy = cast(FunctionalDevice, device), operands.is_lazy
-        op, layouts = operands.op, self.problem.outputs | operands.layouts
-        self._layouts: dict[int, Layout] = {
-            index: layouts[name] for index, name in enumerate(op.operands) if name in layouts
-        }
-        self._names, self._guard, self._result_count = op.operands, operands.guard, len(op.results)
+        op = operands.op
+        self._names, self._result_count = op.operands, len(op.results)
         self._written = [op.operands.index(name) for name in op.written]
         self._outputs = [op.operands.index(name) for name in op.outputs]
         # Lending can mean copying, which an array that is only updated may be too large for.
         self._unlent = self._outputs if self._is_lazy else self._written
-        self.compute = self._compute
+        super().__init__(operands, device, selector)
+
+    def _computation(self, sized: Sized, execute: Launcher) -> Compute:
+        layouts = {**sized.problem.outputs, **sized.layouts}
+        self._layouts = {i: layouts[name] for i, name in enumerate(self._names) if name in layouts}
+        self._guard, self._execute = sized.guard, execute
+        return self._compute
 
     def bind(self, operands: Operands, scratch: Buffer) -> Launcher:
         arrays = operands.op.unpack()[0]

@@ -64,6 +64,12 @@ def tables_for(target: Target) -> list[tuple[str, Path]]:
     return [*shipped, (LOCAL, path)] if (path := local_table()) else shipped
 
 
+def local_version() -> object:
+    """Changes when the local table does."""
+    version = _version(path) if (path := local_table()) else None
+    return version and (path, version)
+
+
 @remembered
 def shipped_tables(target: Target) -> list[Path]:
     here = (x for x in registry().candidates.values() if x.platform == target.platform)
@@ -141,13 +147,20 @@ def _of_another_machine(row: Row, target: Target, device: Device | None) -> str 
 
 def _table(path: Path) -> IndexedTable | str:
     """Or why the file is not used. It is read again once it has changed."""
+    if (version := _version(path)) is not None:
+        return _read(path, version, _vocabulary())
+    return "does not exist" if default_path() != path == local_table() else _EMPTY
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    """None if there is no such file."""
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        return "does not exist" if default_path() != path == local_table() else _EMPTY
+        return None
     except OSError:
-        return _read(path, (), _vocabulary())
-    return _read(path, (status.st_ino, status.st_size, status.st_mtime_ns), _vocabulary())
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @remembered

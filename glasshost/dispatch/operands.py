@@ -1,6 +1,8 @@
 """An op's arrays, inspected: where they are, what problem they make, and whether `out` is safe."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 from glasshost.arrays import HOST, DeviceArray, Layout, Place, View
 from glasshost.arrays.lookup import is_mlx, library_of, view_of
@@ -14,32 +16,41 @@ from glasshost.dispatch.discovery import device_at, find_device
 from glasshost.dispatch.plugins import definition_of
 from glasshost.dispatch.settings import current_numerics
 from glasshost.errors import OpError, UnsupportedError
+from glasshost.records import record
 
 
+@record
 class OverlapGuard:
     """Checks what is written against the other operands. It needs only their addresses, so it
     serves cached calls too.
     """
 
-    def __init__(self, op: Op, layouts: Mapping[str, Layout]) -> None:
-        self._layouts, self._pairs = layouts, []
-        self._may_be = {name: op.may_be(name) for name in op.written}
-        place = op.operands.index
-        spans = {name: (place(name), *x.span) for name, x in layouts.items() if 0 not in x.shape}
-        for written, (ours, start, end) in spans.items():
-            for other, (theirs, low, high) in spans.items() if written in self._may_be else ():
-                if other != written:
-                    # The two spans meet if the other starts strictly between these distances.
-                    self._pairs.append((ours, theirs, start - high, end - low, (written, other)))
+    layouts: Mapping[str, Layout]
+    # By written operand: the inputs that it may be, exactly.
+    may_be: Mapping[str, tuple[str, ...]]
+    # The places of a written operand and of another; the distances strictly between which the
+    # other must start for their spans to meet; and their names.
+    pairs: Sequence[tuple[int, int, int, int, tuple[str, str]]]
+
+    @classmethod
+    def of(cls, op: Op, layouts: Mapping[str, Layout], views: Mapping[str, View]) -> Self:
+        may_be, index, pairs = {name: op.may_be(name) for name in op.written}, op.operands.index, []
+        spans = {name: layouts[name].span for name in views if 0 not in layouts[name].shape}
+        for written, (start, end) in spans.items():
+            for other, (low, high) in spans.items() if written in may_be else ():
+                if other != written and views[other].place == views[written].place:
+                    distances = start - high, end - low
+                    pairs.append((index(written), index(other), *distances, (written, other)))
+        return cls(layouts, may_be, pairs)
 
     def check(self, values: Values) -> None:
-        for written, other, nearest, farthest, names in self._pairs:
+        for written, other, nearest, farthest, names in self.pairs:
             if nearest < values[other] - values[written] < farthest:
                 self._check_closely(*names, values[other] - values[written])
 
     def _check_closely(self, written: str, other: str, distance: int) -> None:
-        ours, theirs = self._layouts[written], self._layouts[other]
-        updatable = self._may_be[written]
+        ours, theirs = self.layouts[written], self.layouts[other]
+        updatable = self.may_be[written]
         if other in updatable and distance == 0 and theirs.same_elements(ours):
             return
         if share_elements(ours, theirs, distance):
@@ -72,9 +83,21 @@ class Operands:
             else:
                 self.views[name], self.owners[name] = view_of(array, name)
                 self.layouts[name] = self.views[name].layout
-        self.problem = op.problem(self.layouts, current_numerics())
+        self._validate_layouts()
         self.unpacked = op.unpack()
         _require_hashable(self.unpacked[1])
+        if self.guard:
+            self.guard.check(self.values())
+
+    def resized(self, layouts: dict[str, Layout], settings: Mapping[str, int]) -> Self:
+        """As if the op had those, and validated as far as that needs no addresses."""
+        other = copy.copy(self)
+        other.op, other.layouts = self.op.replacing({**layouts, **settings}), layouts
+        other._validate_layouts()
+        return other
+
+    def _validate_layouts(self) -> None:
+        self.problem = self.op.problem(self.layouts, current_numerics())
         self.guard = None if self.is_lazy else self._guard_written()
 
     def device(self, wanted: str | Device | None = None) -> Device:
@@ -141,19 +164,16 @@ class Operands:
         return bool(lazy)
 
     def _guard_written(self) -> OverlapGuard | None:
-        guard = None
         for name in filter(self.layouts.__contains__, self.written):
             if overlaps_itself(layout := self.layouts[name]):
                 raise OpError(
                     f"{name}: strides {layout.strides} give two of its elements the same address"
                 )
-            if view := self.views.get(name):
-                if not view.writable:
-                    raise OpError(f"{name}: is read-only; expected a writable array")
-                beside = {x: y.layout for x, y in self.views.items() if y.place == view.place}
-                guard = OverlapGuard(self.op, beside)
-                guard.check(self.values())
-        return guard
+            if name in self.views and not self.views[name].writable:
+                raise OpError(f"{name}: is read-only; expected a writable array")
+        if self.views.keys().isdisjoint(self.written):
+            return None
+        return OverlapGuard.of(self.op, self.layouts, self.views)
 
 
 def _common_place(places: Iterable[tuple[str, Place]]) -> Place | None:

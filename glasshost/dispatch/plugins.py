@@ -40,6 +40,8 @@ class Memo(dict[Hashable, Any]):
 CALLS = Memo()
 # Why a candidate backed out when it came to run, by (problem, device, name, under test).
 DECLINED = Memo()
+# The traces of validation and dispatch, by all that they depend on but shapes and strides.
+TRACES = Memo()
 # What functions that are `remembered` have returned.
 _ANSWERS = Memo()
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +61,7 @@ def remembered(function: F) -> F:
 
 def forget_decisions() -> None:
     """Call this when something that dispatch reads has changed, such as the set of devices."""
-    for memo in (CALLS, DECLINED, _ANSWERS):
+    for memo in (CALLS, DECLINED, TRACES, _ANSWERS):
         memo.clear()
 
 

@@ -33,7 +33,7 @@ def prepare(
             _refuse(problem, device, selector, decision.refused)
         while True:
             try:
-                return decision.source, recipe, _runner(on_specs, recipe, device, stream)
+                return decision.source, recipe, runner_for(on_specs, recipe, device, stream)
             except Declined as declined:
                 if (fallback := recipe.next_try()) is None or selector.mismatch(fallback):
                     note_declined(problem, device, recipe.candidate, declined)
@@ -56,7 +56,7 @@ def dispatcher(recipe: Recipe, device: Device, stream: int) -> Dispatch:
     return dispatch
 
 
-def _runner(on_specs: Callable[[], Op], recipe: Recipe, device: Device, stream: int) -> Runner:
+def runner_for(on_specs: Callable[[], Op], recipe: Recipe, device: Device, stream: int) -> Runner:
     try:
         return trust.tested_runner(
             on_specs, recipe, device, stream, dispatcher(recipe, device, stream)

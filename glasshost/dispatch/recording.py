@@ -22,6 +22,10 @@ FORMAT = 1
 _RECORDED = Memo()
 
 
+def is_recording() -> bool:
+    return bool(variable("GLASSHOST_RECORD"))
+
+
 def record(operands: Operands) -> None:
     """Layouts and options only: no operand's values are written."""
     path, problem = variable("GLASSHOST_RECORD"), operands.problem

@@ -1,6 +1,8 @@
 """Choosing the candidate for a problem, and keeping the reasons."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from glasshost.core.candidate import Candidate, Choice
@@ -19,6 +21,8 @@ from glasshost.tables import tuning_key
 
 # By candidate: its priority, or its reason to refuse.
 _Verdicts = dict[str, int | str]
+# From a candidate's name to what keeps it from running, if anything does.
+_Obstacles = Callable[[str], str | None]
 
 
 @dataclass
@@ -41,10 +45,14 @@ class _Measured(NamedTuple):
 
 
 def resolve(
-    problem: Problem, target: Target, device: Device | None, selector: Selector
+    problem: Problem,
+    target: Target,
+    device: Device | None,
+    selector: Selector,
+    obstacles: _Obstacles | None = None,
 ) -> Decision:
     """The winner's recipe, if there is one. With no device, every library is taken to be there."""
-    plugins = registry()
+    plugins, obstacles = registry(), obstacles or partial(obstacle, problem=problem, device=device)
     decision = Decision("forced" if selector.prefix else "priority", refused=dict(plugins.failures))
     if selector.prefix and not any(map(selector.names, plugins.candidates)):
         known = ", ".join(sorted(plugins.candidates))
@@ -55,7 +63,9 @@ def resolve(
     names = _ranked(problem, target, selector, verdicts, decision.refused)
     measured: dict[str, _Measured] = {}
     if not selector.prefix and not problem.numerics.batch_invariant:
-        measured = _apply_tables(problem, target, device, verdicts, names, decision.skipped)
+        measured = _apply_tables(
+            problem, target, device, obstacles, verdicts, names, decision.skipped
+        )
     for name in names:
         if decision.recipe or not selector.names(name):
             decision.outranked.append(name)
@@ -63,7 +73,7 @@ def resolve(
             decision.recipe, decision.source, decision.row = measured[name]
         else:
             try:
-                decision.recipe = _dispatch(problem, target, device, name, selector)
+                decision.recipe = _dispatch(problem, target, obstacles, name, selector)
             except Declined as declined:
                 decision.refused[name] = str(declined)
     for name in measured:  # It may have refused only for want of the row's settings.
@@ -78,10 +88,15 @@ def obstacle(name: str, problem: Problem, device: Device | None) -> str | None:
     """
     if device is None:
         return None
-    missing = filter(None, map(device.lacks, registry().candidates[name].needs))
     # Hashing a problem takes microseconds, and mostly nothing has declined.
     declined = DECLINED.get((problem, device, name, is_under_test())) if DECLINED else None
-    return switched_off(name, device) or declined or next(missing, None)
+    return lasting_obstacle(name, device) or declined
+
+
+def lasting_obstacle(name: str, device: Device) -> str | None:
+    """One that holds whatever the problem."""
+    missing = filter(None, map(device.lacks, registry().candidates[name].needs))
+    return switched_off(name, device) or next(missing, None)
 
 
 def with_reasons(summary: str, reasons: dict[str, str]) -> str:
@@ -94,6 +109,7 @@ def _apply_tables(
     problem: Problem,
     target: Target,
     device: Device | None,
+    obstacles: _Obstacles,
     verdicts: _Verdicts,
     names: list[str],
     skipped: dict[str, str],
@@ -110,7 +126,7 @@ def _apply_tables(
             if found.row.winner in failed:
                 continue
             try:
-                recipe = _recipe_of(found.row.winner, problem, target, device, verdicts)
+                recipe = _recipe_of(found.row.winner, problem, target, obstacles, verdicts)
             except Declined as declined:
                 failed.add(found.row.winner)
                 skipped[found.place] = str(declined)
@@ -125,7 +141,7 @@ def _apply_tables(
 
 
 def _recipe_of(
-    winner: str, problem: Problem, target: Target, device: Device | None, verdicts: _Verdicts
+    winner: str, problem: Problem, target: Target, obstacles: _Obstacles, verdicts: _Verdicts
 ) -> Recipe:
     name, selector = _parsed_winner(winner)
     try:
@@ -133,7 +149,7 @@ def _recipe_of(
             raise Declined(reason)
         if isinstance(verdict := _verdict(name, problem, target, selector, verdicts), str):
             raise Declined(verdict)
-        return _dispatch(problem, target, device, name, selector)
+        return _dispatch(problem, target, obstacles, name, selector)
     except Declined as declined:
         raise Declined(f"its winner, {winner}, refuses: {declined}") from None
 
@@ -223,9 +239,9 @@ def _candidates_for(op: str, target: Target) -> tuple[dict[str, Candidate[Any]],
 
 
 def _dispatch(
-    problem: Problem, target: Target, device: Device | None, name: str, selector: Selector
+    problem: Problem, target: Target, obstacles: _Obstacles, name: str, selector: Selector
 ) -> Recipe:
-    if reason := obstacle(name, problem, device):
+    if reason := obstacles(name):
         raise Declined(reason)
     choice = Choice(name, selector.demands)
     try:

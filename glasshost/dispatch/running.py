@@ -1,6 +1,7 @@
-"""`run`: a key, a dictionary hit and the owner's `execute`; or else the long way round."""
+"""`run`: a cached call if there is one, or else a replayed one, or else full dispatch."""
 
 import sys
+from collections.abc import Hashable
 
 from glasshost.arrays import DEFAULT_STREAM, HOST, Array, DeviceArray
 from glasshost.arrays.device_array import empty
@@ -12,6 +13,7 @@ from glasshost.core.op import Op
 from glasshost.dispatch.call import Call
 from glasshost.dispatch.call_kinds import call_for
 from glasshost.dispatch.discovery import device_at, find_device
+from glasshost.dispatch.new_sizes import note_dispatched, replayed_call
 from glasshost.dispatch.operands import Operands
 from glasshost.dispatch.plugins import CALLS
 from glasshost.dispatch.reporting import is_reporting, report
@@ -34,22 +36,31 @@ def run(op: Op, *, device: str | Device | None = None, candidate: str | None = N
         if flag.raw != CLEAR:
             raise_if_set(THREAD.flags)
     try:
-        arrays, key, scalars = op.unpack()
-        calls = CALLS.get((type(op), key, candidate, options_key()), ())
+        arrays, own_key, scalars = op.unpack()
+        calls = CALLS.get(key := (type(op), own_key, candidate, options_key()), ())
     except Exception:  # Whatever is amiss with the op, validation names it.
-        calls = ()
+        calls, key = (), None
     for call in calls:
         try:
-            addresses = call.match(arrays)
+            if addresses := call.match(arrays):
+                break
         except Exception:  # An array of another kind, which a quick comparison cannot read.
             continue
-        if addresses and (device is None or _means(device, call.device)):
-            try:
-                return call.compute(arrays, addresses, scalars)
-            except Declined as declined:
-                _forget(call, declined)
-                break
+    else:
+        if not (replayed := key and replayed_call(op, arrays, device, candidate)):
+            return _run_uncached(op, device, candidate)
+        call, addresses = replayed
+        _remember(key, call)
+    if device is None or _means(device, call.device):
+        try:
+            return call.compute(arrays, addresses, scalars)
+        except Declined as declined:
+            _forget(call, declined)
     return _run_uncached(op, device, candidate)
+
+
+def _remember(key: Hashable, call: Call) -> None:
+    CALLS.remember(key, (call, *CALLS.get(key, ())[: _CALLS_PER_KEY - 1]))
 
 
 def _forget(call: Call, declined: Declined) -> None:
@@ -77,10 +88,10 @@ def _run_uncached(op: Op, wanted: str | Device | None, candidate: str | None) ->
     arrays, own_key, scalars = operands.unpacked
     key = type(op), own_key, candidate, options_key()
     while True:
-        calls = CALLS.get(key, ())
-        if (call := next((x for x in calls if x.match(arrays)), None)) is None:
+        if (call := next((x for x in CALLS.get(key, ()) if x.match(arrays)), None)) is None:
             call = call_for(operands, device, selector)
-            CALLS.remember(key, (call, *calls[: _CALLS_PER_KEY - 1]))
+            _remember(key, call)
+            note_dispatched(call, operands, wanted, candidate)
         if not (addresses := call.match(arrays)) or op.unpack()[1] != own_key:
             CALLS.pop(key, None)
             raise OpError("op: its arrays or arguments change each time that they are read")

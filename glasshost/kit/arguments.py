@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Argument, Constant, Stride, Value, error_flag
 from glasshost.core.matrices import Matrices
+from glasshost.core.symbols import traceable_cache
 from glasshost.kit.source import TYPES
 from glasshost.kit.structs import Pointer, Struct
 
@@ -33,11 +34,11 @@ def optional_reads(names: Iterable[str], present: Container[str]) -> dict[str, P
 
 
 def int32s(**values: int) -> dict[str, Argument]:
-    return {name: Constant(int(value), "int32") for name, value in values.items()}
+    return {name: Constant(value, "int32") for name, value in values.items()}
 
 
 def int64s(**values: int) -> dict[str, Argument]:
-    return {name: Constant(int(value)) for name, value in values.items()}
+    return {name: Constant(value) for name, value in values.items()}
 
 
 def strides_of(x: Layout | None, rank: int) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ def head_strides(
     return _head_strides(strides_of(x, 4), tuple(axes), lazy)
 
 
-@lru_cache(maxsize=1024)
+@traceable_cache(maxsize=1024)
 def _head_strides(own: tuple[int, ...], axes: tuple[str, ...], lazy: str | None) -> Struct:
     steps = dict(zip(axes, own, strict=True))
     fields = {
@@ -69,7 +70,7 @@ def indices(x: Layout | None) -> Struct:
     return _indices(x.itemsize // 4, *strides_of(x, 0)[:2]) if x else _indices(0)
 
 
-@lru_cache(maxsize=1024)
+@traceable_cache(maxsize=1024)
 def _indices(words: int, row: int = 0, column: int = 0) -> Struct:
     fields = int64s(words=words, row_stride=row * words, column_stride=column * words)
     return Struct("Indices", fields, header="vectors.h")
@@ -114,7 +115,7 @@ def strides(x: Matrices | None, rank: int, is_lazy: bool = False) -> Struct:
 
 
 # A new row count or batch length mostly comes with the same strides.
-@lru_cache(maxsize=1024)
+@traceable_cache(maxsize=1024)
 def _strides(own: tuple[int, ...], rank: int, lazy: str | None) -> Struct:
     steps: list[Argument] = [
         Constant(step) if lazy is None else Stride(lazy, step)

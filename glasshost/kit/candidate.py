@@ -20,6 +20,7 @@ T = TypeVar("T")
 class KitCandidate(Candidate[P]):
     # Its name after the plugin's.
     short_name: str
+    is_traceable = True
 
     def __init__(self, dialect: Dialect, *libraries: str) -> None:
         self.dialect = dialect

@@ -1,7 +1,6 @@
 """The arithmetic of sizes, and of the vectors in which kernels move data."""
 
-import math
-
+from glasshost.arrays.layout import common_power_of_two
 from glasshost.core.matrices import Matrices
 
 VECTOR_BYTES = 16
@@ -23,7 +22,9 @@ def next_power_of_two(x: int) -> int:
 
 def run_of(x: Matrices) -> int:
     """The elements in the widest aligned copy that never leaves a line."""
-    return math.gcd(x.line_alignment // x.itemsize, x.length) if x.element_stride == 1 else 1
+    if x.element_stride != 1:
+        return 1
+    return common_power_of_two(x.line_alignment // x.itemsize, x.length)
 
 
 def has_vector_lines(x: Matrices) -> bool:

@@ -96,15 +96,15 @@ class Row:
         return (low,) if high is None else (low, high + 1)
 
     def apart(self, sizes: Sizes) -> float | None:
-        """How far it is from some of those sizes; None if one is not covered."""
-        total = 0.0
+        """How far it is from some of those sizes, by their ratios; None if one is not covered."""
+        longer = shorter = 1
         for name, size in sizes.items():
             own = self.sizes[name]
             low, high = self.covers.get(name, (own, own))
             if size < low or (high is not None and size > high):
                 return None
-            total += abs(math.log(size + 1) - math.log(own + 1))
-        return total
+            longer, shorter = longer * (max(size, own) + 1), shorter * (min(size, own) + 1)
+        return longer / shorter - 1
 
 
 @lru_cache(maxsize=1024)

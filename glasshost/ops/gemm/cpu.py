@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from glasshost.arrays import Layout
 from glasshost.core.device import Device
 from glasshost.core.frame import Frame, Launcher, Values
 from glasshost.core.matrices import Matrices
@@ -103,8 +104,21 @@ def _reader(
     if isinstance(x, Encoded):
         codes, scales = (_reader(part, batch, frame) for part in x.parts)
         return lambda values: MxArray(x.format, codes(values), scales(values))
-    view, index = lru_cache(_KEPT_VIEWS)(x.layout(batch).view), frame.index(x.name)
-    return lambda values: view(values[index])
+    views, index = _Views(x.layout(batch)), frame.index(x.name)
+    return lambda values: views[values[index]]
+
+
+class _Views(dict[int, NDArray[Any]]):
+    """By address. Each is made when it is first asked for."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def __missing__(self, address: int) -> NDArray[Any]:
+        if len(self) >= _KEPT_VIEWS:
+            self.clear()
+        self[address] = view = self._layout.view(address)
+        return view
 
 
 def _multiply(a: Factor, b: Factor, sums: NDArray[Any], *, in_order: bool) -> None:

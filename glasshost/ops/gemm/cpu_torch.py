@@ -41,7 +41,7 @@ class Torch(Candidate[Any]):
     )
     # With a result of another type, the sums would be rounded twice.
     features = frozenset({*FLOATS, "batch", "strided", "alpha", "bias", "c", *ACTIVATIONS})
-    is_vendor_code = is_always_tested = True
+    is_vendor_code = is_always_tested = is_traceable = True
 
     def priority(self, problem: Any, target: Target) -> int | str:
         is_dense = isinstance(problem, GemmProblem)
@@ -106,7 +106,7 @@ def _torch() -> Any:
 def _has_fused_linear() -> bool:
     """The operator is the one that torch.compile calls. It is private, and we can do without."""
     if not (torch := sys.modules.get(TORCH)):
-        return False
+        return True  # Until it is imported, `needs` keeps the candidate from running.
     try:
         return bool(
             torch.ops.mkldnn._linear_pointwise and torch.ops.mkldnn._is_mkldnn_bf16_supported()

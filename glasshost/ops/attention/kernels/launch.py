@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Constant, Launch, Value
+from glasshost.core.symbols import traceable_cache
 from glasshost.kit import arguments as pack
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
@@ -236,7 +237,7 @@ def _with_pages(x: Mapping[str, Layout]) -> Mapping[str, Layout]:
 
 
 # All the kernels of a recipe take the same.
-@lru_cache(maxsize=1)
+@traceable_cache(maxsize=1)
 def _params(p: AttentionProblem, tile: AttentionTile, q_tiles: int, segments: int) -> Struct:
     x, is_packed = _with_pages(p.layouts), "packed" in p.uses
     pages, page_size = x["k"].shape[:2]

@@ -1,12 +1,11 @@
 """The attention kernels' tuning knobs: their tiles, and the number of segments."""
 
-import math
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from glasshost.arrays.dtypes import ITEMSIZE
-from glasshost.arrays.layout import Layout
+from glasshost.arrays.layout import Layout, common_power_of_two
 from glasshost.core.problem import Numerics
 from glasshost.core.target import Target
 from glasshost.kit.arguments import strides_of
@@ -172,7 +171,7 @@ class Geometry:
 def head_run(x: Layout) -> int:
     """The elements in the widest aligned vector that never leaves a head."""
     *outer, step = strides_of(x, 4)
-    return math.gcd(x.alignment // x.itemsize, x.shape[-1], *outer) if step == 1 else 1
+    return common_power_of_two(x.alignment // x.itemsize, x.shape[-1], *outer) if step == 1 else 1
 
 
 def has_vector_rows(p: AttentionProblem, *names: str) -> bool:

@@ -18,7 +18,7 @@ from glasshost.core.gpu import GpuDevice
 from glasshost.core.matrices import Matrices
 from glasshost.errors import DeviceError
 from glasshost.ops.gemm.problem import GemmProblem
-from glasshost.records import record
+from glasshost.records import cached_property, record
 
 Handle = TypeVar("Handle")
 
@@ -124,9 +124,19 @@ class Matmul:
     call: type[LibraryCall]
     problem: GemmProblem
 
+    @cached_property
+    def parts(self) -> list[tuple[int, list[int]]]:
+        """For each call of the library: its number of products, and its operands' offsets."""
+        p, parts, first = self.problem, [], 0
+        steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in library_operands(p)]
+        while first < p.count:  # A `range` would confine a trace to this very count.
+            parts.append((min(p.count - first, _MAX_BATCH), [first * step for step in steps]))
+            first += _MAX_BATCH
+        return parts
+
     def prepare(self, device: Device, frame: Frame) -> Launcher:
         gpu, p = cast(GpuDevice, device), self.problem
-        counts = {min(p.count, _MAX_BATCH), p.count % _MAX_BATCH} - {0}
+        counts = {count for count, _ in self.parts}
         with gpu.outside_capture():
             self.call.start(gpu, frame.capturing)
             calls = {count: self.call(gpu, p, count) for count in counts}
@@ -134,16 +144,11 @@ class Matmul:
         workspace_bytes = max(call.workspace_bytes for call in calls.values())
         workspace = frame.reserve("workspace", workspace_bytes) if workspace_bytes else None
 
-        operands = library_operands(p)
-        addresses = itemgetter(*[frame.index(x.name) for x in operands])
+        addresses = itemgetter(*[frame.index(x.name) for x in library_operands(p)])
         described = (p.bias.name if p.bias else "bias", "low", "high", *self.call.scales)
         epilogue = itemgetter(*map(frame.index, described))
         alpha, beta = frame.index("alpha"), frame.index("beta")
-        steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in operands]
-        parts = [
-            (calls[min(p.count - first, _MAX_BATCH)], [first * step for step in steps])
-            for first in range(0, p.count, _MAX_BATCH)
-        ]
+        parts = [(calls[count], offsets) for count, offsets in self.parts]
 
         def launch_parts(values: Values, stream: int) -> None:
             for call, offsets in parts:

@@ -1,9 +1,8 @@
 """Launches of tall_gemm.h."""
 
-import math
 from collections.abc import Mapping
 
-from glasshost.arrays.layout import alignment_of
+from glasshost.arrays.layout import alignment_of, common_power_of_two
 from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
@@ -37,7 +36,7 @@ def tall_recipe(
     p = tall.stacked()
     is_narrow = max(p.n, p.k) * p.a.itemsize <= _NARROW_BYTES
     has_rows_in_order = all(x.is_dense and not x.column_major for x in (p.a, p.out))
-    group = math.gcd(p.m, _GROUP) if is_narrow and has_rows_in_order else 1
+    group = common_power_of_two(p.m, _GROUP) if is_narrow and has_rows_in_order else 1
     groups = rows_as_batch(first_product(p), group)
     arranged = Arranged.of(dialect, groups, target, settings, _BLOCK_BYTES)
 

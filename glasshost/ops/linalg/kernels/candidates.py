@@ -4,11 +4,11 @@ All do the same arithmetic in the same order, so they give the same values.
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from glasshost.core.candidate import GENERIC, SPECIALISED
 from glasshost.core.frame import Declined
 from glasshost.core.recipe import Recipe
+from glasshost.core.symbols import traceable_cache
 from glasshost.core.target import Target
 from glasshost.kit.candidate import KitCandidate, count_setting
 from glasshost.kit.source import Dialect
@@ -99,7 +99,7 @@ def portable(dialect: Dialect) -> list[_Tier]:
 
 
 # The priority and the recipe both ask.
-@lru_cache(maxsize=1)
+@traceable_cache(maxsize=1)
 def _forms(p: SmallProblems) -> tuple[Form | None, ...]:
     """Of the arguments, the indices and the results."""
     batch, operands = p.merged

@@ -46,7 +46,7 @@ class Llvm(Candidate[Any]):
     name, platform, needs = "cpu.llvm", "cpu", (COMPILER,)
     ops = frozenset({*FORMULAS, "fused", *cpu_llvm.OPS, *attention.OPS})
     features = FEATURES | GEMM_FEATURES | attention.FEATURES
-    is_always_tested = True
+    is_always_tested = is_traceable = True
 
     def priority(self, problem: Any, target: Target) -> int | str:
         if _by_rows(problem):

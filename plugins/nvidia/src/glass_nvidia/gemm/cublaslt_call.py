@@ -33,6 +33,18 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
+class _HeuristicResult(ctypes.Structure):
+    """cublasLtMatmulHeuristicResult_t. The bindings' class is a NumPy record, which is slow."""
+
+    _fields_ = (
+        ("algo", ctypes.c_uint64 * (_ALGORITHM_BYTES // 8)),
+        ("workspace_size", ctypes.c_size_t),
+        ("state", ctypes.c_int32),
+        ("waves_count", ctypes.c_float),
+        ("reserved", ctypes.c_int32 * 4),
+    )
+
+
 def may_round_twice(p: GemmProblem) -> bool:
     """Many of the library's kernels round a sum to 16 bits before they finish the epilogue."""
     return p.out.itemsize == 2 and bool(p.c or p.bias or p.activation == "gelu_tanh")
@@ -184,20 +196,20 @@ class CublasLtCall(LibraryCall):
 
     def choose_algorithm(self) -> tuple[int, int]:
         lt = self._lt
-        self._result, found = lt.MatmulHeuristicResult(), ctypes.c_int32()
-        algorithm = self._result.ptr  # It is the first member.
+        self._result, found = _HeuristicResult(), ctypes.c_int32()
+        algorithm = ctypes.addressof(self._result)  # It is the first member.
         alignments = [x.line_alignment for x in library_operands(self.problem)]
         query = (self._handle, self.descriptor, *self.layouts, _preference(*alignments))
         lt.matmul_algo_get_heuristic(*query, 1, algorithm, ctypes.addressof(found))
         if not found.value or self._result.state:
             raise Declined("cuBLASLt has no algorithm for it")
-        self._algorithm_bytes = ctypes.string_at(algorithm, _ALGORITHM_BYTES)
+        self._algorithm_bytes = bytes(self._result.algo)
         if (
             may_round_twice(self.problem)
             and _setting(self._algorithm_bytes, "ID") != _ROUNDS_ONCE_ALGORITHM
         ):
             raise Declined("cuBLASLt's algorithm for it may round twice")
-        return algorithm, int(self._result.workspace_size)
+        return algorithm, self._result.workspace_size
 
     def algorithm_name(self) -> str:
         try:

@@ -1,6 +1,5 @@
 """Arrays as TMA reads them, and launches that take them. This is pure data: no driver is loaded."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,7 +41,7 @@ class TensorMap:
             return f"TMA cannot read {self.operand}: it is empty, or too long"
         if elements.size > 1 and elements.stride != ELEMENT_BYTES:
             return f"TMA cannot read {self.operand}: its elements are not neighbours"
-        if math.gcd(self.alignment, *strides) % VECTOR_BYTES:
+        if any(x % VECTOR_BYTES for x in (self.alignment, *strides)):
             return f"TMA cannot read {self.operand}: its lines are not aligned to 16 bytes"
         if strides and (min(strides) <= 0 or max(strides) >= _MAX_STRIDE_BYTES):
             return f"TMA cannot read {self.operand}: a stride is negative, zero or too long"
