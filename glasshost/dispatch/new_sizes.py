@@ -1,4 +1,4 @@
-"""Dispatching a new size by replaying what was done for others. docs/architecture.md explains."""
+"""Dispatching a new size by replaying a trace of validation, of `resolve` and of the recipe."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -45,6 +45,7 @@ class _Family(NamedTuple):
 
     form: Hashable
     quick_read: Reader | None
+    # The later calls take from it all that does not depend on the sizes.
     first: Call
     traces: TraceTree[_Outcome]
 
@@ -56,12 +57,9 @@ def replayed_call(
     try:
         key, settings = _key_and_settings(op, wanted, candidate)
         families = TRACES.get(key)
-        if (
-            not families
-            or is_reporting()
-            or is_recording()
-            or not (found := _find(families, arrays))
-        ):
+        if not families or is_reporting() or is_recording():
+            return None
+        if not (found := _find(families, arrays)):
             return None
         family, (sizes, addresses) = found
         if (outcome := family.traces.replay(sizes + settings)) is None:
@@ -116,7 +114,7 @@ def note_dispatched(
 def _key_and_settings(
     op: Op, wanted: str | Device | None, candidate: str | None
 ) -> tuple[Hashable, Sizes]:
-    """All but the arrays that dispatch depends on. The settings that are sizes come apart."""
+    """A key of all that dispatch reads but the arrays and the sizes, and the op's own sizes."""
     own, settings = op.family()
     key = type(op), own, wanted, candidate, options_key(), local_version()
     return key, tuple(dict(settings).values()) if settings else ()
@@ -133,7 +131,7 @@ def _find(families: Sequence[_Family], arrays: Sequence[Array]) -> tuple[_Family
 
 
 def _described(arrays: Sequence[Array], views: Sequence[View | None]) -> tuple[Hashable, Reading]:
-    """The form, which is all that is known of the arrays and is not in the reading."""
+    """The arrays' form, which is all but their sizes and addresses; and those."""
     form, sizes, addresses = list[object](map(type, arrays)), list[int](), [0] * len(arrays)
     for i, view in enumerate(views):
         if view:
@@ -173,9 +171,8 @@ def _outcome(given: Operands, device: Device, selector: Selector, sizes: Sizes) 
     for step in recipe.steps:
         _work_out(step)
     sized = Sized(operands.layouts, operands.guard, problem, decision.source, recipe)
-    return _Outcome(
-        sized, obstacles, ([*decision.refused], decision.outranked, [*decision.skipped])
-    )
+    losers = [*decision.refused], decision.outranked, [*decision.skipped]
+    return _Outcome(sized, obstacles, losers)
 
 
 def _work_out(step: object) -> None:

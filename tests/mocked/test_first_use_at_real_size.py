@@ -212,3 +212,13 @@ def test_a_cache_that_fills_the_device_is_not_copied(untried, fussy, tested):
     result = gh.run(op.replacing({"k_cache": cache, "v_cache": cache}), candidate="fussy")
     assert (result.numpy() == 1).all()
     assert len(tested) == 1
+
+
+def test_a_replayed_size_is_tested_if_the_library_picks_other_code(
+    untried, library, tested, replays
+):
+    device = untried()
+    for m in (*range(400, 420), 600):
+        assert (gh.run(product(m), device=device, candidate=library) == 64).all()
+    assert replays[-1].problem.m == 600
+    assert [x.m for x in tested] == [400, 600]
