@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -282,3 +283,13 @@ def test_a_new_size_is_still_recorded_and_reported(replays, tmp_path, monkeypatc
     monkeypatch.setenv("GLASSHOST_RECORD", str(path := tmp_path / "recording"))
     gh.run(rows_of_ones(NEW + 1))
     assert json.loads(path.read_text())["arguments"]["a"]["shape"] == [NEW + 1, 4]
+
+
+def test_threads_may_trace_and_replay_one_family_at_once(replays):
+    def is_right(rows):
+        a = np.full((rows, 4), rows, np.float32)
+        return (gh.run(gh.Gemm(a, np.ones((4, 4), np.float32))) == 4 * rows).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, range(1, 400)))
+    assert replays

@@ -217,3 +217,11 @@ def test_an_old_torch_is_told_so(mps, monkeypatch):
 def test_our_memory_holds_any_type(metal, dtype):
     values = integers(3, 5).astype(dtype)
     assert_equal(gh.to_device(values, metal)[::-1], values[::-1])
+
+
+def test_a_replayed_size_gets_its_own_result(convert, replays):
+    b = integers(8, 8)
+    for rows in (*range(130, 142), 300):
+        a = integers(rows, 8)
+        assert_equal(gh.run(gh.Gemm(convert(a), convert(b))), a @ b)
+    assert replays[-1].problem.m == 300

@@ -73,7 +73,7 @@ def _per_call(bench: BenchContext) -> list[Row]:
 
 
 def _new_size(bench: BenchContext, work: str, op_of: Callable[[int], Op]) -> list[Row]:
-    """The median of calls that are each dispatched anew, but find their kernels ready."""
+    """The median of calls that are not cached, but find their kernels and their traces ready."""
     ops = [op_of(size) for size in _NEW_SIZES[: bench.count(len(_NEW_SIZES))]]
     check(ops[-1])
     for op in ops:  # This compiles every variant, and runs its first-use tests.
