@@ -51,6 +51,7 @@ OPS = {
     "tall": lambda n, _: linear([n], 8, 8, "float32", out=spec((n, 8))),
     "points": lambda n, _: linear([n], 3, 3, "float32"),
     "layers": lambda n, few: linear([n], 512 * few, 2048 // few),
+    "wide layers": lambda n, few: linear([n], 7168 * few, 4096, "bfloat16"),
     "epilogue": lambda n, _: linear([n], bias=spec((1024,), "float16"), activation="silu"),
     "sequences": lambda n, few: linear([few, n], dtype="bfloat16"),
     "columns of out": lambda n, _: linear([n], out=spec((n, 1024), "float16", (3072, 1))),

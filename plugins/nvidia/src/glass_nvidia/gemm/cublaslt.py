@@ -1,6 +1,5 @@
 """`nvidia.cublaslt`: the library where it keeps our rules, and our kernels around it elsewhere."""
 
-import math
 from collections.abc import Mapping
 from functools import cache, partial
 
@@ -70,7 +69,7 @@ def two_pass_time(p: GemmProblem) -> float:
     """The microseconds of an aligned 16-bit product and our epilogue after it, on an H200."""
     arithmetic, weights = 2.67e-9 * p.m * p.n * p.k, 4.6e-7 * p.n * p.k
     second_pass = (0.95e-6 if p.activation in ("relu", "clamp") else 2.6e-6) * p.m * p.n
-    return 6 + p.count * (math.hypot(arithmetic, weights) + second_pass)
+    return 6 + p.count * ((arithmetic**2 + weights**2) ** 0.5 + second_pass)
 
 
 @cache
