@@ -115,10 +115,10 @@ class Op(ABC):
         kind.unpack = unpacker(self.fields, order)  # type: ignore[method-assign, assignment]
         return self.unpack()
 
-    def family(self) -> Family:
+    def unpack_family(self) -> Family:
         """What it shares with ops that differ only in their sizes, and those among its settings."""
-        type(self).family = family_finder(self.fields)  # type: ignore[method-assign, assignment]
-        return self.family()
+        type(self).unpack_family = family_finder(self.fields)  # type: ignore[method-assign, assignment]
+        return self.unpack_family()
 
     @classmethod
     def from_recording(cls, arguments: dict[str, Any]) -> Self:
@@ -294,7 +294,7 @@ def declared(plain: type[T]) -> type[T]:
     op._nestable = tuple((name, x.nested.op) for name, x in operands.items() if x.nested)
     op._tuples = tuple((name, x.parts) for name, x in operands.items() if x.parts)
     # Not those that were written for a base class.
-    op.unpack, op.family = Op.unpack, Op.family
+    op.unpack, op.unpack_family = Op.unpack, Op.unpack_family
     return op  # type: ignore[no-any-return]
 
 

@@ -39,7 +39,7 @@ def unpacker(fields: tuple[Field, ...], scalars: Mapping[str, float]) -> Callabl
 
 def family_finder(fields: tuple[Field, ...]) -> Callable[[Any], Family]:
     source = _Source(fields, has_sizes=False)
-    nested = (f"{test} and {x}.family()" for x, test in source.nested.items())
+    nested = (f"{test} and {x}.unpack_family()" for x, test in source.nested.items())
     return source.function([f"return {_tuple([*source.key, *nested])}, sizes"])
 
 

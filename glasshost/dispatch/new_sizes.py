@@ -115,7 +115,7 @@ def _key_and_settings(
     op: Op, wanted: str | Device | None, candidate: str | None
 ) -> tuple[Hashable, Sizes]:
     """A key of all that dispatch reads but the arrays and the sizes, and the op's own sizes."""
-    own, settings = op.family()
+    own, settings = op.unpack_family()
     key = type(op), own, wanted, candidate, options_key(), local_version()
     return key, tuple(dict(settings).values()) if settings else ()
 
@@ -162,7 +162,8 @@ def _outcome(given: Operands, device: Device, selector: Selector, sizes: Sizes) 
         return obstacles.setdefault(name, lasting_obstacle(name, device))
 
     layouts = {name: resized(x) for name, x in given.layouts.items()}
-    operands = given.resized(layouts, dict(zip(dict(given.op.family()[1]), rest, strict=True)))
+    settings = dict(given.op.unpack_family()[1])
+    operands = given.resized(layouts, dict(zip(settings, rest, strict=True)))
     problem = operands.problem_on(device.target)
     decision = resolve(problem, device.target, device, selector, obstacle)
     assert decision.recipe, "these sizes have just been dispatched"

@@ -69,7 +69,8 @@ def two_pass_time(p: GemmProblem) -> float:
     """The microseconds of an aligned 16-bit product and our epilogue after it, on an H200."""
     arithmetic, weights = 2.67e-9 * p.m * p.n * p.k, 4.6e-7 * p.n * p.k
     second_pass = (0.95e-6 if p.activation in ("relu", "clamp") else 2.6e-6) * p.m * p.n
-    return 6 + p.count * ((arithmetic**2 + weights**2) ** 0.5 + second_pass)
+    product: float = (arithmetic**2 + weights**2) ** 0.5  # No trace can follow `math.hypot`.
+    return 6 + p.count * (product + second_pass)
 
 
 @cache
