@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from glasshost.arrays.layout import Layout
 from glasshost.core.kernel import Constant, Launch, Value
+from glasshost.core.symbols import traceable_cache
 from glasshost.kit import arguments as pack
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
@@ -292,7 +293,7 @@ def _with_pages(x: Mapping[str, Layout]) -> Mapping[str, Layout]:
 
 
 # All the kernels of a recipe take the same.
-@lru_cache(maxsize=1)
+@traceable_cache(maxsize=1)
 def _params(g: Geometry, segments: int, has_plan: bool) -> Struct:
     p, tile = g.problem, g.tile
     x, is_packed = _with_pages(p.layouts), "packed" in p.uses
