@@ -66,7 +66,7 @@ def _head_strides(own: tuple[int, ...], axes: tuple[str, ...], lazy: str | None)
     return Struct("HeadStrides", fields, header="vectors.h")
 
 
-@lru_cache(maxsize=1024)
+@traceable_cache(maxsize=1024)
 def divisor(by: int) -> Struct:
     shift = 30 + (by - 1).bit_length()
     return Struct(
