@@ -20,6 +20,7 @@ _BATCH, _HEADS, _KV_HEADS = 2, 4, 2
 _Pattern = Callable[[Values, Values, Values, Values], Values]
 _PATTERNS: dict[str, _Pattern] = {
     "causal": lambda b, h, i, j: j <= i,
+    "causal but for two entries": lambda b, h, i, j: (j <= i) ^ ((i % 150 == 121) & (j == i + b)),
     "padding on the right": lambda b, h, i, j: j < j.size * (3 - 2 * b) // 4 + 3,
     "padding on the left, causal": lambda b, h, i, j: (j >= 5 + j.size * b // 2) & (j <= i),
     "documents": lambda b, h, i, j: (i + 40 * b) // 150 == (j + 40 * b) // 150,

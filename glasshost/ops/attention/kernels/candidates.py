@@ -27,7 +27,7 @@ from glasshost.ops.attention.kernels.launch import (
     whole_scratch,
 )
 from glasshost.ops.attention.kernels.splits import even_splits
-from glasshost.ops.attention.kernels.tiles import Geometry, choose_geometry
+from glasshost.ops.attention.kernels.tiles import Geometry, choose_geometry, with_stages
 from glasshost.ops.attention.problem import GPU_FEATURES, AttentionProblem
 
 # "2d": a block sees all of its keys. "3d": the keys are split among blocks, then combined.
@@ -154,13 +154,14 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         if not problem.result.size:
             return Recipe(self.name, problem, (), details=details)
         g = self.geometry(problem, target, settings.get("tile"))
+        knob, count = ("splits", 1) if self.path == "2d" else self.division(g, settings)
+        g = with_stages(g, count if knob == "splits" else None, count_setting(settings, "stages"))
         knobs = {"tile": str(g.tile), "threads": g.threads, "stages": g.tile.stages}
         others: dict[str, Sequence[object]] = {"tile": g.alternatives}
         steps: tuple[Launch, ...]
         if self.path == "2d":
             steps, scratch = (self.whole(g),), whole_scratch(problem)
         else:
-            knob, count = self.division(g, settings)
             knobs[knob], others[knob] = count, counts_around(count)
             steps, scratch = self.divided(g, knob, count)
         scan, summaries = scan_launch(self.dialect, g)

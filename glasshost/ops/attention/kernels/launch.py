@@ -159,7 +159,15 @@ def _combine(dialect: Dialect, g: Geometry, segments: int, has_plan: bool = True
     # Few tokens have many partial results each, and leave threads to spare. With many tokens, a
     # thread takes several quads, or finding its records would cost more than adding them.
     load = p.tokens * p.heads * quads / g.target.cores
-    team, batch, each = (8, 8, 1) if load <= 64 else (1, 8, 1) if load <= 1024 else (1, 2, 4)
+    team, batch, each = (
+        (8, 8, 1)
+        if load <= 64
+        else (1, 8, 1)
+        if load <= 512
+        else (1, 3, 4)
+        if load <= 2048
+        else (1, 2, 8)
+    )
     if p.numerics.batch_invariant and team > 1:
         team, batch = 1, 16
     step = dialect.launch(
@@ -167,7 +175,7 @@ def _combine(dialect: Dialect, g: Geometry, segments: int, has_plan: bool = True
         {
             **SCRATCH_RECORDS,
             "BM": g.tile.rows,
-            "kResident": 32 // max(batch * each, 8),
+            "kResident": 4 if batch * each <= 12 else 3,
             "kQuads": each,
             "kTeam": team,
             "kBatch": batch,

@@ -29,6 +29,8 @@ _RESIDENT_WARPS = 8
 _UNSCANNED_KEYS = 128
 # Smaller heads leave room for a tile of each of K and V.
 LATENT_SIZE = 256
+# The most keys of a block, and the most bytes of a stage on each core, for which two stages pay.
+_TWO_STAGE_KEYS, _TWO_STAGE_BYTES = 768, 66 << 10
 _SIMT_ATOM = Type("SimtAtom")
 
 
@@ -69,7 +71,10 @@ _SHORT = (
 # A one-warp block computes no score twice, and many such blocks fit on an SM.
 _LONE_WARP = AttentionTile(16, 32, 16, resident_warps=12)
 # Where blocks are few, a tile's time is its instructions' latency, which more warps divide.
-_KEY_WARPS = AttentionTile(16, 128, 16, resident_warps=12, key_warps=4)
+_KEY_WARPS = (
+    AttentionTile(16, 128, 16, resident_warps=12, key_warps=4),
+    AttentionTile(16, 64, 16, key_warps=4),
+)
 _WIDE_TALL = (AttentionTile(64, 32, 16), AttentionTile(32, 32, 16, 2))
 _SIMT_TALL = (
     AttentionTile(64, 16, 16),
@@ -242,6 +247,21 @@ def choose_geometry(
     return replace(chosen, problem=problem, alternatives=tiles)
 
 
+def with_stages(g: Geometry, splits: int | None, wanted: int | None) -> Geometry:
+    """With two stages, if a decode's blocks are few and short, and so wait on each load in turn.
+
+    `splits` is None under a plan. More bytes in flight than these only slow the memory down.
+    """
+    doubled, p = replace(g, tile=g.tile._replace(stages=2)), g.problem
+    if not g.has_async_copies or g.tile.stages > 1 or not doubled.is_possible:
+        return g
+    if wanted or not splits or not is_decoding(p):
+        return doubled if wanted == 2 else g
+    in_flight = decoding_blocks(p) * splits * (doubled.mainloop_bytes - g.mainloop_bytes)
+    is_short = visible_keys(p) <= _TWO_STAGE_KEYS * splits
+    return doubled if is_short and in_flight <= _TWO_STAGE_BYTES * g.target.cores else g
+
+
 def _may_be_latent(p: AttentionProblem, target: Target) -> bool:
     """Whether V may be a view of large keys. Only a kernel sees addresses, and lazy strides."""
     are_alike = target.is_functional or p.layouts["k"].steps == p.layouts["v"].steps
@@ -266,7 +286,7 @@ def _fitting(
     problem = AttentionProblem("attention", given[0][1], numerics, given, uses, 1, 1, 1, None)
     atom = dialect.attention_atom(target, problem.dtype)
     tables = (
-        (_TALL, _SHORT, [_LONE_WARP], [_KEY_WARPS]) if atom else (_SIMT_TALL, _SIMT_SHORT, [], [])
+        (_TALL, _SHORT, [_LONE_WARP], _KEY_WARPS) if atom else (_SIMT_TALL, _SIMT_SHORT, [], [])
     )
     atom = atom or Atom(_SIMT_ATOM, m=target.warp_size // 4, n=16, k=4, pitches=(4, 4))
 
@@ -308,17 +328,17 @@ def _ranked(
     key_warps: list[Geometry],
 ) -> list[Geometry]:
     has_small_rows = p.head_size * p.layouts["k"].itemsize <= 128
-    splits = even_splits(p, target) if is_split else 1
-    per_core = decoding_blocks(p) * (splits or 0) / target.cores
-    # Splits of a few hundred keys end sooner in smaller blocks, if those fill the device.
-    is_brief = is_split and not has_small_rows and visible_keys(p) <= 512 * (splits or 0)
-    if 0 < per_core <= (1 if is_brief else 3):
+    per_core = (
+        decoding_blocks(p) * ((even_splits(p, target) or 0) if is_split else 1) / target.cores
+    )
+    if 0 < per_core <= 3:
         decoding = key_warps + short + lone
-    elif per_core >= (8 if has_small_rows else 6) or (has_small_rows and not splits):
+    elif has_small_rows or per_core >= 6:
         decoding = lone + short + key_warps
     else:
         decoding = short + lone + key_warps
     ranked = decoding + tall if is_decoding(p) else tall + decoding
-    if p.numerics.batch_invariant and short:  # A row's bits depend on where its tiles of keys end.
-        return [x for x in ranked if x.tile.keys == short[0].tile.keys]
+    # A row's bits depend on where its tiles of keys end, and on how many warps divide them.
+    if p.numerics.batch_invariant and short:
+        return [x for x in ranked if x.tile.keys == short[0].tile.keys and x.tile.key_warps == 1]
     return ranked

@@ -40,8 +40,8 @@ struct Query {
 };
 
 // What a mask does to one KV tile of one query tile. A `clear` one is seen whole by every row, with
-// no change to its logits.
-enum class Masking : Byte { hidden, partial, clear };
+// no change to its logits. In a `causal` one the mask does just what causality would.
+enum class Masking : Byte { hidden, partial, causal, clear };
 
 // What attention_scan.h finds in a mask for one query tile: its ranges, then its tile map, and then
 // a bit for each key, if a kernel wants those.

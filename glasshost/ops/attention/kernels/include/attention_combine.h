@@ -41,24 +41,24 @@ struct AttentionCombine {
         static_cast<GLOBAL typename Config::Out*>(call.arrays.output) +
         output_offset(call, request.index, query);
 
-    wait_for_previous_kernel();
-    Partial<Config> sums[Config::kQuads];
+    // A quad past the row's end repeats the last, and is not stored.
+    const int first = team % per_head * 4, step = per_head * 4;
+    int columns[Config::kQuads];
     UNROLL
-    for (int i = 0; i < Config::kQuads; ++i) {
-      const int column =
-          smaller<int>(team % per_head + i * per_head, (params.value_size - 1) / 4) * 4;
-      sums[i] = Partial<Config>::reduce(records, PartialRecord::offset(params, 1, 0, 0),
-                                        own.end - own.first, column, worker.index % kWarp);
-    }
+    for (int i = 0; i < Config::kQuads; ++i)
+      columns[i] = smaller(first + i * step, (params.value_size - 1) / 4 * 4);
+
+    wait_for_previous_kernel();
+    const Partial<Config> sum =
+        Partial<Config>::reduce(records, PartialRecord::offset(params, 1, 0, 0),
+                                own.end - own.first, columns, worker.index % kWarp);
     if (team >= heads * per_head || worker.index % kTeam != 0) return;
     const SoftmaxFinalize<Config> finalize =
-        finalize_row<Config>(call, request.index, query, is_bad ? 0 : sums[0].row_max,
-                             is_bad ? not_a_number() : sums[0].row_sum, team % per_head == 0);
+        finalize_row<Config>(call, request.index, query, is_bad ? 0 : sum.row_max,
+                             is_bad ? not_a_number() : sum.row_sum, first == 0);
     UNROLL
-    for (int i = 0; i < Config::kQuads; ++i) {
-      const int column = (team % per_head + i * per_head) * 4;
-      store_output_quad(call, out, finalize, sums[i].accum, column, params.value_size);
-    }
+    for (int i = 0; i < Config::kQuads; ++i)
+      store_output_quad(call, out, finalize, sum.accum[i], first + i * step, params.value_size);
   }
 };
 

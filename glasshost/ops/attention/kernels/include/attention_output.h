@@ -61,8 +61,8 @@ FUNC void store_partial(THREAD const AttentionCall& call, THREAD const QueryTile
   const SoftmaxFinalize<Config> finalize =
       finalize_row<Config>(call, q_tile.request, query, whole.row_max, whole.row_sum, column == 0);
   GLOBAL typename Config::Out* out = static_cast<GLOBAL typename Config::Out*>(call.arrays.output);
-  store_output_quad(call, out + output_offset(call, q_tile.request, query), finalize, whole.accum,
-                    column, Config::kValueSize);
+  store_output_quad(call, out + output_offset(call, q_tile.request, query), finalize,
+                    whole.accum[0], column, Config::kValueSize);
 }
 
 // Stores this lane's columns of its row i, straight from the softmax's accumulators.

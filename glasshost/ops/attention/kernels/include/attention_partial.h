@@ -62,17 +62,19 @@ struct PartialRecord {
   }
 };
 
-// Four neighbouring columns of a partial result, in registers.
+// kQuads times four neighbouring columns of a partial result, in registers.
 template <typename Config>
 struct Partial {
   using Quad = Pack<float, 4>;
-  // kTeam lanes share the records of a row, and each has kBatch loads in flight.
-  CONST int kTeam = Config::kTeam, kBatch = Config::kBatch;
+  // kTeam lanes share the records of a row, and each has kBatch records' loads in flight.
+  CONST int kTeam = Config::kTeam, kBatch = Config::kBatch, kQuads = Config::kQuads;
 
   float row_max, row_sum;
-  Quad accum;
+  Quad accum[kQuads];
 
   static FUNC Partial empty() { return {minus_infinity(), 0, {}}; }
+
+  FUNC THREAD float& at(int e) THREAD { return accum[e / 4].at[e % 4]; }
 
   // Makes it relative to a new maximum, which is no lower than its own.
   FUNC void rescale_to(float new_max) THREAD {
@@ -80,7 +82,7 @@ struct Partial {
     row_max = new_max;
     row_sum *= rescale_by;
     UNROLL
-    for (int e = 0; e < 4; ++e) accum.at[e] *= rescale_by;
+    for (int e = 0; e < 4 * kQuads; ++e) at(e) *= rescale_by;
   }
 
   template <int kCount>
@@ -94,21 +96,21 @@ struct Partial {
       others[i].rescale_to(new_max);
       row_sum += others[i].row_sum;
       UNROLL
-      for (int e = 0; e < 4; ++e) accum.at[e] += others[i].accum.at[e];
+      for (int e = 0; e < 4 * kQuads; ++e) at(e) += others[i].at(e);
     }
   }
 
-  FUNC Partial of_lane(int lane) const THREAD {
+  FUNC Partial of_lane(int lane) THREAD {
     Partial its{shuffle(row_max, lane), shuffle(row_sum, lane), {}};
     UNROLL
-    for (int e = 0; e < 4; ++e) its.accum.at[e] = shuffle(accum.at[e], lane);
+    for (int e = 0; e < 4 * kQuads; ++e) its.at(e) = shuffle(at(e), lane);
     return its;
   }
 
   // Adds `count` records that lie `stride` floats apart, in a fixed order. For batch invariance
-  // that is one after another.
-  static FUNC Partial reduce(GLOBAL const float* records, int64 stride, int count, int column,
-                             int lane) {
+  // that is one after another. The quads start at `columns`.
+  static FUNC Partial reduce(GLOBAL const float* records, int64 stride, int count,
+                             THREAD const int (&columns)[kQuads], int lane) {
     Partial sum = empty();
     UNROLL_BY(1)
     for (int first = lane % kTeam; first < count; first += kBatch * kTeam) {
@@ -117,8 +119,11 @@ struct Partial {
       for (int i = 0; i < kBatch; ++i) {
         GLOBAL const float* record = records + smaller(first + i * kTeam, count - 1) * stride;
         const Pack<float, 2> header = load_pack<Pack<float, 2>>(record);
-        parts[i] = {header.at[PartialRecord::kRowMax], header.at[PartialRecord::kRowSum],
-                    load_pack<Quad>(record + PartialRecord::kHeader + column)};
+        parts[i].row_max = header.at[PartialRecord::kRowMax];
+        parts[i].row_sum = header.at[PartialRecord::kRowSum];
+        UNROLL
+        for (int q = 0; q < kQuads; ++q)
+          parts[i].accum[q] = load_pack<Quad>(record + PartialRecord::kHeader + columns[q]);
       }
       UNROLL
       for (int i = 1; i < kBatch; ++i) {

@@ -17,15 +17,25 @@ struct AttentionScan {
   CONST int kRun = smaller(int(Config::kRun), int(kKeys));
   CONST unsigned kAll = (1u << kKeys) - 1;
 
-  // A bit for each of kKeys keys.
+  // A bit for each of kKeys keys: some row sees it; the mask leaves it alone for all; and the mask
+  // leaves it alone for the rows that causality would, and hides it from the others.
   struct Bits {
-    unsigned seen, clear;
+    unsigned seen, clear, causal;
 
-    FUNC unsigned packed() const THREAD { return seen << kKeys | (clear & kAll); }
-    FUNC Bits with(unsigned other) const THREAD { return {seen | other >> kKeys, clear & other}; }
+    FUNC Bits with(Bits other) const THREAD {
+      return {seen | other.seen, clear & other.clear, causal & other.causal};
+    }
+
+    FUNC void store(SHARED unsigned* to) const THREAD {
+      to[0] = seen, to[kThreads] = clear, to[2 * kThreads] = causal;
+    }
+    static FUNC Bits load(SHARED const unsigned* from) {
+      return {from[0], from[kThreads], from[2 * kThreads]};
+    }
 
     FUNC Masking masking() const THREAD {
-      return seen == 0 ? Masking::hidden : clear == kAll ? Masking::clear : Masking::partial;
+      if (seen == 0) return Masking::hidden;
+      return clear == kAll ? Masking::clear : causal == kAll ? Masking::causal : Masking::partial;
     }
   };
 
@@ -68,12 +78,12 @@ struct AttentionScan {
       const int word = first + worker.index % across;
       const bool has_word = word < words.end && down < rows, leads = has_word && down == 0;
       Bits bits = has_word ? scan(call, q_tile, word * kKeys, down, rows) : Bits{};
-      of_threads[worker.index] = bits.packed();
+      bits.store(of_threads + worker.index);
       barrier();
       if (leads) {
         for (int other = 1; other < rows; ++other)
-          bits = bits.with(of_threads[worker.index + other * across]);
-        of_threads[worker.index] = bits.packed();
+          bits = bits.with(Bits::load(of_threads + worker.index + other * across));
+        bits.store(of_threads + worker.index);
         if (Config::marks_keys) summary.seen_keys()[word] = bits.seen;
         seen = seen.with(word * kKeys, bits.seen);
         clear = clear.with(word * kKeys, bits.clear);
@@ -81,7 +91,7 @@ struct AttentionScan {
       barrier();
       if (leads && word % kWordsPerTile == 0) {
         for (int next = 1; next < kWordsPerTile; ++next)
-          bits = bits.with(of_threads[worker.index + next]);
+          bits = bits.with(Bits::load(of_threads + worker.index + next));
         summary.tile_map()[word / kWordsPerTile] = bits.masking();
       }
       barrier();
@@ -108,11 +118,11 @@ struct AttentionScan {
         params.mask.offset(q_tile.request, 0, 0, call.first_key(q_tile.request));
     // A run that starts past the last key reads an earlier one, so that no branch parts the loads.
     const int last_run = (q_tile.seen.end - 1) / kRun * kRun;
-    Bits all{0, ~0u};
+    Bits all{0, kAll, params.mask.token ? unsigned(kAll) : 0};
     UNROLL_BY(4)
     for (; row < rows; row += step) {
       const int token = top + unsigned(row) / heads, head = unsigned(row) % heads;
-      Bits own{0, 0};
+      Bits own{};
       UNROLL
       for (int i = 0; i < kKeys; i += kRun) {
         const Pack<Mask, kRun> entries = load_pack<Pack<Mask, kRun>>(
@@ -125,9 +135,13 @@ struct AttentionScan {
       }
       const Span visible =
           params.mask.token ? call.keys_seen(q_tile.lag + token, q_tile.seen.end) : q_tile.seen;
-      all = {all.seen | (own.seen & MaskSummary::bits_of(visible, key)), all.clear & own.clear};
+      const unsigned earlier = MaskSummary::bits_of({0, q_tile.lag + token + 1}, key);
+      own.causal = (earlier & own.clear) | ~(earlier | own.seen);
+      own.seen &= MaskSummary::bits_of(visible, key);
+      all = all.with(own);
     }
-    return {all.seen, all.clear & MaskSummary::bits_of(q_tile.common, key)};
+    return {all.seen, all.clear & MaskSummary::bits_of(q_tile.common, key),
+            (all.causal | ~MaskSummary::bits_of(q_tile.seen, key)) & kAll};
   }
 
   // Thread 0 gets that of the first `count` threads. The others' must be empty.

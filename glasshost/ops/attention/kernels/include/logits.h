@@ -41,26 +41,31 @@ struct Logits {
         tile_map(Config::is_mask_scanned ? whole.summary_of(rows, Config::BM).tile_map()
                                          : nullptr) {}
 
+  FUNC bool is_marked(int first_key, Masking masking) const THREAD {
+    return Config::is_mask_scanned && tile_map[unsigned(first_key) / Config::BN] == masking;
+  }
+
   // Whether every row sees every key of the tile, and no mask changes their logits.
   FUNC bool is_inside(int first_key) const THREAD {
-    if (Config::is_mask_scanned)
-      return tile_map[unsigned(first_key) / Config::BN] == Masking::clear;
-    return !Config::has_mask && q_tile.common.has(first_key) &&
-           q_tile.common.has(first_key + Config::BN - 1);
+    if (Config::has_mask) return is_marked(first_key, Masking::clear);
+    return q_tile.common.has(first_key) && q_tile.common.has(first_key + Config::BN - 1);
   }
 
-  // At the edge of padding, the range of keys that are seen says all that the mask would.
+  // On the diagonal and at the edge of padding, `visible_keys` says all that the mask would.
   FUNC bool needs_mask(int first_key) const THREAD {
     if (!Config::is_mask_scanned) return Config::has_mask;
-    return larger(first_key, q_tile.seen.first) < q_tile.common.first ||
-           smaller(first_key + Config::BN, q_tile.seen.end) > q_tile.common.end;
+    return !is_marked(first_key, Masking::causal) &&
+           (larger(first_key, q_tile.seen.first) < q_tile.common.first ||
+            smaller(first_key + Config::BN, q_tile.seen.end) > q_tile.common.end);
   }
 
-  // The keys that a row sees, unless a mask hides them.
-  FUNC Span visible_keys(int row) const THREAD {
+  // The keys that a row sees in a tile, unless the tile `needs_mask`.
+  FUNC Span visible_keys(int row, int first_key) const THREAD {
     const int position = q_tile.lag + call.query(q_tile, kv_head, row).token;
-    const Span keys = call.keys_seen(position, q_tile.seen.end);
-    return {Config::is_mask_scanned ? larger(keys.first, q_tile.seen.first) : keys.first, keys.end};
+    Span keys = call.keys_seen(position, q_tile.seen.end);
+    if (Config::is_mask_scanned) keys.first = larger(keys.first, q_tile.seen.first);
+    if (is_marked(first_key, Masking::causal)) keys.end = smaller(keys.end, position + 1);
+    return keys;
   }
 
   // Where it reads a mask, it sets any `is_seen` for each key of the tile that some row sees.
@@ -87,7 +92,7 @@ struct Logits {
     THREAD const AttentionParams& params = call.params;
     const Query query = call.query(q_tile, kv_head, scores.row(i));
     const int position = q_tile.lag + query.token;
-    const Span visible = visible_keys(scores.row(i));
+    const Span visible = visible_keys(scores.row(i), first_key);
     const float slope =
         Config::has_alibi ? params.alibi_slopes.at(call.arrays.alibi_slopes, query.head, 0) * kUnit
                           : 0;

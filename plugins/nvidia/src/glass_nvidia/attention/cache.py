@@ -9,7 +9,6 @@ from glasshost.plugin import AttentionProblem
 
 # A TMA box of keys spans whole 8-row swizzle periods, and lies in one page.
 _PAGE_MULTIPLE = 8
-INTEGER = False
 # row_copy.h counts vectors of 16 bytes in an int.
 _MOST_COPIED_BYTES = 2**35
 
@@ -20,7 +19,7 @@ def is_gathered(p: AttentionProblem) -> bool:
 
 def loader_config(p: AttentionProblem, tile: AttentionTile) -> Config:
     if is_gathered(p):
-        return {"is_gathered": True, "kLoaderWarps": 2, "kInteger": INTEGER}
+        return {"is_gathered": True, "kLoaderWarps": 2}
     return {"is_gathered": False, "kLoaderWarps": 1, "kBox": _box_rows(p, tile.keys)}
 
 

@@ -56,15 +56,15 @@ class ClusterAttention(AttentionCandidate):
 
     def divided(self, g: Geometry, knob: str, count: int) -> Steps:
         p, records = g.problem, round_up(g.tile.rows, count) * partial_record_bytes(g.problem)
-        if g.shared_memory + records > g.target.shared_memory:
-            raise Declined(f"has no room for the partial results beside the tile {g.tile}")
-        own = {"kRecordsOffset": g.shared_memory, "kTeam": 1, "kBatch": _MOST_BLOCKS}
+        if records > g.target.shared_memory:
+            raise Declined(f"has no room for the partial results of the tile {g.tile}")
+        own = {"kTeam": 1, "kBatch": _MOST_BLOCKS, "kQuads": 1}
         launch = HOPPER.launch(
             "attention_cluster",
             {**tile_config(g), **result_config(g), **own},
             *attention_arguments(g, p.layouts, "out", count),
             blocks=g.q_tiles * p.kv_heads * count,
             threads=g.threads,
-            shared_memory=g.shared_memory + records,
+            shared_memory=max(g.shared_memory, records),
         )
         return (ClusterLaunch(**vars(replace(launch, starts_early=True)), cluster=count),), {}

@@ -159,6 +159,7 @@ def _merge(g: WgmmaGeometry) -> Launch:
             **result_config(g),
             "kTeam": 1,
             "kBatch": 4,
+            "kQuads": 1,
             "is_batch_invariant": False,
         },
         *attention_arguments(g, reads, "out", g.segments),

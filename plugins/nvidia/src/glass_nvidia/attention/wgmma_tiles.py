@@ -43,6 +43,13 @@ _TILES: dict[tuple[int, ...], tuple[_Timed, ...]] = {
     (192, 192): (_timed(128, 80, 2),),
     (256, 256): (_timed(128, 80, 2),),
 }
+# gather_loader.h takes 64 keys at a time. These are by the larger of the two sizes.
+_GATHERED = {
+    64: (_timed(192, 64, 4, 2.1, 0.8), _timed(128, 64, 4, 2.0, 0.7)),
+    128: (_timed(192, 64, 3, 3.7, 1.05), _timed(128, 64, 4, 2.8, 0.9)),
+    192: (_timed(128, 64, 3),),
+    256: (_timed(128, 64, 2),),
+}
 # A long query tile is split into parts of at least this many KV tiles, and the whole call into at
 # most this many parts for each SM. Each part needs a record in scratch.
 LEAST_PART, _PARTS_PER_SM = 8, 3.5
@@ -51,7 +58,7 @@ _MOST_PARTIAL_BYTES = 30 << 20
 # Up to so many keys, a work tile is over before the next one's data could arrive on demand.
 _FEW_KEYS = 256
 # Without queues nothing is split or balanced, which costs little up to so many keys and waves.
-_STATIC_KEYS, _STATIC_WAVES = 2048, 3
+_STATIC_KEYS, _STATIC_WAVES, _STATIC_HEADS = 2048, 3, 4
 # A static scheduler's lanes each keep a work tile in shared memory.
 WORK_TILE_BYTES, _LANES = 64, 32
 
@@ -110,10 +117,16 @@ class WgmmaGeometry(Geometry):
         """A static one saves a launch, and queues balance the blocks by the real lengths."""
         p, keys = self.problem, visible_keys(self.problem)
         waves = _work_tiles(p, self.tile) / (self.target.cores * self.resident)
-        are_alike = not (p.index_layouts or p.uses & {"causal", "mask"})
+        are_lengths_known = "cu_seqlens_q" not in p.layouts
+        # Every block of a static schedule searches for every query tile's request.
+        can_keep_up = are_lengths_known or p.kv_heads >= _STATIC_HEADS
+        are_alike = keys <= _FEW_KEYS or (are_lengths_known and not p.uses & {"causal", "mask"})
+        # One request's tiles come longest first.
+        are_few = waves <= (_STATIC_WAVES if p.requests == 1 or keys <= 2 * _FEW_KEYS else 1)
         is_worth_splitting = keys >= 2 * LEAST_PART * self.tile.keys and waves < 0.5
-        is_short = keys <= _STATIC_KEYS and (are_alike or waves <= _STATIC_WAVES)
-        return "static" if is_short and not is_worth_splitting and not is_gathered(p) else "queues"
+        if keys > _STATIC_KEYS or is_worth_splitting or is_gathered(p):
+            return "queues"
+        return "static" if are_few or (are_alike and can_keep_up) else "queues"
 
     def work_stages(self, schedule: str) -> int:
         """A block that takes work tiles far ahead could take them away from an idle one."""
@@ -128,6 +141,8 @@ class WgmmaGeometry(Geometry):
 def ranked_tiles(p: AttentionProblem, target: Target) -> tuple[AttentionTile, ...]:
     widths = tuple(round_up(x, SWIZZLE_WIDTH) for x in (p.head_size, p.value_size))
     own = _TILES.get(widths) or _TILES[max(widths), max(widths)]
+    if is_gathered(p):
+        own = _GATHERED[max(widths)]
     if p.uses & {"alibi", "mask"}:  # These need more registers than the other tiles leave.
         lean = (x for x in own if x.tile.rows == 128 and x.tile.keys + widths[1] <= 192)
         own = tuple(lean) or own

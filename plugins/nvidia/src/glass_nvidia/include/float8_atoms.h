@@ -33,7 +33,7 @@ FUNC unsigned widen_to_halves<E4M3>(ptx::uint16 codes) {
 // Pair 0 or 1 of a word's four codes.
 template <typename Format, bool kBfloat>
 FUNC unsigned widen_pair(unsigned word, int pair) {
-  const unsigned halves = widen_to_halves<Format>(word >> 16 * pair);
+  const unsigned halves = widen_to_halves<Format>(ptx::half_of(word, pair));
   if (!kBfloat) return halves;
   return __byte_perm(bit_cast<unsigned>(ptx::f32_from_f16(halves)),
                      bit_cast<unsigned>(ptx::f32_from_f16(halves >> 16)), 0x7632);

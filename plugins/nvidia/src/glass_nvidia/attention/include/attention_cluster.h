@@ -23,30 +23,29 @@ struct AttentionCluster {
     const SplitBlock<Config> block(worker, call);
     const QueryTile& q_tile = block.q_tile;
     if (q_tile.rows <= 0) return;
-    // A block's shared memory may be written only once the block has started.
-    ptx::cluster_arrive_relaxed();
     Softmax softmax(worker.index);
     AttentionKeys<Config>{worker, call, q_tile, block.kv_head}.run(block.tiles(params), softmax,
                                                                    nullptr);
-    ptx::cluster_wait();
+    // The records take the place of each block's tiles.
+    ptx::cluster_sync();
 
     const unsigned blocks = params.segments;
-    float* records = worker.shared_at<float>(Config::kRecordsOffset);
+    float* records = worker.shared_at<float>(0);
     UNROLL
     for (int i = 0; i < Softmax::kRows; ++i) {
       const unsigned row = softmax.accum.row(i), owner = row % blocks;
       float* record = ptx::mapa(records + (row - owner + block.segment) * kRecord, owner);
       if (row < q_tile.rows) PartialRecord::store(record, softmax, i);
     }
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
+    ptx::cluster_sync();
 
     for (unsigned item = worker.index;; item += Config::kThreads) {
       const int first = item / kQuads * blocks, row = first + block.segment;
       if (row >= q_tile.rows) return;
       const int column = item % kQuads * 4;
-      store_partial(call, q_tile, block.kv_head, row, column,
-                    Partial<Config>::reduce(records + first * kRecord, kRecord, blocks, column, 0));
+      store_partial(
+          call, q_tile, block.kv_head, row, column,
+          Partial<Config>::reduce(records + first * kRecord, kRecord, blocks, {column}, 0));
     }
   }
 };

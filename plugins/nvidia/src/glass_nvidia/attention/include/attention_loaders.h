@@ -24,7 +24,7 @@ FUNC void load_queries(Ring& ring, const AttentionCall& call, const AttentionWor
   for (int top = 0; top < round_up(q_tile.rows, kWgmmaM); top += kWarp) {
     const Query query = call.query(q_tile, work_tile.kv_head, top + Rows::own_row());
     const int vector = Rows::vector_of(call.params.q, q_tile.request, query.token, query.head);
-    Rows::template start<kWarp, false>(tile, top, call.arrays.q, vector);
+    Rows::template start<false>(tile, top, call.arrays.q, vector);
   }
   ptx::cp_async_mbarrier_arrive(ring.full());
 }

@@ -34,7 +34,7 @@ struct AttentionMerge {
     const float* records = static_cast<const float*>(call.arrays.partials) +
                            partial_offset<Config>(params, work_tile.record, kv_head, row);
     const auto whole = Partial<Config>::reduce(records, partial_offset<Config>(params, 1, 0, 0),
-                                               work_tile.parts, column, 0);
+                                               work_tile.parts, {column}, 0);
     store_partial(call, work_tile.q_tile, kv_head, row, column, whole);
   }
 };

@@ -16,9 +16,9 @@ CONST int kNoVector = -0x7fffffff - 1;
 // Rows have kSize elements of From, and are padded with zeros to kWidth.
 template <typename From, int kSize, int kWidth>
 struct RowCopy {
-  CONST int kRun = kVectorBytes / sizeof(From);
-  // The warp covers a patch of the tile, which repeats down and across.
-  CONST int kAcross = common_power_of_two(kWidth / kRun, 8), kDown = kWarp / kAcross;
+  CONST int kRun = kVectorBytes / sizeof(From), kShift = sizeof(From) == 1 ? 4 : 3;
+  // The warp covers a patch that is one panel wide, and repeats down and across.
+  CONST int kAcross = kSwizzleWidth / kRun, kDown = kWarp / kAcross;
 
   // Which of 32 rows this lane works out. It is one that its neighbours in a patch copy.
   static FUNC int own_row() { return lane() % kAcross * kDown + lane() / kAcross; }
@@ -28,38 +28,32 @@ struct RowCopy {
            head * int(strides.head >> kShift);
   }
 
-  // Starts kCount rows from `top` on, which is a multiple of 8.
-  template <int kCount, bool kMayLack, typename Tile>
+  // Starts 32 rows from `top` on, which is a multiple of 8.
+  template <bool kMayLack, typename Tile>
   static FUNC void start(Tile& tile, int top, const void* array, int own_vector) {
     const uint4* from = static_cast<const uint4*>(array) + lane() % kAcross;
     UNROLL
-    for (int down = 0; down < kCount; down += kDown) {
+    for (int down = 0; down < kWarp; down += kDown) {
       const int vector = __shfl_sync(kAllLanes, own_vector, down / kDown, kAcross);
       UNROLL
-      for (int left = 0; left < kWidth; left += kAcross * kRun) {
+      for (int left = 0; left < kWidth; left += kSwizzleWidth) {
         const bool exists = (!kMayLack || vector != kNoVector) &&
-                            (left + kAcross * kRun <= kSize || left + column() < kSize);
+                            (left + kSwizzleWidth <= kSize || left + column() < kSize);
         ptx::cp_async<kVectorBytes, true>(place(tile, top, down, left), from + vector + left / kRun,
                                           exists ? kVectorBytes : 0);
       }
     }
   }
 
-  // This lane's vector of a patch. Sixteen FP8 codes will become two vectors, and wait in one of
-  // them. Lanes whose vectors are a panel apart choose differently, or they would use the same
-  // banks.
+  // This lane's vector of a patch. Sixteen FP8 codes wait in the first of the two that they become.
   template <typename Tile>
-  static FUNC uint4* place(Tile& tile, int top, int down, int left, bool is_other = false) {
-    const int own_column = column() + (is_upper() != is_other) * kVectorElements;
-    return tile.at(lane() / kAcross + down % 8, own_column) +
-           (left / kSwizzleWidth * int(sizeof(tile.vectors[0]) / kVectorBytes) +
-            (top + down / 8 * 8) * Tile::kRowVectors);
+  static FUNC uint4* place(Tile& tile, int top, int down, int left, int vector = 0) {
+    constexpr int kPanelVectors = sizeof(tile.vectors[0]) / kVectorBytes;
+    return tile.at(lane() / kAcross + down % 8, column() + vector * kVectorElements) +
+           (left / kSwizzleWidth * kPanelVectors + (top + down / 8 * 8) * Tile::kRowVectors);
   }
 
   static FUNC int column() { return lane() % kAcross * kRun; }
-  static FUNC bool is_upper() { return column() >= kSwizzleWidth; }
-
-  CONST int kShift = sizeof(From) == 1 ? 4 : 3;
 };
 
 }  // namespace glass

@@ -115,7 +115,7 @@ struct WgmmaAttentionMainloop {
     } else if (!is_inside) {
       UNROLL
       for (int i = 0; i < kRows; ++i)
-        sees[i] = hide_outside(i, logits.visible_keys(scores.row(i)), tile * BN);
+        sees[i] = hide_outside(i, logits.visible_keys(scores.row(i), tile * BN), tile * BN);
     }
     needs_rescale = !kIsFirst && !__all_sync(kAllLanes, stays_near_row_max(factor));
     if (kIsFirst || needs_rescale) {

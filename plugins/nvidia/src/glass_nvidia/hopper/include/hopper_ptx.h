@@ -81,10 +81,10 @@ FUNC void cp_async_bulk_tensor(void* to, const TensorMap* map, uint64* barrier, 
       : "memory");
 }
 
-// The cluster's barrier, in two halves. Without `relaxed` it also orders accesses to memory.
-FUNC void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-FUNC void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-FUNC void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// A barrier for all threads of the cluster, which also orders their accesses to memory.
+FUNC void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 // The same place in the shared memory of another block of the cluster.
 template <typename T>

@@ -92,6 +92,7 @@ void cp_async(void* to, const void* from, int source_bytes) {
 }
 
 inline void prefetch_l1(const void*) {}
+inline uint16 half_of(uint32 word, int which) { return word >> 16 * which; }
 
 // Launches run one after the other.
 inline void griddepcontrol_launch_dependents() {}
