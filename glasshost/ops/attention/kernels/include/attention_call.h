@@ -160,7 +160,8 @@ struct AttentionCall {
 
   // Whether V is a view of K's first elements.
   FUNC bool values_are_in_keys() const THREAD {
-    THREAD const HeadStrides &k = params.k, &v = params.v;
+    THREAD const HeadStrides& k = params.k;
+    THREAD const HeadStrides& v = params.v;
     return arrays.k == arrays.v && k.outer == v.outer && k.token == v.token && k.head == v.head &&
            k.element == v.element;
   }

@@ -62,7 +62,7 @@ struct SegmentWalk {
 
   FUNC SegmentWalk(THREAD const AttentionCall& call, int segment) THREAD
       : segments(call),
-        place(segment* segments.share),
+        place(int64(segment) * segments.share),
         end(smaller(place + segments.share, segments.length)) {}
 
   FUNC bool has_next() const THREAD { return place < end; }

@@ -18,7 +18,7 @@ _ATTRIBUTES = {
 _FORBIDDEN = {
     r"\bdouble\b|\blong long\b": "Metal has no such type",
     r"\b(?:virtual|goto|throw|new|delete|dynamic_cast|std::)\b": "Metal lacks this part of C++",
-    r"\b(?:struct|class) \w+(?:<.*>)? : \w": "Metal has no derived classes",
+    r"\b(?<!enum )(?:struct|class) \w+(?:<.*>)? : \w": "Metal has no derived classes",
     r"\[[&=]?\] ?\(": "lambdas need Metal 3.2",
     r"\b(?:kernel|vertex|fragment)\b(?!\]\])": "Metal reserves this word",
     r"\bstatic (?:const|constexpr)\b|^constexpr .*=": "a static constant must be CONST",
