@@ -120,6 +120,14 @@ def test_subnormal_pivots_in_float64(side, tiny):
     assert_allclose(x[..., :-1, 0], np.tile(np.eye(side)[0, :-1], (4, 1)), atol=1e-9)
 
 
+@pytest.mark.parametrize("candidate", ["cpu.numpy", "cpu.llvm"])
+@pytest.mark.parametrize(("dtype", "exponent"), [("float32", 120), ("float64", 1000)])
+def test_the_determinant_of_a_huge_row_and_a_subnormal_one(candidate, dtype, exponent):
+    a = np.ldexp([[3.0, 5], [1, 3]], [[exponent], [-exponent - 28]]).astype(dtype)
+    det = gh.fuse(lambda x: np.linalg.det(x), ndim=2)
+    assert_allclose(gh.run(det.op(a), candidate=candidate), 2.0**-26, 1e-6)
+
+
 def test_a_singular_matrix_has_a_determinant_and_does_not_fail():
     with gh.options(checked=True):
         assert gh.run(gh.Slogdet(np.ones((2, 2)))) == (0, -np.inf)

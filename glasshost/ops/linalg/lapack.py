@@ -14,6 +14,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg as gufuncs
 from numpy.typing import NDArray
 
+from glasshost.ops.linalg.equilibration import equilibrated, system
+
 Batch = NDArray[Any]
 
 # A substitution is cut in two, and joined by a product, until its sides are this short.
@@ -21,49 +23,36 @@ _SHORT_SIDE = 8
 # From these sizes, a call of SciPy for each matrix pays: the multiply-adds of a substitution, the
 # side of a Cholesky factor, and the shorter side of a matrix that is factorised in float32.
 _LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
-# A row or a column with nothing above this may lead to a subnormal pivot.
-_TINY = 2.0**-500
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
-    factor, is_valid = _factor(a, out)
-    return factor, _info(a, ~is_valid, "pos")
+    scaled = equilibrated(a, is_definite=True)
+    factor, is_valid = _factor(scaled.matrices, out)
+    if scaled.is_scaled:
+        np.ldexp(factor, -scaled.rows, out=factor)
+    return factor, _info(scaled.matrices, ~is_valid, "pos")
 
 
 def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tuple[Batch, Batch]:
-    is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
-    if assume_a == "gen":
-        x, is_valid = _solve_pivoted(a, b, out), _is_finite(a, a.dtype)
-    elif assume_a == "pos" and is_long:
-        # Any other element that is not finite spoils a pivot or the solution.
-        x, is_valid = (
-            _scipy().solve_definite(a, _for_each(a, b)),
-            _is_finite(_diagonals(a), a.dtype),
-        )
-    elif assume_a == "pos":
-        x, (factor, is_valid) = _right_sides(a, b), _factor(a)
-        _substitute(factor, x, "lower")
-        _substitute(transposed(factor), x, "upper")
-    else:
-        x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
-        substitute = _scipy().substitute if is_long else _substitute
-        substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
-        is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
+    a, b, exponents = system(a, b, assume_a)
+    x, is_valid = _solve(a, b, out, assume_a)
+    if exponents is not None:
+        np.ldexp(x, exponents, out=x)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
         is_valid = is_valid & (slogdet(a)[0][..., 0, 0] != 0)
     return x, _info(a, ~(is_valid & _is_finite(x, a.dtype)), assume_a)
 
 
 def slogdet(a: Batch) -> tuple[Batch, Batch, Batch]:
-    scaled, rows, columns = _equilibrated(a)
-    sign, logarithm = gufuncs.slogdet(scaled, signature="d->dd")
-    logarithm = logarithm + np.log(2) * (rows + transposed(columns)).sum((-2, -1))
+    scaled = equilibrated(a)
+    sign, logarithm = gufuncs.slogdet(scaled.matrices, signature="d->dd")
+    logarithm = logarithm - np.log(2) * scaled.exponent
     return _scalars(sign), _scalars(logarithm), _scalars(~_is_finite(a, a.dtype))
 
 
 def det(a: Batch) -> tuple[Batch, Batch]:
-    scaled, rows, columns = _equilibrated(a.astype(np.float64, copy=False))
-    value = np.ldexp(np.linalg.det(scaled), (rows + transposed(columns)).sum((-2, -1), np.int32))
+    scaled = equilibrated(a.astype(np.float64, copy=False))
+    value = np.ldexp(np.linalg.det(scaled.matrices), -scaled.exponent)
     return _scalars(value), _scalars(~_is_finite(a, a.dtype))
 
 
@@ -112,28 +101,27 @@ def _is_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
     return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
 
 
-def _solve_pivoted(a: Batch, b: Batch, out: Batch | None) -> Batch:
-    scaled, rows, columns = _equilibrated(a)
-    if scaled is a:
-        return np.asarray(gufuncs.solve(a, b, out=out, signature="dd->d"))
-    x = gufuncs.solve(scaled, np.ldexp(b, -rows), signature="dd->d")
-    return np.asarray(np.ldexp(x, -transposed(columns), out=out))
-
-
-def _equilibrated(a: Batch) -> tuple[Batch, Batch, Batch]:
-    """With its tiny rows and columns scaled up, and the exponents of two that they had.
-
-    OpenBLAS leaves a column undivided under a subnormal pivot, and reports nothing.
-    """
-    none = np.zeros((1, 1), np.int32)
-    if a.itemsize < 8 or not ((abs(a) < _TINY) & (a != 0)).any():
-        return a, none, none
-    exponents = []
-    for axis in (-1, -2):
-        largest = abs(a).max(axis, keepdims=True)
-        exponents.append(np.where(largest < _TINY, np.frexp(largest)[1], 0))
-        a = np.ldexp(a, -exponents[-1])
-    return a, exponents[0], exponents[1]
+def _solve(a: Batch, b: Batch, out: Batch | None, assume_a: str) -> tuple[Batch, Batch]:
+    """With whether each matrix is valid, where the solution would not show it."""
+    is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
+    if assume_a == "gen":
+        x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), _is_finite(a, a.dtype)
+    elif assume_a == "pos" and is_long:
+        # Any other element that is not finite spoils a pivot or the solution.
+        x, is_valid = (
+            _scipy().solve_definite(a, _for_each(a, b)),
+            _is_finite(_diagonals(a), a.dtype),
+        )
+    elif assume_a == "pos":
+        x, (factor, is_valid) = _right_sides(a, b), _factor(a)
+        _substitute(factor, x, "lower")
+        _substitute(transposed(factor), x, "upper")
+    else:
+        x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
+        substitute = _scipy().substitute if is_long else _substitute
+        substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
+        is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
+    return x, is_valid
 
 
 def _diagonals(a: Batch) -> Batch:

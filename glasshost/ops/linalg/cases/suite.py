@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from glasshost.ops.linalg.cases import checks, matrices
+from glasshost.ops.linalg.cases import checks, matrices, ranges
 from glasshost.ops.linalg.cases.checks import LONG_BATCH, check_values, with_info
 from glasshost.ops.linalg.op import Cholesky, Eigh, Inv, Qr, Slogdet, Solve, Svd
 from glasshost.ops.linalg.problem import LARGEST_JACOBI_SIDE, LARGEST_SIDE
@@ -16,6 +16,8 @@ from glasshost.verify.trial import Case, Trial
 
 F32, F64 = "float32", "float64"
 _SMALL_SIDE = 3
+# Between them they reach each team, the loops of a long sweep, and both algorithms of the CPU.
+_RANGE_SIDES = (_SMALL_SIDE, F32), (12, F64), (33, F32)
 
 
 def _hard(trial: Trial, op: Any, shape: tuple[int, int], dtype: str, **settings: Any) -> Any:
@@ -60,6 +62,13 @@ def _case(
     op: Any, title: str, check: Callable[[Trial], object], dtype: str = F32, huge: bool = False
 ) -> Case:
     return Case(f"{op.name}: {title}, {dtype}", check, huge)
+
+
+def _range(op: Any, check: Callable[..., None], size: Any, dtype: str, *words: str) -> Case:
+    """An emulator gets only the smallest, whose kernels other cases mostly have built."""
+    sides = "x".join(map(str, np.resize(size, 2)))
+    title = ", ".join(["the ends of the range", sides, *words])
+    return _case(op, title, partial(check, size, dtype), dtype, np.max(size) > _SMALL_SIDE)
 
 
 def _on(op: Any, a: Values) -> Any:
@@ -108,6 +117,8 @@ def _largest_pivot(trial: Trial) -> None:
 
 def cholesky_cases() -> Iterator[Case]:
     yield _case(Cholesky, "a pivot of 3e38", _largest_pivot)
+    for side, dtype in _RANGE_SIDES:
+        yield _range(Cholesky, ranges.check_cholesky, side, dtype)
     yield _case(Cholesky, "I, -I, I", _identities)
     yield _kinds(Cholesky, (1, 1), F64, info=True)
     yield _emulated(
@@ -160,6 +171,10 @@ def _no_right_sides(trial: Trial) -> None:
 def solve_cases() -> Iterator[Case]:
     yield _case(Solve, "a zero and a tiny first pivot", _pivoting)
     yield _case(Solve, "columns of very unequal sizes", _unequal_columns)
+    for assumption in ("gen", "pos", "lower", "upper"):
+        check = partial(ranges.check_solve, assumption)
+        for (side, dtype), count in zip(_RANGE_SIDES, (1, 7, 2), strict=True):
+            yield _range(Solve, check, (side, count), dtype, assumption)
     yield _case(Solve, "one vector for the whole batch", _vector, F64, huge=True)
     yield _case(Solve, "batches that broadcast", _broadcast)
     yield _case(Solve, "one matrix for the whole batch, pos, in place", _shared_in_place)
@@ -179,6 +194,8 @@ def solve_cases() -> Iterator[Case]:
 
 
 def inv_cases() -> Iterator[Case]:
+    for side, dtype in _RANGE_SIDES:
+        yield _range(Inv, ranges.check_inv, side, dtype)
     yield _kinds(Inv, (1, 1), F32, info=True)
     yield _emulated(_kinds(Inv, (2, 2), F64, "misaligned"))
     yield _kinds(Inv, (7, 7), F32, "batch innermost", info=True)
@@ -205,6 +222,8 @@ def _subnormal_pivots(trial: Trial) -> None:
 
 
 def slogdet_cases() -> Iterator[Case]:
+    for side, dtype in _RANGE_SIDES:
+        yield _range(Slogdet, ranges.check_slogdet, side, dtype)
     yield _case(Slogdet, "subnormal pivots", _subnormal_pivots)
     yield _case(Slogdet, "a determinant that underflows, and others of side 32", _tiny_determinant)
     yield _kinds(Slogdet, (1, 1), F32)

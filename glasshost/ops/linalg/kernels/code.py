@@ -273,10 +273,10 @@ class Code:
         self._known, self._loads = outside, {}
 
     @contextmanager
-    def skipped_unless(self, condition: Any) -> Iterator[None]:
+    def skipped_unless(self, condition: Any, *, is_rare: bool = False) -> Iterator[None]:
         """The code inside must change nothing where the condition fails, since it may still run."""
         outside = dict(self._known)
-        self.emit("if", None, condition)
+        self.emit("if", None, condition, detail=is_rare)
         yield
         self.emit("end_if", None)
         self._known, self._loads = outside, {}

@@ -19,6 +19,12 @@ from glasshost.ops.linalg.kernels.reals import (
     is_positive,
     quotient,
 )
+from glasshost.ops.linalg.kernels.scaling import (
+    Scaling,
+    spread_diagonal,
+    triangle_scales,
+    with_rows_scaled,
+)
 from glasshost.ops.linalg.kernels.substitution import by_columns, by_rows, divisors, suits_columns
 from glasshost.ops.linalg.kernels.teams import Elements, Scalars, Step, Team, objects
 
@@ -27,50 +33,65 @@ _POSITION_BITS = 63
 
 
 def cholesky(team: Team, a: Elements) -> tuple[Elements, ...]:
-    code, n = team.code, len(a)
-    lower, pivots = _ldl(team, a)
+    code, n, scaling = team.code, len(a), Scaling(team, a, a[:, :0], is_definite=True)
+    lower, pivots = _ldl(team, scaling.rows)
     info = _info(team, n, team.indices(n), is_positive(code, pivots))
-    return team.held(lower * team.gather(code.call("sqrt", pivots), 0, n), n), info
+    factor = lower * team.gather(code.call("sqrt", pivots), 0, n)
+    return team.held(scaling.cholesky_factor(factor), n), info
 
 
 def solve_pos(team: Team, a: Elements, b: Elements) -> tuple[Elements, ...]:
     code, n, positions = team.code, len(a), team.indices(len(a))
-    rows, pivots = _ldl(team, a)
+    scaling = Scaling(team, a, b, is_definite=True)
+    rows, pivots = _ldl(team, scaling.rows)
     lower, is_good = team.held(rows, n), is_positive(code, pivots)
     if suits_columns(team, b, triangles=2):
         team.publish(np.hstack([lower, diagonal := divisors(team, pivots, n)]))
-        x = by_columns(team, lower, team.spread(b.T).T, is_lower=True)
+        x = by_columns(team, lower, scaling.sides_by_columns(b), is_lower=True)
         x = divided(code, x, *team.uniform(diagonal).T[:, :, None])
-        return _from_columns(team, by_columns(team, lower.T, x, is_lower=False), b, is_good)
-    x = by_rows(team, rows, team.spread(b), positions, is_lower=True)
+        x = by_columns(team, lower.T, x, is_lower=False)
+        return _from_columns(team, scaling.solution_by_columns(x), b, is_good)
+    team.set_aside(lower)
+    x = scaling.sides_by_rows(b)
+    x = by_rows(team, team.spread(lower), x, positions, is_lower=True)
     x = quotient(code, x, pivots[:, None])
     x = by_rows(team, team.spread(lower.T), x, positions, is_lower=False)
+    x = scaling.solution_by_rows(x, positions)
     return team.held(x, n), _info(team, n, positions, is_good, are_finite(code, x))
 
 
 def solve_triangular(team: Team, a: Elements, b: Elements, is_lower: bool) -> tuple[Elements, ...]:
     code, n, positions = team.code, len(a), team.indices(len(a))
-    pivots = team.spread(np.diagonal(a)[:, None])[:, 0]
+    scales = triangle_scales(team, a, b, is_lower)
+    pivots = spread_diagonal(team, a) * scales
     is_good = is_positive(code, abs(pivots))
     if suits_columns(team, b, triangles=1):
-        x = by_columns(team, a, team.spread(b.T).T, is_lower, divisors(team, pivots, n))
+        a, diagonal = with_rows_scaled(team, a, scales), divisors(team, pivots, n)
+        sides = team.gather(scales, 0, n)[:, None] * team.spread(b.T).T
+        x = by_columns(team, a, sides, is_lower, diagonal)
         return _from_columns(team, x, b, is_good)
-    x = by_rows(team, team.spread(a), team.spread(b), positions, is_lower, pivots)
+    sides = team.spread(b) * scales[:, None]
+    x = by_rows(team, team.spread(a), sides, positions, is_lower, pivots, scales)
     return team.held(x, n), _info(team, n, positions, is_good, are_finite(code, x))
 
 
 def solve_gen(team: Team, a: Elements, b: Elements) -> tuple[Elements, ...]:
-    code, n = team.code, len(a)
+    code, n, scaling = team.code, len(a), Scaling(team, a, b, is_definite=False)
     if suits_columns(team, b, triangles=2):
-        rows, positions = _lu(team, a)
-        factors, b = team.placed(rows, positions, n), team.placed(team.spread(b), positions, n)
-        x = by_columns(team, factors, team.spread(b.T).T, is_lower=True)
-        return solve_triangular(team, factors, team.held(x.T, b.shape[1]).T, is_lower=False)
-    rows, positions = _lu(team, np.hstack([a, b]))
+        rows, positions = _lu(team, scaling.rows, n)
+        factors = team.placed(rows, positions, n)
+        sides = team.placed(scaling.sides_by_rows(b), positions, n)
+        x = by_columns(team, factors, team.spread(sides.T).T, is_lower=True)
+        pivots = spread_diagonal(team, factors)
+        x = by_columns(team, factors, x, False, divisors(team, pivots, n))
+        is_good = is_positive(code, abs(pivots))
+        return _from_columns(team, scaling.solution_by_columns(x), b, is_good)
+    rows, positions = _lu(team, np.hstack([scaling.rows, scaling.sides_by_rows(b)]), n)
     pivots = np.full(len(positions), code.one)
     for k in range(n):
         pivots = code.select(code.equal(positions, k), rows[:, k], pivots)
     x = by_rows(team, rows[:, :n], rows[:, n:], positions, is_lower=False, diagonal=pivots)
+    x = scaling.solution_by_rows(x, positions)
     info = _info(team, n, positions, is_positive(code, abs(pivots)), are_finite(code, x))
     return team.placed(x, positions, n), info
 
@@ -89,14 +110,14 @@ def det(team: Team, a: Elements) -> tuple[Elements, ...]:
     # In two steps, since the power itself may be out of range.
     exponent = team.code.clamp(exponent, 2 - 2 * bits.bias, 2 * bits.bias)
     for part in (exponent >> 1, exponent - (exponent >> 1)):
-        value = value * bits.power((part + bits.bias) * (1 << bits.shift))
+        value = value * bits.two_to(part)
     return as_matrix(value), info
 
 
-def _ldl(team: Team, a: Elements) -> tuple[Scalars, Scalars]:
+def _ldl(team: Team, rows: Scalars) -> tuple[Scalars, Scalars]:
     """The L and the diagonal D of `a = L D L'`, where L has a unit diagonal. It needs no roots."""
-    code, n, positions = team.code, len(a), team.indices(len(a))
-    rows, pivots = team.spread(a), np.full(len(positions), code.one)
+    code, n = team.code, rows.shape[1]
+    positions, pivots = team.indices(n), np.full(len(rows), code.one)
     for k in range(n):
         # By symmetry, the column is the pivot's row.
         column = team.gather(rows[:, k], k, n)
@@ -105,16 +126,15 @@ def _ldl(team: Team, a: Elements) -> tuple[Scalars, Scalars]:
     return rows, pivots
 
 
-def _lu(team: Team, a: Elements) -> tuple[Scalars, Scalars]:
-    """The rows of U and their positions; with L below U, unless `a` has right sides beside it."""
-    code, n, positions = team.code, len(a), team.indices(len(a))
-    rows = team.spread(a)
+def _lu(team: Team, rows: Scalars, n: int) -> tuple[Scalars, Scalars]:
+    """The rows of U and their positions; with L below U, unless the rows end in right sides."""
+    code, positions = team.code, team.indices(n)
     for stage in team.stages(n, rows.size):
         for step in team.sweep(rows, stage, positions):
             _, pivot_row = _choose_pivot(team, n, step, positions)
             is_below = code.less(step.k, positions)
             multipliers = _eliminate(code, step.rest, is_below, pivot_row)
-            if a.shape[1] == n:
+            if rows.shape[1] == n:
                 step.rest[:, 0] = code.select(is_below, multipliers, step.rest[:, 0])
     return rows, positions
 
@@ -153,7 +173,8 @@ def _from_columns(team: Team, x: Scalars, b: Elements, is_good: Scalars) -> tupl
 def _determinant(team: Team, a: Elements) -> tuple[Any, Any, Elements]:
     """As a fraction and a power of two, neither of which can overflow."""
     code, n, positions, bits = team.code, len(a), team.indices(len(a)), Exponents(team.code)
-    rows, so_far = team.spread(a), objects([code.one, 0, True])
+    scaling = Scaling(team, a, a[:, :0], is_definite=False)
+    rows, so_far = scaling.rows, objects([code.one, 0 - scaling.exponent, True])
 
     def split(x: Any) -> tuple[Any, Any]:
         down, up = bits.powers(bits.of(x))

@@ -23,6 +23,13 @@ class Exponents:
     def of(self, x: Scalars) -> Scalars:
         return self._code.call("high_bits", x) & (2 * self.bias + 1 << self.shift)
 
+    def log2(self, x: Scalars) -> Scalars:
+        """Rounded down, as an integer. That of a subnormal number or zero is `-bias`."""
+        return (self.of(x) >> self.shift) - self.bias
+
+    def two_to(self, integer: Scalars) -> Scalars:
+        return self.power((integer + self.bias) * (1 << self.shift))
+
     def powers(self, exponent: Scalars) -> tuple[Scalars, Scalars]:
         """The power of two that brings such a number near 1, and the one that brings it back."""
         own = self._code.clamp(exponent, 1 << self.shift, 2 * self.bias - 1 << self.shift)

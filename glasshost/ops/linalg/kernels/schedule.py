@@ -68,12 +68,17 @@ def registers_needed(instructions: list[Instruction], real_words: int) -> int:
 
 
 def instructions_run(instructions: list[Instruction]) -> int:
-    """In issue slots, if every loop takes all its turns. What only names a value is free."""
+    """In issue slots, if every loop takes all its turns and no rare branch is taken.
+
+    What only names a value is free.
+    """
     total, turns = 0, [1]
     for x in instructions:
         if x.op == "loop":
             turns.append(turns[-1] * x.detail)
-        elif x.op == "end":
+        elif x.op == "if":
+            turns.append(0 if x.detail else turns[-1])
+        elif x.op in ("end", "end_if"):
             turns.pop()
         elif x.op not in ("element", "name", "negative", "comment", "read", "assign", "variable"):
             total += turns[-1] * (_ACCESS_COST if x.op in ("load", "store") else 1)

@@ -26,8 +26,12 @@ def by_rows(
     positions: Scalars,
     is_lower: bool,
     diagonal: Scalars = None,
+    scales: Scalars = 1.0,
 ) -> Scalars:
-    """Each slot has one row of the triangle and of `b`. Without `diagonal`, that is all ones."""
+    """Each slot has one row of the triangle and of `b`. Without `diagonal`, that is all ones.
+
+    The triangle's other elements are multiplied by their rows' `scales` as they are needed.
+    """
     code, n, x = team.code, rows.shape[1], b.copy()
 
     def solved(slots: Scalars) -> Scalars:
@@ -38,7 +42,7 @@ def by_rows(
         for step in team.sweep(in_order[:, : stage.stop], stage, x):
             k = step.k if is_lower else n - 1 - step.k
             is_after = code.less(k, positions) if is_lower else code.less(positions, k)
-            factors = code.select(is_after, step.rest[:, 0], 0.0)
+            factors = code.select(is_after, step.rest[:, 0] * scales, 0.0)
             is_own = code.equal(positions, k)
             slots = np.flatnonzero([each is not False for each in is_own])
             known = team.uniform(team.chosen(solved(slots), is_own[slots]))

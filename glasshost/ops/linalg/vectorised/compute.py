@@ -51,6 +51,8 @@ class _Writer(Vectors):
         self._types = {REAL: self.reals, INT: self.vector(WORD), BOOL: self.vector(ir.IntType(1))}
         # For each loop that is open: its first block, the one after it, its counter and its count.
         self._loops: list[tuple[ir.Block, ir.Block, Any, int]] = []
+        # For each `if` that is open: the block after it, or None if its body is always run.
+        self._branches: list[ir.Block | None] = []
 
     def write(self, x: Instruction) -> None:
         match x.op:
@@ -76,7 +78,18 @@ class _Writer(Vectors):
                 self.store(following := self.add(self.load(turn), INDEX(1)), turn)
                 self.cbranch(self.icmp_signed("<", following, INDEX(count)), first, after)
                 self.position_at_end(after)
-            case "load" | "element" | "comment" | "barrier" | "if" | "end_if":
+            case "if":
+                # Unless it is rare, some lane nearly always needs the body.
+                self._branches.append(after := self.append_basic_block() if x.detail else None)
+                if after is not None:
+                    body = self.append_basic_block()
+                    self.cbranch(self.any(self._value(x.operands[0])), body, after)
+                    self.position_at_end(body)
+            case "end_if":
+                if (after := self._branches.pop()) is not None:
+                    self.branch(after)
+                    self.position_at_end(after)
+            case "load" | "element" | "comment" | "barrier":
                 pass
             case _:
                 self._values[x] = self._computed(x, *map(self._value, x.operands))

@@ -62,7 +62,7 @@ def _product(source_hash: str, a: Batch, b: Batch) -> Batch:
 def _solve(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
     factor, x, _ = run(kernel, *_padded(a, a, b, (textbook.BLOCK, a.shape[-1])))
     pivots = _diagonals(factor) ** (2 if kernel is textbook.cholesky else 1)
-    return x, _are_normal(pivots) & _is_solved(b, x)
+    return x, _is_solved(pivots, b, x)
 
 
 def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch, Batch]:
@@ -76,7 +76,7 @@ def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch,
         x = transposed(x)
     else:
         _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
-    return x, _are_normal(_diagonals(a)) & _is_solved(b, x)
+    return x, _is_solved(_diagonals(a), b, x)
 
 
 def _cholesky(run: Run, a: Batch) -> tuple[Batch, Batch]:
@@ -172,10 +172,13 @@ def _are_normal(pivots: Batch) -> Batch:
     return np.asarray(_are_finite(pivots) & (sizes.min((-2, -1)) >= least))
 
 
-def _is_solved(b: Batch, x: Batch) -> Batch:
-    """Whether the solution is finite, and no right side is near underflow."""
-    info, sizes = np.finfo(b.dtype), abs(b).max(-2)
-    return np.asarray(_are_finite(x) & ((sizes == 0) | (sizes > info.tiny / info.eps)).all(-1))
+def _is_solved(pivots: Batch, b: Batch, x: Batch) -> Batch:
+    """Whether the solution is finite, and neither a pivot nor a right side is near underflow."""
+    info = np.finfo(b.dtype)
+    is_sound = _are_normal(pivots) & _are_finite(x)
+    if (is_tiny := abs(b) < info.tiny / info.eps).any():
+        is_sound &= ~(is_tiny & (b != 0)).any((-2, -1))
+    return np.asarray(is_sound)
 
 
 def _is_moderate(x: Batch) -> Batch:

@@ -20,7 +20,12 @@ BLOCK = 4
 
 def lu(w: Writer, a: Array, b: Array, signs: Array) -> None:
     """With partial pivoting. It solves for `b`, and puts -1 in `signs` for each swap of rows."""
-    n = a.rows
+    n, sizes = a.rows, w.zeros()
+    for i in w.span(0, n):
+        for j in w.chunks(0, n):
+            sizes.set(abs(a[i][j]).at_least(sizes))
+    # A multiplier may underflow, and what it then loses must be negligible beside every pivot.
+    least = sizes.sum() * (w.least_normal / w.roundoff)
     for first in w.span(0, n, BLOCK):
         for k in w.span(first, (first + BLOCK).at_most(n)):
             best = _largest(w, a.T[k], k, n)
@@ -28,7 +33,7 @@ def lu(w: Writer, a: Array, b: Array, signs: Array) -> None:
             for x, left in (a, k), (b, 0):
                 for j in w.chunks(left, x.columns):
                     x[k][j], x[best][j] = x[best][j], x[k][j]
-            pivot = a[k][k]
+            a[k][k] = pivot = a[k][k].where(abs(a[k][k]) > least, math.nan)
             for i in w.span(k + 1, n):
                 a[i][k] /= pivot
             _eliminate_in_panel(w, a, a[k], k)
