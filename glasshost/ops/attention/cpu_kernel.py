@@ -78,7 +78,7 @@ class _Tile:
 
         # A product takes so many rows and columns at a time, in half of the registers.
         self.together, self.step = min(together, w.lanes // 2), _VECTORS * w.lanes
-        self.width = size + size % self.step
+        self.width = size + -size % self.step
         self.q, self.sums = w.scratch(tile_rows, size), w.scratch(tile_rows, self.width)
         self.maxima, self.totals = w.scratch(tile_rows), w.scratch(tile_rows)
         self.keys, self.values = w.scratch(size, _KEYS), w.scratch(_KEYS, self.width)
@@ -94,7 +94,7 @@ class _Tile:
         w = self.w
         for row in w.span(0, (self.rows + (self.together - 1)) & -self.together):
             token, head = self._place(row)
-            for j in w.chunks(0, self.size):
+            for j in self._head():
                 self.q[row][j] = self.x.q[self.request][token][head][j]
             for j in w.chunks(0, self.width):
                 self.sums[row][j] = w.zeros()
@@ -107,14 +107,15 @@ class _Tile:
         w, k, v = self.w, self.x.k, self.x.v
         for key in w.span(start, start + length):
             values = self.values[key - start]
-            values[w.chunk_with(w.constant(self.width - 1))] = w.zeros()
-            for j in w.chunks(0, self.size):
+            for j in w.chunks(self.size, self.width):
+                values[j] = w.zeros()
+            for j in self._head():
                 values[j] = self._stored(v, key)[j]
                 self._stored(v, key + _PREFETCHED).prefetch(j)
                 self._stored(k, key).prefetch(j)
         for j in w.chunks(0, (length + (self.step - 1)) & -self.step):
             some = [self._stored(k, start + j + i) for i in range(w.lanes)]
-            for first in w.chunks(0, self.size):
+            for first in self._head():
                 for i, column in enumerate(w.transposed([x[first] for x in some])):
                     self.keys[first + i][j] = column
 
@@ -136,11 +137,16 @@ class _Tile:
         for row in w.span(0, self.rows):
             (token, head), total = self._place(row), self.totals[row]
             factor = (w.constant(1.0) / total).where(~(total <= 0.0), 0.0)
-            for j in w.chunks(0, self.size):
+            for j in self._head():
                 self.x.out[self.request][token][head][j] = x = self.sums[row][j] * factor * scale
                 zeros.set(zeros + x * 0.0)
         with w.when(~(zeros.sum() <= 0.0)):
             self.x.doubt[0] = w.constant(math.nan)
+
+    def _head(self) -> Iterator[Chunk]:
+        """The last chunk may overlap the one before it, so that none reaches past a head."""
+        w = self.w
+        return (Chunk(w, j.at_most(self.size - w.lanes).value) for j in w.chunks(0, self.size))
 
     def _place(self, row: Number) -> tuple[Number, Number]:
         """Its token and its head. A row past the end repeats the last."""

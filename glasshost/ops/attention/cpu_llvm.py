@@ -15,7 +15,7 @@ OPS = frozenset({"attention", "paged_attention"})
 FEATURES = ATTENTION_FEATURES - {*FP8, "softcap", "alibi"}
 
 # The widest vector's lanes. The other two keep a tile small enough for a thread's stack.
-_SIZE_UNIT, _LARGEST_SIZE, _TILE_ROWS = 16, 256, 128
+_LEAST_SIZE, _LARGEST_SIZE, _TILE_ROWS = 16, 256, 128
 # The most rows that share each load of a key. Loading it takes as long as multiplying so many.
 _ROWS_TOGETHER = 8
 # About 200 microseconds of multiply-adds, which repays waking a thread.
@@ -26,8 +26,8 @@ _UNLIMITED = 1 << 60
 def refusal(p: AttentionProblem) -> str | None:
     if unknown := p.features - FEATURES:  # The candidate's own features are those of all its ops.
         return f"does not handle {', '.join(sorted(unknown))} in attention"
-    if p.head_size % _SIZE_UNIT or p.head_size > _LARGEST_SIZE:
-        return f"takes a head size that is a multiple of {_SIZE_UNIT}, up to {_LARGEST_SIZE}"
+    if not _LEAST_SIZE <= p.head_size <= _LARGEST_SIZE:
+        return f"takes a head size from {_LEAST_SIZE} to {_LARGEST_SIZE}"
     if p.group > _TILE_ROWS:
         return f"takes up to {_TILE_ROWS} heads for each KV head"
     if any(p.layouts[name].strides[-1] != 1 for name in ("q", "k", "v", "out")):
