@@ -87,6 +87,13 @@ def test_it_keeps_a_subnormal_bias_beside_a_row_of_zeros():
     check_op(gh.Gemm(a, b, bias=normal(128, scale=2.0**-129)), "cpu", "cpu.torch")
 
 
+@pytest.mark.parametrize("scales", [(1, 1), (2.0**-129, 2.0**50), (2.0**-65, 2.0**-65)])
+def test_a_gram_matrix_keeps_subnormals(scales):
+    j = normal(1024, 16)
+    j[:, 3], j[:, 5] = (normal(2, 1024, scale=x)[i] for i, x in enumerate(scales))
+    check_op(gh.Gemm(j.T, j), "cpu", "cpu.torch")
+
+
 def test_it_needs_numpy_only_for_subnormals(monkeypatch):
     a, b = np.maximum(normal(9, 128), 0).astype(normal().dtype), normal(128, 128)
     a[3] = 0

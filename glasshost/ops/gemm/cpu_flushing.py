@@ -21,19 +21,29 @@ def may_have_flushed(
     a: Array, b: Array, addends: list[Array], out: Array, alpha: float, beta: float
 ) -> bool:
     least_scale, _, greatest_scale = sorted((1.0, abs(alpha), abs(beta)))
+    # The diagonal of JᵀJ bounds J's elements, so the result alone can show that no loss matters.
+    is_gram = alpha == 1 and not addends and _is_transpose(a, b)
+    if is_gram and _hides_losses(out, a.shape[-1], _greatest(out)):
+        return False
     small, large = (a, b) if a.size < b.size else (b, a)
     if (least := _least_nonzero(small)) < LEAST_NORMAL:
         return True
-    # Reading a layer's weights again would take as long as the product. A flushed weight or sum
-    # costs each term at most this much, so the result can show that it does not matter.
-    if out.size < large.size:
-        loss = LEAST_NORMAL * max(1.0, _greatest(small)) * greatest_scale
-        if _value(_least_bits(out)) > _NEGLIGIBLE * a.shape[-1] * loss:
-            return False
+    # Reading a layer's weights again would take as long as the product.
+    if out.size < large.size and _hides_losses(out, a.shape[-1], _greatest(small), greatest_scale):
+        return False
     other = _least_nonzero(large)
     if other < LEAST_NORMAL or least * other * least_scale < LEAST_TERM:
         return True
     return any(_least_nonzero(x) * least_scale < LEAST_TERM for x in addends)
+
+
+def _hides_losses(out: Array, depth: int, factor: float, scale: float = 1.0) -> bool:
+    """A flushed element or sum costs each term at most the least normal number, times `factor`."""
+    return _value(_least_bits(out)) > _NEGLIGIBLE * depth * LEAST_NORMAL * max(1.0, factor) * scale
+
+
+def _is_transpose(a: Array, b: Array) -> bool:
+    return bool(a.swapaxes(-1, -2).__array_interface__ == b.__array_interface__)
 
 
 def _least_bits(x: Array) -> int:

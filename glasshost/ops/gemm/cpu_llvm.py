@@ -1,4 +1,4 @@
-"""Which products `cpu.llvm` computes by rows. cpu_kernels.py and cpu_pairs.py have the code."""
+"""Which products `cpu.llvm` computes by rows. The modules that `RowStep` imports have the code."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,19 @@ from glasshost.ops.gemm.problem import GemmProblem
 
 OPS = frozenset({"gemm", "gemv", "gather_gemm", "grouped_gemm", "segmented_gemm"})
 FEW_ROWS, SMALL_MATRICES, INDEXED, SPLIT_K = "few_rows", "small_matrices", "indexed", "split_k"
-PAIRS = "pairs"
+PAIRS, STREAMED, SHORT_DOTS = "pairs", "streamed", "short_dots"
 
 # The kernel takes so many rows at a time. With more than the most, a library that keeps a tile of
 # sums in registers is the faster. That comes late for float16, which a library must first widen.
 _ROWS_TOGETHER, _MOST_ROWS = 4, {"float16": 32}
 # The widest vector's lanes.
 _K_UNIT = 16
+# Shorter rows of weights lose too much time at their ends, which are not whole vectors.
+_FEWEST_COLUMNS = 256
+# With more rows, a library's packing of the weights pays.
+_MOST_STREAMED_ROWS = 8
+# BLAS takes longer to start on a dot product of this length than to compute it.
+_LONGEST_SHORT_DOT = 16
 # By the size of an element: NumPy widens, or BLAS packs, a smaller weight in no time.
 _FEWEST_WEIGHTS = {2: 1 << 14, 4: 1 << 18, 8: 1 << 18}
 # With a longer K, transposed rows would leave the cache. With more rows, torch catches up.
@@ -50,6 +56,8 @@ def algorithm(problem: Any) -> str | None:
     # For one row, BLAS reads the weights where they lie.
     if not layer.batch and _has_few_rows(layer, layer.m) and (p.a.itemsize == 2 or layer.m > 1):
         return FEW_ROWS
+    if not layer.batch and (streaming := _streaming(layer)):
+        return streaming
     if not (stacked := p.stacked()).batch and _pairs(stacked):
         return PAIRS
     if not p.batch and p.k >= _LEAST_DEPTH and max(p.m, p.n) <= _LONGEST_DEEP_SIDE:
@@ -97,6 +105,15 @@ def _has_few_rows(p: GemmProblem, rows: float) -> bool:
     return rows <= _MOST_ROWS.get(p.dtype, _ROWS_TOGETHER) and _has_weights(p)
 
 
+def _streaming(p: GemmProblem) -> str | None:
+    if p.n < _FEWEST_COLUMNS or p.k * p.n < _FEWEST_WEIGHTS[p.b.itemsize]:
+        return None
+    if p.b.column_stride != 1:
+        return SHORT_DOTS if p.m == 1 and p.k <= _LONGEST_SHORT_DOT else None
+    is_few = p.m <= _MOST_ROWS.get(p.dtype, _MOST_STREAMED_ROWS)
+    return STREAMED if is_few and (p.a.itemsize == 2 or p.m > 1) else None
+
+
 def _pairs(p: GemmProblem) -> str | None:
     fits = p.n >= _K_UNIT and p.k <= _DEEPEST_PAIRS and not p.k % (2 * _K_UNIT)
     if p.dtype == "bfloat16" and fits and _has_weights(p):
@@ -128,7 +145,11 @@ class RowStep:
     source_hash: Callable[[], str]
 
     def prepare(self, device: Device, frame: Frame) -> Launcher:
-        from glasshost.ops.gemm import cpu_kernels, cpu_pairs  # They import llvmlite.
+        from glasshost.ops.gemm import (
+            cpu_kernels,
+            cpu_pairs,
+            cpu_streaming,
+        )  # They import llvmlite.
         from glasshost.ops.gemm.cpu import Multiply
         from glasshost.ops.sparse import cpu_small
         from glasshost.ops.sparse.cpu import recipe
@@ -150,6 +171,9 @@ class RowStep:
         elif chosen == SPLIT_K:
             multiply = cpu_kernels.indexed(p.dtype, p.sum_dtype, p.m, p.n, source_hash)
             step = Multiply(p, cpu_kernels.split_k(multiply))
+        elif chosen in (STREAMED, SHORT_DOTS):
+            own_product = cpu_streaming.streamed if chosen == STREAMED else cpu_streaming.short_dots
+            step = Multiply(_weights_last(p), partial(own_product, source_hash))
         elif chosen == FEW_ROWS:
             p = _weights_last(p)
             counts = range(p.m, p.m + 1) if p.m <= _ROWS_TOGETHER else range(1, _ROWS_TOGETHER + 1)
