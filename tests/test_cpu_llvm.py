@@ -87,6 +87,25 @@ def test_a_few_rows_times_large_weights(vector_bytes, dtype, rows):
     check_op(op, "cpu", LLVM)
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 1), ("float32", 3), ("float64", 8)])
+def test_a_few_rows_times_weights_that_are_dense_along_n(vector_bytes, dtype, rows):
+    x, w = normal(67, rows, dtype=dtype).T, normal(67, 4120, dtype=dtype)[::-1, 1:]
+    x[0], w[:, 5], w[66, 4118] = x[0] * 1000, 2.0**-130, np.nan
+    c = normal(rows, 4119, dtype=dtype)
+    for op in (gh.Gemm(x, w, bias=w[1], activation="relu"), gh.Gemm(w.T, x.T, c=c.T, out=c.T)):
+        assert gh.explain(op).details["algorithm"] == "streamed"
+        check_op(op, "cpu", LLVM)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("bfloat16", 6), ("float32", 16), ("float64", 7)])
+def test_a_tall_gemv(dtype, k):
+    a, x = normal(40_001, k + 1, dtype=dtype)[::-1, 1:], normal(2 * k, dtype=dtype)[::2]
+    a[5], a[-1, -1], c = 2.0**-130, np.nan, normal(40_001, dtype=dtype)
+    for op in (gh.Gemv(a, x), gh.Gemv(a, x, c=c, out=c, alpha=2)):
+        assert gh.explain(op).details["algorithm"] == "short_dots"
+        check_op(op, "cpu", LLVM)
+
+
 needs_pairs = pytest.mark.skipif(not llvm.has_pair_products(), reason="needs AVX512-BF16, not AMX")
 
 
@@ -185,6 +204,17 @@ def test_looped_factorisations(vector_bytes, dtype, n):
         check_op(op, "cpu", LLVM)
 
 
+@pytest.mark.parametrize("columns", [1, 5])
+def test_tall_matrices(columns):
+    a = normal(5, 521, columns)
+    a[1], a[2, 520, 0], a[3] = 1, np.nan, a[3] * 1e-38
+    for op, x in (gh.Qr, a), (gh.Svd, a), (gh.Svd, a.mT):
+        assert gh.explain(op(x)).details["algorithm"] == "looped"
+        check_op(op(x), "cpu", LLVM)
+        for alone, together in zip(gh.run(op(x[4])), gh.run(op(x)), strict=True):
+            np.testing.assert_array_equal(alone, together[4])
+
+
 @pytest.mark.parametrize("triangle", ["lower", "upper"])
 def test_a_triangle_with_one_right_side(triangle):
     a = np.where(np.tri(70), normal(4, 70, 70) + 20 * np.eye(70, dtype="float32"), np.nan)
@@ -221,7 +251,7 @@ def test_a_large_fused_function_has_looped_factorisations():
     check_op(op, "cpu", LLVM)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 48), ("bfloat16", 32), ("float16", 16)])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 43), ("bfloat16", 40), ("float16", 16)])
 def test_attention_across_tiles_and_blocks(vector_bytes, dtype, size):
     q, (k, v) = normal(2, 50, 6, size, dtype=dtype), normal(2, 2, 270, 2, size, dtype=dtype)
     attention = partial(gh.Attention, layout="blhd")

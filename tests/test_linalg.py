@@ -105,6 +105,13 @@ def test_factors_are_reduced(op, shape):
     assert_allclose(first * (middle[0][:, None] if middle else 1) @ last, a)
 
 
+def test_a_large_qr_in_float64_is_numpys():
+    a = normal(2, 210, 200)
+    for x in (a, a.mT):
+        for ours, theirs in zip(results(gh.Qr(x), "cpu.numpy"), np.linalg.qr(x), strict=True):
+            assert_allclose(ours, theirs, atol=1e-11)
+
+
 @pytest.mark.parametrize("side", [3, 30])
 @pytest.mark.parametrize("tiny", [np.s_[:], np.s_[1:], np.s_[:, :-1]])
 def test_subnormal_pivots_in_float64(side, tiny):

@@ -15,6 +15,7 @@ from glasshost.ops.linalg.problem import LinalgProblem
 
 # The problems are taken about so many elements at a time, so that temporaries stay in the cache.
 _CHUNK_ELEMENTS = 1 << 18
+_FEW_COLUMNS = 8
 
 
 class _Arrays:
@@ -55,13 +56,25 @@ def compute(p: LinalgProblem, arrays: dict[str, Any], apply: Apply = apply_primi
         if info.any():
             results = [np.where(info != 0, np.nan, x) for x in results]
         for output, x in zip(outputs, (*results, info), strict=False):
-            output[chunk] = x
+            _assign(output[chunk], x)
+
+
+def _assign(out: Batch, x: Batch) -> None:
+    """NumPy's inner loop follows the rows of `out`, and is slow if they are short."""
+    rows, columns = x.shape[-2:]
+    if columns <= _FEW_COLUMNS < rows and x.strides[-2] < x.strides[-1]:
+        for j in range(columns):
+            out[..., j] = x[..., j]
+    else:
+        out[...] = x
 
 
 def _chunk_length(p: LinalgProblem, is_lapack: bool) -> int:
     sizes = [*map(math.prod, p.cores)]
     if not is_lapack and p.settings.get("assume_a") in ("lower", "upper"):
         sizes[0] //= 16  # Our loops read a triangle where it lies, if one stride walks the batch.
+    if not is_lapack and p.op in ("qr", "svd"):
+        sizes[0] *= 2  # Our loops keep several arrays as large as the matrix.
     return max(_CHUNK_ELEMENTS // max(1, *sizes), 1)
 
 

@@ -48,7 +48,7 @@ def substitute(a: Batch, x: Batch, triangle: str) -> None:
 
 
 def eigh(a: Batch) -> list[Batch]:
-    """This and the next two compute in float32."""
+    """This and the next compute in float32."""
     return _each(partial(lapack.ssyevd, lower=True), a)
 
 
@@ -58,15 +58,17 @@ def svd(a: Batch) -> list[Batch]:
 
 
 def qr(a: Batch) -> list[Batch]:
+    """In the type of `a`. It spares some of the copies that NumPy's makes."""
     rank, workspace = min(a.shape[-2:]), _BLOCK * a.shape[-1]
+    geqrf, orgqr = lapack.get_lapack_funcs(("geqrf", "orgqr"), dtype=a.dtype)
 
     def factorise(x: Batch) -> tuple[Batch, Batch, int]:
-        packed, scales, _, _ = lapack.sgeqrf(x, workspace)
-        q, _, info = lapack.sorgqr(packed[:, :rank], scales, workspace)
-        return q, packed[:rank], info
+        packed, scales, _, _ = geqrf(x, workspace)
+        r = np.triu(packed[:rank])
+        q, _, info = orgqr(packed[:, :rank], scales, workspace, overwrite_a=True)
+        return q, r, info
 
-    q, r = _each(factorise, a)
-    return [q, np.triu(r)]
+    return _each(factorise, a)
 
 
 def _each(function: Callable[[Batch], Any], a: Batch) -> list[Batch]:

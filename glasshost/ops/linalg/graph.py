@@ -44,8 +44,8 @@ class Node(NamedTuple):
             rows, last = max(rows, last), min(rows, last)
         elif not PRIMITIVES[self.primitive].can_fail:
             rows, columns, last = max(rows, columns), min(rows, columns), 2
-        elif self.primitive in ("cholesky", "solve_pos"):
-            last = columns // 4 + 1 + last * (self.primitive == "solve_pos")
+        elif self.primitive in ("cholesky", "solve_pos", "solve_lower", "solve_upper"):
+            last = columns // 4 + 1 + last * (self.primitive != "cholesky")
         else:
             last = (columns + last) * (4 if self.primitive in ("eigh", "svd") else 1)
         return int(math.ceil(rows / lanes) * columns * last)

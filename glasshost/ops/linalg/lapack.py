@@ -23,6 +23,8 @@ _SHORT_SIDE = 8
 # From these sizes, a call of SciPy for each matrix pays: the multiply-adds of a substitution, the
 # side of a Cholesky factor, and the shorter side of a matrix that is factorised in float32.
 _LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
+# From this shorter side, SciPy's QR factorisation is the faster in float64 too.
+_LONG_QR = 200
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
@@ -76,7 +78,8 @@ def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
 
 def qr(a: Batch) -> tuple[Batch, Batch, Batch]:
     finite, is_bad = _made_finite(a)
-    q, r = _scipy().qr(finite) if finite.itemsize == 4 else np.linalg.qr(finite)
+    is_direct = finite.itemsize == 4 or (a.size and min(a.shape[-2:]) >= _LONG_QR)
+    q, r = (_scipy() if is_direct else np.linalg).qr(finite)
     return q, r, _scalars(is_bad | ~_is_finite(r, a.dtype))
 
 

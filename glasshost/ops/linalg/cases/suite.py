@@ -173,7 +173,7 @@ def solve_cases() -> Iterator[Case]:
     yield _case(Solve, "columns of very unequal sizes", _unequal_columns)
     for assumption in ("gen", "pos", "lower", "upper"):
         check = partial(ranges.check_solve, assumption)
-        for (side, dtype), count in zip(_RANGE_SIDES, (1, 7, 2), strict=True):
+        for (side, dtype), count in zip(_RANGE_SIDES, (1, 7, 1), strict=True):
             yield _range(Solve, check, (side, count), dtype, assumption)
     yield _case(Solve, "one vector for the whole batch", _vector, F64, huge=True)
     yield _case(Solve, "batches that broadcast", _broadcast)

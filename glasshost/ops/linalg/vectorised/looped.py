@@ -20,7 +20,7 @@ from glasshost.ops.gemm.cpu_kernels import small_matrices
 from glasshost.ops.linalg.evaluation import apply_primitive
 from glasshost.ops.linalg.lapack import Batch, transposed
 from glasshost.ops.linalg.vectorised import textbook
-from glasshost.ops.linalg.vectorised.task import suits_loops
+from glasshost.ops.linalg.vectorised.task import TALL, suits_loops
 
 # Given a function of textbook.py and its arrays, it runs that on each problem and returns them.
 Run = Callable[..., Sequence[Batch]]
@@ -73,9 +73,8 @@ def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch,
         lines = lines if lines.strides[-1] == a.itemsize else lines.copy()
         arrays = lines, *_padded(a, transposed(b))
         _, x = run(textbook.substitute, *arrays, is_lower=is_lower, is_transposed=is_transposed)
-        x = transposed(x)
-    else:
-        _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
+        return transposed(x), _are_finite(x)
+    _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
     return x, _is_solved(_diagonals(a), b, x)
 
 
@@ -111,6 +110,10 @@ def _eigh(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
 
 def _svd(run: Run, a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     m, n = a.shape[-2:]
+    if m >= TALL * n:  # The rotations then turn short rows, and not the long columns of u.
+        q, r, is_sound = _qr(run, a)
+        u, s, v, has_converged = _svd(run, r)
+        return q @ u, s, v, is_sound & has_converged
     arrays = _padded(a, transposed(a), (2, n + 1), (n, m), (n, n), (n, m), (n, n))
     _, bands, ut, vt, _, _ = run(textbook.svd, *arrays)
     values = bands[..., :1, :n]
@@ -159,7 +162,9 @@ def _diagonals(x: Batch) -> Batch:
 
 
 def _are_finite(x: Batch) -> Batch:
-    return np.asarray(np.isfinite(x).all((-2, -1)))
+    is_finite = np.isfinite(x)
+    # A reduction over short axes is slow, and most batches have no failure.
+    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
 
 
 def _are_normal(pivots: Batch) -> Batch:

@@ -15,11 +15,15 @@ from glasshost.ops.linalg.problem import LinalgProblem, Pool, SmallProblems
 _LONGEST_SIDES = {
     **dict.fromkeys(("solve_gen", "solve_pos", "solve_lower", "solve_upper"), (512, 448)),
     **dict.fromkeys(("slogdet", "cholesky"), (512, 448)),
-    "qr": (448, 240),
-    "eigh": (280, 192),
-    "svd": (448, 192),
+    "qr": (448, 208),
+    "eigh": (280, 152),
+    "svd": (448, 256),
     "matmul": (32, 32),
 }
+# With so few columns, `Qr` and `Svd` may have so many rows. In float32, longer sums lose digits.
+_FEW_COLUMNS, _MOST_ROWS = 64, (1 << 14, 1 << 30)
+# With so many rows for each column, an SVD starts with a QR factorisation.
+TALL = 8
 # A smaller matrix would be mostly padding.
 _SHORTEST_SIDE = 6
 
@@ -43,6 +47,10 @@ class Task:
 def suits_loops(primitive: str, dtype: str, shapes: Sequence[tuple[int, ...]]) -> bool:
     """Whether looped.py computes that primitive, for operands of those shapes."""
     longest = _LONGEST_SIDES.get(primitive, (0, 0))[dtype == "float64"]
+    # An SVD of a wide matrix is that of its transpose.
+    columns = min(shapes[0]) if primitive == "svd" else shapes[0][-1]
+    if primitive in ("qr", "svd") and columns <= _FEW_COLUMNS:
+        longest = _MOST_ROWS[dtype == "float64"]
     fits = all(0 < side <= longest for shape in shapes for side in shape)
     return fits and max(shapes[0]) >= _SHORTEST_SIDE
 

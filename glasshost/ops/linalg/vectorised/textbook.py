@@ -73,16 +73,21 @@ def upper(w: Writer, a: Array, b: Array) -> None:
 
 
 def substitute(w: Writer, a: Array, b: Array, *, is_lower: bool, is_transposed: bool) -> None:
-    """For one right side, which is a row. `a` or its transpose needs no padding, nor alignment."""
-    n, x, zero = a.rows, b[0], w.constant(0)
+    """For one right side, which is a row. `a` or its transpose needs no padding, nor alignment.
+
+    A pivot or a side that is near underflow, or an infinite pivot, leaves a NaN in the solution.
+    """
+    n, x, zero, least = a.rows, b[0], w.constant(0), w.least_normal / w.roundoff
+    for j in w.chunks(0, n):
+        x[j] = x[j].where(~((abs(x[j]) > 0.0) & (abs(x[j]) < least)), math.nan)
     for k in w.span(0, n) if is_lower else w.backwards(n):
         first, end = (zero, k) if is_lower != is_transposed else (k + 1, n)
         terms, rest = w.zeros(), Variable(x[k])
         for j in () if is_transposed else w.exactly(first, end):
             total = terms if isinstance(j, Chunk) else rest
             total.set(total - a[k][j] * x[j])
-        # An infinite pivot must show in the solution.
-        x[k] = solved = (rest + terms.sum()) / a[k][k] + a[k][k] * 0.0
+        pivot = a[k][k].where((abs(a[k][k]) > least) & (abs(a[k][k]) < math.inf), math.nan)
+        x[k] = solved = (rest + terms.sum()) / pivot
         for j in w.exactly(first, end) if is_transposed else ():
             x[j] -= a[k][j] * solved
 
