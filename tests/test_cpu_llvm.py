@@ -97,7 +97,7 @@ def test_a_few_rows_times_weights_that_are_dense_along_n(vector_bytes, dtype, ro
         check_op(op, "cpu", LLVM)
 
 
-@pytest.mark.parametrize(("dtype", "k"), [("bfloat16", 6), ("float32", 16), ("float64", 7)])
+@pytest.mark.parametrize(("dtype", "k"), [("bfloat16", 6), ("float32", 12), ("float64", 7)])
 def test_a_tall_gemv(dtype, k):
     a, x = normal(40_001, k + 1, dtype=dtype)[::-1, 1:], normal(2 * k, dtype=dtype)[::2]
     a[5], a[-1, -1], c = 2.0**-130, np.nan, normal(40_001, dtype=dtype)

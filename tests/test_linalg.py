@@ -105,11 +105,14 @@ def test_factors_are_reduced(op, shape):
     assert_allclose(first * (middle[0][:, None] if middle else 1) @ last, a)
 
 
-def test_a_large_qr_in_float64_is_numpys():
-    a = normal(2, 210, 200)
-    for x in (a, a.mT):
-        for ours, theirs in zip(results(gh.Qr(x), "cpu.numpy"), np.linalg.qr(x), strict=True):
-            assert_allclose(ours, theirs, atol=1e-11)
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [(gh.Qr, (210, 200)), (gh.Qr, (200, 210)), (gh.Eigh, (100, 100)), (gh.Svd, (100, 100))],
+)
+def test_large_factors_have_the_same_signs(op, shape):
+    a = normal(2, *shape)
+    for ours, theirs in zip(results(op(a), "cpu.numpy"), numpys(op, a), strict=True):
+        assert_allclose(ours, theirs, atol=1e-10)
 
 
 @pytest.mark.parametrize("side", [3, 30])

@@ -26,8 +26,8 @@ _K_UNIT = 16
 _FEWEST_COLUMNS = 256
 # With more rows, a library's packing of the weights pays.
 _MOST_STREAMED_ROWS = 8
-# BLAS takes longer to start on a dot product of this length than to compute it.
-_LONGEST_SHORT_DOT = 16
+# By the size of an element: scalar code is faster than a library for dot products this short.
+_LONGEST_SHORT_DOT = {2: 16, 4: 12, 8: 24}
 # By the size of an element: NumPy widens, or BLAS packs, a smaller weight in no time.
 _FEWEST_WEIGHTS = {2: 1 << 14, 4: 1 << 18, 8: 1 << 18}
 # With a longer K, transposed rows would leave the cache. With more rows, torch catches up.
@@ -109,7 +109,7 @@ def _streaming(p: GemmProblem) -> str | None:
     if p.n < _FEWEST_COLUMNS or p.k * p.n < _FEWEST_WEIGHTS[p.b.itemsize]:
         return None
     if p.b.column_stride != 1:
-        return SHORT_DOTS if p.m == 1 and p.k <= _LONGEST_SHORT_DOT else None
+        return SHORT_DOTS if p.m == 1 and p.k <= _LONGEST_SHORT_DOT[p.b.itemsize] else None
     is_few = p.m <= _MOST_ROWS.get(p.dtype, _MOST_STREAMED_ROWS)
     return STREAMED if is_few and (p.a.itemsize == 2 or p.m > 1) else None
 

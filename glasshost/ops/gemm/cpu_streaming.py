@@ -21,7 +21,7 @@ _BYTES_FOR_A_THREAD = 1 << 22
 
 def streamed(source_hash: str, a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
     """A few rows times weights that are dense along N, which BLAS would first pack."""
-    sums = np.zeros(out.shape, _sum_type(a))
+    sums: Array = np.zeros(out.shape, _sum_type(a))
     width = _BLOCK_BYTES // sums.itemsize >> (len(a) - 1).bit_length()
     _run(source_hash, _add_block, a, b, sums, width=width)
     epilogue.finish(sums, out)

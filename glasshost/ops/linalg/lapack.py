@@ -25,6 +25,8 @@ _SHORT_SIDE = 8
 _LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
 # From this shorter side, SciPy's QR factorisation is the faster in float64 too.
 _LONG_QR = 200
+# Two reductions across rows this long take less time than a transposing copy.
+_LONG_ROW = 100
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
@@ -42,20 +44,20 @@ def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tup
         np.ldexp(x, exponents, out=x)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
         is_valid = is_valid & (slogdet(a)[0][..., 0, 0] != 0)
-    return x, _info(a, ~(is_valid & _is_finite(x, a.dtype)), assume_a)
+    return x, _info(a, ~(is_valid & are_finite(x, a.dtype)), assume_a)
 
 
 def slogdet(a: Batch) -> tuple[Batch, Batch, Batch]:
     scaled = equilibrated(a)
     sign, logarithm = gufuncs.slogdet(scaled.matrices, signature="d->dd")
     logarithm = logarithm - np.log(2) * scaled.exponent
-    return _scalars(sign), _scalars(logarithm), _scalars(~_is_finite(a, a.dtype))
+    return _scalars(sign), _scalars(logarithm), _scalars(~are_finite(a, a.dtype))
 
 
 def det(a: Batch) -> tuple[Batch, Batch]:
     scaled = equilibrated(a.astype(np.float64, copy=False))
     value = np.ldexp(np.linalg.det(scaled.matrices), -scaled.exponent)
-    return _scalars(value), _scalars(~_is_finite(a, a.dtype))
+    return _scalars(value), _scalars(~are_finite(a, a.dtype))
 
 
 def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
@@ -63,7 +65,7 @@ def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
     w, v = _scipy().eigh(finite) if finite.itemsize == 4 else np.linalg.eigh(finite)
     w = w[..., None, :]
     v *= _leading_signs(v)
-    return w, v, _scalars(is_bad | ~_is_finite(w, a.dtype))
+    return w, v, _scalars(is_bad | ~are_finite(w, a.dtype))
 
 
 def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
@@ -73,18 +75,25 @@ def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     s, signs = s[..., None, :], _leading_signs(v := transposed(vh))
     u *= signs
     v *= signs
-    return u, s, v, _scalars(is_bad | ~_is_finite(s, a.dtype))
+    return u, s, v, _scalars(is_bad | ~are_finite(s, a.dtype))
 
 
 def qr(a: Batch) -> tuple[Batch, Batch, Batch]:
     finite, is_bad = _made_finite(a)
     is_direct = finite.itemsize == 4 or (a.size and min(a.shape[-2:]) >= _LONG_QR)
     q, r = (_scipy() if is_direct else np.linalg).qr(finite)
-    return q, r, _scalars(is_bad | ~_is_finite(r, a.dtype))
+    return q, r, _scalars(is_bad | ~are_finite(r, a.dtype))
 
 
 def transposed(x: Batch) -> Batch:
     return x.swapaxes(-1, -2)
+
+
+def are_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
+    """For each matrix, once it is rounded to `dtype`."""
+    is_finite = np.isfinite(x.astype(dtype, copy=False))
+    # A reduction over short axes is slow, and most batches have no failure.
+    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
 
 
 def _scipy() -> ModuleType:
@@ -97,23 +106,16 @@ def _scalars(values: Batch) -> Batch:
     return np.asarray(values, np.float64)[..., None, None]
 
 
-def _is_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
-    """For each matrix, once it is rounded to `dtype`."""
-    is_finite = np.isfinite(x.astype(dtype, copy=False))
-    # A reduction over short axes is slow, and most batches have no failure.
-    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
-
-
 def _solve(a: Batch, b: Batch, out: Batch | None, assume_a: str) -> tuple[Batch, Batch]:
     """With whether each matrix is valid, where the solution would not show it."""
     is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
     if assume_a == "gen":
-        x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), _is_finite(a, a.dtype)
+        x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), are_finite(a, a.dtype)
     elif assume_a == "pos" and is_long:
         # Any other element that is not finite spoils a pivot or the solution.
         x, is_valid = (
             _scipy().solve_definite(a, _for_each(a, b)),
-            _is_finite(_diagonals(a), a.dtype),
+            are_finite(_diagonals(a), a.dtype),
         )
     elif assume_a == "pos":
         x, (factor, is_valid) = _right_sides(a, b), _factor(a)
@@ -138,7 +140,7 @@ def _factor(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
         factor = _scipy().cholesky(a)
     else:
         factor = gufuncs.cholesky_lo(a, out=out, signature="d->d")
-    return factor, _is_finite(_diagonals(factor), factor.dtype)
+    return factor, are_finite(_diagonals(factor), factor.dtype)
 
 
 def _made_finite(a: Batch, *, is_lower: bool = False) -> tuple[Batch, Batch]:
@@ -146,8 +148,8 @@ def _made_finite(a: Batch, *, is_lower: bool = False) -> tuple[Batch, Batch]:
 
     It is in the type to compute in.
     """
-    if (is_bad := ~_is_finite(a, a.dtype)).any():
-        is_bad = ~_is_finite(np.tril(a), a.dtype) if is_lower else is_bad
+    if (is_bad := ~are_finite(a, a.dtype)).any():
+        is_bad = ~are_finite(np.tril(a), a.dtype) if is_lower else is_bad
         a = np.where(is_bad[..., None, None], 0, a)
     is_long = a.size and min(a.shape[-2:]) >= _LONG_IN_FLOAT32
     return a if is_long else a.astype(np.float64, copy=False), is_bad
@@ -157,6 +159,8 @@ def _leading_signs(vectors: Batch) -> Batch:
     """Those of each column's largest element."""
     if not vectors.size:
         return np.ones(())
+    if vectors.shape[-1] >= _LONG_ROW:
+        return np.asarray(np.copysign(1, vectors.max(-2) + vectors.min(-2))[..., None, :])
     columns = transposed(vectors).reshape(-1, vectors.shape[-2])
     places = abs(columns).argmax(1) + np.arange(0, columns.size, columns.shape[1])
     return np.asarray(np.copysign(1, columns.take(places)).reshape(*vectors.shape[:-2], 1, -1))

@@ -70,12 +70,12 @@ class Scaling:
         with _rarely(team, self._is_needed, x := y.copy()):
             c, places = team.uniform(self._c)[:, None], objects(range(len(self._c)))
             own = np.array([Thread(code).chosen(c, code.equal(i, places)) for i in positions])
-            x *= own * self._inverse(team.uniform(self._s))
+            self._unscale(x, own[:, 0], team.uniform(self._s))
         return x
 
     def solution_by_columns(self, y: Scalars) -> Scalars:
         with _rarely(self._team, self._is_needed, x := y.copy()):
-            x *= self._team.uniform(self._c)[:, None] * self._inverse(self._spread(self._s)).T
+            self._unscale(x, self._team.uniform(self._c), self._spread(self._s)[:, 0])
         return x
 
     def cholesky_factor(self, scaled: Scalars) -> Scalars:
@@ -87,6 +87,11 @@ class Scaling:
         """R comes last, so what underflows is negligible in both its row and its column."""
         rows *= self._team.uniform(columns)
         rows *= self._spread(self._r)
+
+    def _unscale(self, y: Scalars, c: Scalars, s: Scalars) -> None:
+        """By one factor, since the product with either alone may be out of range."""
+        for i, k in np.ndindex(y.shape):
+            y[i, k] *= c[i] * self._inverse(s[k])
 
     def _column_factors(self, matrix: Elements) -> Elements:
         """They scale up the columns that would be tiny once the rows are scaled."""
@@ -118,7 +123,7 @@ class Scaling:
     def _inverse(self, factors: Scalars) -> Scalars:
         """Without a division, whose own branches would lengthen the code."""
         one, bits = self._team.code.one, self._bits
-        return factors if {*factors.flat} <= {one} else bits.two_to(0 - bits.log2(factors))
+        return one if factors is one else bits.two_to(0 - bits.log2(factors))
 
 
 def triangle_scales(team: Team, a: Elements, b: Elements, is_lower: bool) -> Scalars:

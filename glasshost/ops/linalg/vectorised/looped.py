@@ -18,7 +18,7 @@ from glasshost.cpu.notation import Array, Number, Writer
 from glasshost.ops.gemm.cpu_epilogue import Epilogue
 from glasshost.ops.gemm.cpu_kernels import small_matrices
 from glasshost.ops.linalg.evaluation import apply_primitive
-from glasshost.ops.linalg.lapack import Batch, transposed
+from glasshost.ops.linalg.lapack import Batch, are_finite, transposed
 from glasshost.ops.linalg.vectorised import textbook
 from glasshost.ops.linalg.vectorised.task import TALL, suits_loops
 
@@ -73,7 +73,7 @@ def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch,
         lines = lines if lines.strides[-1] == a.itemsize else lines.copy()
         arrays = lines, *_padded(a, transposed(b))
         _, x = run(textbook.substitute, *arrays, is_lower=is_lower, is_transposed=is_transposed)
-        return transposed(x), _are_finite(x)
+        return transposed(x), are_finite(x, x.dtype)
     _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
     return x, _is_solved(_diagonals(a), b, x)
 
@@ -161,12 +161,6 @@ def _diagonals(x: Batch) -> Batch:
     return x.diagonal(0, -2, -1)[..., None, :]
 
 
-def _are_finite(x: Batch) -> Batch:
-    is_finite = np.isfinite(x)
-    # A reduction over short axes is slow, and most batches have no failure.
-    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
-
-
 def _are_normal(pivots: Batch) -> Batch:
     """Whether they, and their ratios, are far from underflow.
 
@@ -174,13 +168,13 @@ def _are_normal(pivots: Batch) -> Batch:
     """
     info, sizes = np.finfo(pivots.dtype), abs(pivots)
     least = info.tiny / info.eps * sizes.max((-2, -1), initial=1)
-    return np.asarray(_are_finite(pivots) & (sizes.min((-2, -1)) >= least))
+    return np.asarray(are_finite(pivots, pivots.dtype) & (sizes.min((-2, -1)) >= least))
 
 
 def _is_solved(pivots: Batch, b: Batch, x: Batch) -> Batch:
     """Whether the solution is finite, and neither a pivot nor a right side is near underflow."""
     info = np.finfo(b.dtype)
-    is_sound = _are_normal(pivots) & _are_finite(x)
+    is_sound = _are_normal(pivots) & are_finite(x, x.dtype)
     if (is_tiny := abs(b) < info.tiny / info.eps).any():
         is_sound &= ~(is_tiny & (b != 0)).any((-2, -1))
     return np.asarray(is_sound)

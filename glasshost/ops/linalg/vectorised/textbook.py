@@ -78,8 +78,9 @@ def substitute(w: Writer, a: Array, b: Array, *, is_lower: bool, is_transposed: 
     A pivot or a side that is near underflow, or an infinite pivot, leaves a NaN in the solution.
     """
     n, x, zero, least = a.rows, b[0], w.constant(0), w.least_normal / w.roundoff
-    for j in w.chunks(0, n):
-        x[j] = x[j].where(~((abs(x[j]) > 0.0) & (abs(x[j]) < least)), math.nan)
+    for chunk in w.chunks(0, n):
+        size = abs(x[chunk])
+        x[chunk] = x[chunk].where(~((size > 0.0) & (size < least)), math.nan)
     for k in w.span(0, n) if is_lower else w.backwards(n):
         first, end = (zero, k) if is_lower != is_transposed else (k + 1, n)
         terms, rest = w.zeros(), Variable(x[k])
