@@ -297,6 +297,8 @@ def test_a_lanes_sine_does_not_depend_on_its_neighbours(vector_bytes):
         (gh.Gemm(*[gh.spec((10**5, 12, 12))] * 2), LLVM),
         (gh.Gemm(*[gh.spec((10**5, 48, 48))] * 2), "cpu.numpy"),
         (gh.Gemv(gh.spec((512, 512), "bfloat16"), gh.spec((512,), "bfloat16")), LLVM),
+        (gh.Gemv(gh.spec((512, 512), "bfloat16").mT, gh.spec((512,), "bfloat16")), LLVM),
+        (gh.Gemm(gh.spec((1, 512)), gh.spec((512, 512))), "cpu.numpy"),
         (gh.fuse(np.exp, ndim=1).op(gh.spec((10**5, 8))), "cpu.numpy"),
     ],
 )

@@ -37,15 +37,15 @@ def test_it_conforms_at_any_size(has_onednn, monkeypatch):
     ("op", "candidate"),
     [
         (gh.Gemm(halves(9, 512), halves(512, 512).mT, bias=halves(512)), "cpu.torch"),
-        (gh.Gemv(halves(512, 512).mT, halves(512)), "cpu.torch"),
+        (gh.Gemv(halves(512, 500), halves(500)), "cpu.torch"),
         (gh.Gemm(halves(64, 48, 48), halves(64, 48, 48), activation="relu"), "cpu.torch"),
         (gh.MaskedGemm(halves(256, 256), halves(256, 256)), "cpu.torch"),
         (gh.Gemm(gh.spec((256, 8)), gh.spec((8, 256)), activation="gelu"), "cpu.torch"),
         (gh.Gemm(halves(8, 8), halves(8, 8)), "cpu.numpy"),
-        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=2), "cpu.torch"),
-        (gh.Gemm(halves(1, 512), halves(512, 512), alpha=0), "cpu.numpy"),
-        (gh.Gemm(halves(1, 512), halves(512, 512), out_dtype="float32"), "cpu.numpy"),
-        (gh.Gemm(gh.spec((1, 512)), gh.spec((512, 512))), "cpu.numpy"),
+        (gh.Gemm(halves(64, 512), halves(512, 512), alpha=2), "cpu.torch"),
+        (gh.Gemm(halves(64, 512), halves(512, 512), alpha=0), "cpu.numpy"),
+        (gh.Gemm(halves(64, 512), halves(512, 512), out_dtype="float32"), "cpu.numpy"),
+        (gh.Gemm(gh.spec((64, 512)), gh.spec((512, 512))), "cpu.numpy"),
     ],
 )
 def test_it_takes_what_it_rounds_once(op, candidate):
