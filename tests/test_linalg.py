@@ -105,6 +105,16 @@ def test_factors_are_reduced(op, shape):
     assert_allclose(first * (middle[0][:, None] if middle else 1) @ last, a)
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [(gh.Qr, (210, 200)), (gh.Qr, (200, 210)), (gh.Eigh, (100, 100)), (gh.Svd, (100, 100))],
+)
+def test_large_factors_have_the_same_signs(op, shape):
+    a = normal(2, *shape)
+    for ours, theirs in zip(results(op(a), "cpu.numpy"), numpys(op, a), strict=True):
+        assert_allclose(ours, theirs, atol=1e-10)
+
+
 @pytest.mark.parametrize("side", [3, 30])
 @pytest.mark.parametrize("tiny", [np.s_[:], np.s_[1:], np.s_[:, :-1]])
 def test_subnormal_pivots_in_float64(side, tiny):
@@ -118,6 +128,14 @@ def test_subnormal_pivots_in_float64(side, tiny):
     assert_allclose(found[1], logarithm + exponents.trace() * np.log(2))
     x = gh.run(gh.Solve(a, a[..., :1]), candidate="cpu.numpy")
     assert_allclose(x[..., :-1, 0], np.tile(np.eye(side)[0, :-1], (4, 1)), atol=1e-9)
+
+
+@pytest.mark.parametrize("candidate", ["cpu.numpy", "cpu.llvm"])
+@pytest.mark.parametrize(("dtype", "exponent"), [("float32", 120), ("float64", 1000)])
+def test_the_determinant_of_a_huge_row_and_a_subnormal_one(candidate, dtype, exponent):
+    a = np.ldexp([[3.0, 5], [1, 3]], [[exponent], [-exponent - 28]]).astype(dtype)
+    det = gh.fuse(lambda x: np.linalg.det(x), ndim=2)
+    assert_allclose(gh.run(det.op(a), candidate=candidate), 2.0**-26, 1e-6)
 
 
 def test_a_singular_matrix_has_a_determinant_and_does_not_fail():

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg as gufuncs
 from numpy.typing import NDArray
 
+from glasshost.ops.linalg.equilibration import equilibrated, system
+
 Batch = NDArray[Any]
 
 # A substitution is cut in two, and joined by a product, until its sides are this short.
@@ -21,50 +23,41 @@ _SHORT_SIDE = 8
 # From these sizes, a call of SciPy for each matrix pays: the multiply-adds of a substitution, the
 # side of a Cholesky factor, and the shorter side of a matrix that is factorised in float32.
 _LONG_SUBSTITUTION, _LONG_FACTOR, _LONG_IN_FLOAT32 = 1024, 48, 48
-# A row or a column with nothing above this may lead to a subnormal pivot.
-_TINY = 2.0**-500
+# From this shorter side, SciPy's QR factorisation is the faster in float64 too.
+_LONG_QR = 200
+# Two reductions across rows this long take less time than a transposing copy.
+_LONG_ROW = 100
 
 
 def cholesky(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
-    factor, is_valid = _factor(a, out)
-    return factor, _info(a, ~is_valid, "pos")
+    scaled = equilibrated(a, is_definite=True)
+    factor, is_valid = _factor(scaled.matrices, out)
+    if scaled.is_scaled:
+        np.ldexp(factor, -scaled.rows, out=factor)
+    return factor, _info(scaled.matrices, ~is_valid, "pos")
 
 
 def solve(a: Batch, b: Batch, out: Batch | None = None, *, assume_a: str) -> tuple[Batch, Batch]:
-    is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
-    if assume_a == "gen":
-        x, is_valid = _solve_pivoted(a, b, out), _is_finite(a, a.dtype)
-    elif assume_a == "pos" and is_long:
-        # Any other element that is not finite spoils a pivot or the solution.
-        x, is_valid = (
-            _scipy().solve_definite(a, _for_each(a, b)),
-            _is_finite(_diagonals(a), a.dtype),
-        )
-    elif assume_a == "pos":
-        x, (factor, is_valid) = _right_sides(a, b), _factor(a)
-        _substitute(factor, x, "lower")
-        _substitute(transposed(factor), x, "upper")
-    else:
-        x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
-        substitute = _scipy().substitute if is_long else _substitute
-        substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
-        is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
+    a, b, exponents = system(a, b, assume_a)
+    x, is_valid = _solve(a, b, out, assume_a)
+    if exponents is not None:
+        np.ldexp(x, exponents, out=x)
     if assume_a == "gen" and not b.size:  # There is no solution to show a failure.
         is_valid = is_valid & (slogdet(a)[0][..., 0, 0] != 0)
-    return x, _info(a, ~(is_valid & _is_finite(x, a.dtype)), assume_a)
+    return x, _info(a, ~(is_valid & are_finite(x, a.dtype)), assume_a)
 
 
 def slogdet(a: Batch) -> tuple[Batch, Batch, Batch]:
-    scaled, rows, columns = _equilibrated(a)
-    sign, logarithm = gufuncs.slogdet(scaled, signature="d->dd")
-    logarithm = logarithm + np.log(2) * (rows + transposed(columns)).sum((-2, -1))
-    return _scalars(sign), _scalars(logarithm), _scalars(~_is_finite(a, a.dtype))
+    scaled = equilibrated(a)
+    sign, logarithm = gufuncs.slogdet(scaled.matrices, signature="d->dd")
+    logarithm = logarithm - np.log(2) * scaled.exponent
+    return _scalars(sign), _scalars(logarithm), _scalars(~are_finite(a, a.dtype))
 
 
 def det(a: Batch) -> tuple[Batch, Batch]:
-    scaled, rows, columns = _equilibrated(a.astype(np.float64, copy=False))
-    value = np.ldexp(np.linalg.det(scaled), (rows + transposed(columns)).sum((-2, -1), np.int32))
-    return _scalars(value), _scalars(~_is_finite(a, a.dtype))
+    scaled = equilibrated(a.astype(np.float64, copy=False))
+    value = np.ldexp(np.linalg.det(scaled.matrices), -scaled.exponent)
+    return _scalars(value), _scalars(~are_finite(a, a.dtype))
 
 
 def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
@@ -72,7 +65,7 @@ def eigh(a: Batch) -> tuple[Batch, Batch, Batch]:
     w, v = _scipy().eigh(finite) if finite.itemsize == 4 else np.linalg.eigh(finite)
     w = w[..., None, :]
     v *= _leading_signs(v)
-    return w, v, _scalars(is_bad | ~_is_finite(w, a.dtype))
+    return w, v, _scalars(is_bad | ~are_finite(w, a.dtype))
 
 
 def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
@@ -82,17 +75,25 @@ def svd(a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     s, signs = s[..., None, :], _leading_signs(v := transposed(vh))
     u *= signs
     v *= signs
-    return u, s, v, _scalars(is_bad | ~_is_finite(s, a.dtype))
+    return u, s, v, _scalars(is_bad | ~are_finite(s, a.dtype))
 
 
 def qr(a: Batch) -> tuple[Batch, Batch, Batch]:
     finite, is_bad = _made_finite(a)
-    q, r = _scipy().qr(finite) if finite.itemsize == 4 else np.linalg.qr(finite)
-    return q, r, _scalars(is_bad | ~_is_finite(r, a.dtype))
+    is_direct = finite.itemsize == 4 or (a.size and min(a.shape[-2:]) >= _LONG_QR)
+    q, r = (_scipy() if is_direct else np.linalg).qr(finite)
+    return q, r, _scalars(is_bad | ~are_finite(r, a.dtype))
 
 
 def transposed(x: Batch) -> Batch:
     return x.swapaxes(-1, -2)
+
+
+def are_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
+    """For each matrix, once it is rounded to `dtype`."""
+    is_finite = np.isfinite(x.astype(dtype, copy=False))
+    # A reduction over short axes is slow, and most batches have no failure.
+    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
 
 
 def _scipy() -> ModuleType:
@@ -105,35 +106,27 @@ def _scalars(values: Batch) -> Batch:
     return np.asarray(values, np.float64)[..., None, None]
 
 
-def _is_finite(x: Batch, dtype: np.dtype[Any]) -> Batch:
-    """For each matrix, once it is rounded to `dtype`."""
-    is_finite = np.isfinite(x.astype(dtype, copy=False))
-    # A reduction over short axes is slow, and most batches have no failure.
-    return np.ones(x.shape[:-2], bool) if is_finite.all() else is_finite.all((-2, -1))
-
-
-def _solve_pivoted(a: Batch, b: Batch, out: Batch | None) -> Batch:
-    scaled, rows, columns = _equilibrated(a)
-    if scaled is a:
-        return np.asarray(gufuncs.solve(a, b, out=out, signature="dd->d"))
-    x = gufuncs.solve(scaled, np.ldexp(b, -rows), signature="dd->d")
-    return np.asarray(np.ldexp(x, -transposed(columns), out=out))
-
-
-def _equilibrated(a: Batch) -> tuple[Batch, Batch, Batch]:
-    """With its tiny rows and columns scaled up, and the exponents of two that they had.
-
-    OpenBLAS leaves a column undivided under a subnormal pivot, and reports nothing.
-    """
-    none = np.zeros((1, 1), np.int32)
-    if a.itemsize < 8 or not ((abs(a) < _TINY) & (a != 0)).any():
-        return a, none, none
-    exponents = []
-    for axis in (-1, -2):
-        largest = abs(a).max(axis, keepdims=True)
-        exponents.append(np.where(largest < _TINY, np.frexp(largest)[1], 0))
-        a = np.ldexp(a, -exponents[-1])
-    return a, exponents[0], exponents[1]
+def _solve(a: Batch, b: Batch, out: Batch | None, assume_a: str) -> tuple[Batch, Batch]:
+    """With whether each matrix is valid, where the solution would not show it."""
+    is_long = b.shape[-2] ** 2 * b.shape[-1] >= _LONG_SUBSTITUTION
+    if assume_a == "gen":
+        x, is_valid = gufuncs.solve(a, b, out=out, signature="dd->d"), are_finite(a, a.dtype)
+    elif assume_a == "pos" and is_long:
+        # Any other element that is not finite spoils a pivot or the solution.
+        x, is_valid = (
+            _scipy().solve_definite(a, _for_each(a, b)),
+            are_finite(_diagonals(a), a.dtype),
+        )
+    elif assume_a == "pos":
+        x, (factor, is_valid) = _right_sides(a, b), _factor(a)
+        _substitute(factor, x, "lower")
+        _substitute(transposed(factor), x, "upper")
+    else:
+        x, diagonal = _right_sides(a, b), np.diagonal(a, 0, -2, -1)
+        substitute = _scipy().substitute if is_long else _substitute
+        substitute(np.ascontiguousarray(a, np.float64), x, assume_a)
+        is_valid = (np.isfinite(diagonal) & (diagonal != 0)).all(-1)
+    return x, is_valid
 
 
 def _diagonals(a: Batch) -> Batch:
@@ -147,7 +140,7 @@ def _factor(a: Batch, out: Batch | None = None) -> tuple[Batch, Batch]:
         factor = _scipy().cholesky(a)
     else:
         factor = gufuncs.cholesky_lo(a, out=out, signature="d->d")
-    return factor, _is_finite(_diagonals(factor), factor.dtype)
+    return factor, are_finite(_diagonals(factor), factor.dtype)
 
 
 def _made_finite(a: Batch, *, is_lower: bool = False) -> tuple[Batch, Batch]:
@@ -155,8 +148,8 @@ def _made_finite(a: Batch, *, is_lower: bool = False) -> tuple[Batch, Batch]:
 
     It is in the type to compute in.
     """
-    if (is_bad := ~_is_finite(a, a.dtype)).any():
-        is_bad = ~_is_finite(np.tril(a), a.dtype) if is_lower else is_bad
+    if (is_bad := ~are_finite(a, a.dtype)).any():
+        is_bad = ~are_finite(np.tril(a), a.dtype) if is_lower else is_bad
         a = np.where(is_bad[..., None, None], 0, a)
     is_long = a.size and min(a.shape[-2:]) >= _LONG_IN_FLOAT32
     return a if is_long else a.astype(np.float64, copy=False), is_bad
@@ -166,6 +159,8 @@ def _leading_signs(vectors: Batch) -> Batch:
     """Those of each column's largest element."""
     if not vectors.size:
         return np.ones(())
+    if vectors.shape[-1] >= _LONG_ROW:
+        return np.asarray(np.copysign(1, vectors.max(-2) + vectors.min(-2))[..., None, :])
     columns = transposed(vectors).reshape(-1, vectors.shape[-2])
     places = abs(columns).argmax(1) + np.arange(0, columns.size, columns.shape[1])
     return np.asarray(np.copysign(1, columns.take(places)).reshape(*vectors.shape[:-2], 1, -1))

@@ -18,9 +18,9 @@ from glasshost.cpu.notation import Array, Number, Writer
 from glasshost.ops.gemm.cpu_epilogue import Epilogue
 from glasshost.ops.gemm.cpu_kernels import small_matrices
 from glasshost.ops.linalg.evaluation import apply_primitive
-from glasshost.ops.linalg.lapack import Batch, transposed
+from glasshost.ops.linalg.lapack import Batch, are_finite, transposed
 from glasshost.ops.linalg.vectorised import textbook
-from glasshost.ops.linalg.vectorised.task import suits_loops
+from glasshost.ops.linalg.vectorised.task import TALL, suits_loops
 
 # Given a function of textbook.py and its arrays, it runs that on each problem and returns them.
 Run = Callable[..., Sequence[Batch]]
@@ -62,7 +62,7 @@ def _product(source_hash: str, a: Batch, b: Batch) -> Batch:
 def _solve(kernel: Any, run: Run, a: Batch, b: Batch) -> tuple[Batch, Batch]:
     factor, x, _ = run(kernel, *_padded(a, a, b, (textbook.BLOCK, a.shape[-1])))
     pivots = _diagonals(factor) ** (2 if kernel is textbook.cholesky else 1)
-    return x, _are_normal(pivots) & _is_solved(b, x)
+    return x, _is_solved(pivots, b, x)
 
 
 def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch, Batch]:
@@ -73,10 +73,9 @@ def _substitute(run: Run, a: Batch, b: Batch, *, is_lower: bool) -> tuple[Batch,
         lines = lines if lines.strides[-1] == a.itemsize else lines.copy()
         arrays = lines, *_padded(a, transposed(b))
         _, x = run(textbook.substitute, *arrays, is_lower=is_lower, is_transposed=is_transposed)
-        x = transposed(x)
-    else:
-        _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
-    return x, _are_normal(_diagonals(a)) & _is_solved(b, x)
+        return transposed(x), are_finite(x, x.dtype)
+    _, x = run(textbook.lower if is_lower else textbook.upper, a, *_padded(a, b))
+    return x, _is_solved(_diagonals(a), b, x)
 
 
 def _cholesky(run: Run, a: Batch) -> tuple[Batch, Batch]:
@@ -111,6 +110,10 @@ def _eigh(run: Run, a: Batch) -> tuple[Batch, Batch, Batch]:
 
 def _svd(run: Run, a: Batch) -> tuple[Batch, Batch, Batch, Batch]:
     m, n = a.shape[-2:]
+    if m >= TALL * n:  # The rotations then turn short rows, and not the long columns of u.
+        q, r, is_sound = _qr(run, a)
+        u, s, v, has_converged = _svd(run, r)
+        return q @ u, s, v, is_sound & has_converged
     arrays = _padded(a, transposed(a), (2, n + 1), (n, m), (n, n), (n, m), (n, n))
     _, bands, ut, vt, _, _ = run(textbook.svd, *arrays)
     values = bands[..., :1, :n]
@@ -158,10 +161,6 @@ def _diagonals(x: Batch) -> Batch:
     return x.diagonal(0, -2, -1)[..., None, :]
 
 
-def _are_finite(x: Batch) -> Batch:
-    return np.asarray(np.isfinite(x).all((-2, -1)))
-
-
 def _are_normal(pivots: Batch) -> Batch:
     """Whether they, and their ratios, are far from underflow.
 
@@ -169,13 +168,16 @@ def _are_normal(pivots: Batch) -> Batch:
     """
     info, sizes = np.finfo(pivots.dtype), abs(pivots)
     least = info.tiny / info.eps * sizes.max((-2, -1), initial=1)
-    return np.asarray(_are_finite(pivots) & (sizes.min((-2, -1)) >= least))
+    return np.asarray(are_finite(pivots, pivots.dtype) & (sizes.min((-2, -1)) >= least))
 
 
-def _is_solved(b: Batch, x: Batch) -> Batch:
-    """Whether the solution is finite, and no right side is near underflow."""
-    info, sizes = np.finfo(b.dtype), abs(b).max(-2)
-    return np.asarray(_are_finite(x) & ((sizes == 0) | (sizes > info.tiny / info.eps)).all(-1))
+def _is_solved(pivots: Batch, b: Batch, x: Batch) -> Batch:
+    """Whether the solution is finite, and neither a pivot nor a right side is near underflow."""
+    info = np.finfo(b.dtype)
+    is_sound = _are_normal(pivots) & are_finite(x, x.dtype)
+    if (is_tiny := abs(b) < info.tiny / info.eps).any():
+        is_sound &= ~(is_tiny & (b != 0)).any((-2, -1))
+    return np.asarray(is_sound)
 
 
 def _is_moderate(x: Batch) -> Batch:

@@ -20,7 +20,12 @@ BLOCK = 4
 
 def lu(w: Writer, a: Array, b: Array, signs: Array) -> None:
     """With partial pivoting. It solves for `b`, and puts -1 in `signs` for each swap of rows."""
-    n = a.rows
+    n, sizes = a.rows, w.zeros()
+    for i in w.span(0, n):
+        for j in w.chunks(0, n):
+            sizes.set(abs(a[i][j]).at_least(sizes))
+    # A multiplier may underflow, and what it then loses must be negligible beside every pivot.
+    least = sizes.sum() * (w.least_normal / w.roundoff)
     for first in w.span(0, n, BLOCK):
         for k in w.span(first, (first + BLOCK).at_most(n)):
             best = _largest(w, a.T[k], k, n)
@@ -28,7 +33,7 @@ def lu(w: Writer, a: Array, b: Array, signs: Array) -> None:
             for x, left in (a, k), (b, 0):
                 for j in w.chunks(left, x.columns):
                     x[k][j], x[best][j] = x[best][j], x[k][j]
-            pivot = a[k][k]
+            a[k][k] = pivot = a[k][k].where(abs(a[k][k]) > least, math.nan)
             for i in w.span(k + 1, n):
                 a[i][k] /= pivot
             _eliminate_in_panel(w, a, a[k], k)
@@ -68,16 +73,22 @@ def upper(w: Writer, a: Array, b: Array) -> None:
 
 
 def substitute(w: Writer, a: Array, b: Array, *, is_lower: bool, is_transposed: bool) -> None:
-    """For one right side, which is a row. `a` or its transpose needs no padding, nor alignment."""
-    n, x, zero = a.rows, b[0], w.constant(0)
+    """For one right side, which is a row. `a` or its transpose needs no padding, nor alignment.
+
+    A pivot or a side that is near underflow, or an infinite pivot, leaves a NaN in the solution.
+    """
+    n, x, zero, least = a.rows, b[0], w.constant(0), w.least_normal / w.roundoff
+    for chunk in w.chunks(0, n):
+        size = abs(x[chunk])
+        x[chunk] = x[chunk].where(~((size > 0.0) & (size < least)), math.nan)
     for k in w.span(0, n) if is_lower else w.backwards(n):
         first, end = (zero, k) if is_lower != is_transposed else (k + 1, n)
         terms, rest = w.zeros(), Variable(x[k])
         for j in () if is_transposed else w.exactly(first, end):
             total = terms if isinstance(j, Chunk) else rest
             total.set(total - a[k][j] * x[j])
-        # An infinite pivot must show in the solution.
-        x[k] = solved = (rest + terms.sum()) / a[k][k] + a[k][k] * 0.0
+        pivot = a[k][k].where((abs(a[k][k]) > least) & (abs(a[k][k]) < math.inf), math.nan)
+        x[k] = solved = (rest + terms.sum()) / pivot
         for j in w.exactly(first, end) if is_transposed else ():
             x[j] -= a[k][j] * solved
 
