@@ -56,6 +56,19 @@ def test_tiles_that_a_mask_hides_are_not_read(device):
         check_op(gh.Attention(q, k, v, layout="bhld", mask=mask), device)
 
 
+def test_under_batch_invariance_a_mask_over_padding_changes_no_bit(device):
+    normal = np.random.default_rng(0).standard_normal
+    q, k, v = (normal((1, 2, n, 16)).astype("float16") for n in (3, 200, 200))
+    padded = gh.Attention(q, k, v, layout="bhld", mask=np.arange(200) < 150)
+    alone = gh.Attention(q, k[:, :, :150], v[:, :, :150], layout="bhld")
+    with gh.options(batch_invariant=True):
+        first, second = (
+            gh.run(op.replacing({"out": np.empty(q.shape, "float32")}), device=device)
+            for op in (padded, alone)
+        )
+    assert first.tobytes() == second.tobytes()
+
+
 def test_a_first_use_switches_a_wrong_kernel_off(vendor, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLASSHOST_CACHE", str(tmp_path))
     op, name = ramp((1, 600)), f"{vendor}.attention_unified_3d"

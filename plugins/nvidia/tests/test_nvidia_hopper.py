@@ -104,6 +104,14 @@ def test_what_tma_cannot_read_is_refused(a, reason):
     assert reason in gh.explain(gh.Gemm(a, A), arch="sm_90").refused["nvidia.wgmma"]
 
 
+@pytest.mark.parametrize("candidate", ["nvidia", "nvidia:path=3d"])
+def test_padding_without_requests_fails_no_candidate(candidate):
+    op = paged_spec(0, 1, 1024).replacing({"q": halves(200, 32, 128)})
+    explanation = gh.explain(op, arch="sm_90", candidate=candidate)
+    assert explanation.candidate
+    assert not any("failed" in x for x in explanation.refused.values())
+
+
 def test_a_mock_refuses_them(hopper):
     a = gh.to_device(np.ones((128, 128), "float16"), hopper)
     with pytest.raises(gh.UnsupportedError, match="the emulator cannot run wgmma"):

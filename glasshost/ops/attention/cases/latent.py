@@ -38,6 +38,15 @@ def _other_values(trial: Trial, **rest: Any) -> None:
     trial.check(op.replacing({"v_cache": op.k_cache[..., -_VALUE_SIZE:]}))
 
 
+def _in_wider_rows(trial: Trial, row: int, sizes: tuple[int, int], **rest: Any) -> None:
+    """Both are views of each row's first elements, and either may be the longer."""
+    op = _latent(trial, [(1, 150), (1, 33)], sizes=(row, row), **rest)
+    views = {
+        name: op.k_cache[..., :n] for name, n in zip(("k_cache", "v_cache"), sizes, strict=True)
+    }
+    trial.check(op.replacing({"q": op.q[..., : sizes[0]].copy(), **views}))
+
+
 def _wild(trial: Trial, **rest: Any) -> None:
     check_wild_indices(trial, _latent(trial, **rest))
 
@@ -53,6 +62,10 @@ def latent_cases() -> Iterator[Case]:
 
     yield case("bfloat16", _paged, False, lengths=_FEW)
     yield case("values that are not the keys", _other_values, False, lengths=_FEW)
+    for row, sizes in ((320, (320, 256)), (302, (300, 256)), (384, (320, 384))):
+        yield case(
+            f"{sizes[0]} and {sizes[1]} of {row}", _in_wider_rows, False, row=row, sizes=sizes
+        )
     yield Case("attention: latent", _unpaged, op="attention")
     yield case("decodes, float16", _paged, True, lengths=DECODE, dtype="float16")
     yield case(

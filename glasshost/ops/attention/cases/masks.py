@@ -95,6 +95,7 @@ def mask_cases() -> Iterator[Case]:
     yield case(
         "holes, ALiBi", _patterned, sizes=(20, 301, 32), causal=True, alibi_slopes=slopes, **rest
     )
+    yield case("holes, few keys", _patterned, sizes=(200, 14, 64), **rest)
     yield case("holes, a decode", _patterned, sizes=(1, 4500, 16), **rest)
     yield case("holes, in parts", _patterned, True, sizes=(90, 9001, 256), causal=True, **rest)
     yield case("biases", _biases, sizes=(40, 400, 16))

@@ -57,6 +57,12 @@ def _batched(trial: Trial, layout: str, sizes: tuple[int, int], dtype: str) -> N
     trial.check(op.replacing({"layout": layout}))
 
 
+def _odd_values(trial: Trial) -> None:
+    """Their rows are aligned, but end inside a vector. The keys are many enough to be split."""
+    q, k, v = (trial.normal((1, n, 1, 64), "bfloat16") for n in (130, 8192, 8192))
+    trial.check(Attention(q, k, v[..., :50], layout="blhd"))
+
+
 def _lse_of_masks(trial: Trial) -> None:
     """One row is hidden, and one has only the lowest float, which hides nothing."""
     q, k, v = (trial.normal((1, 2, n, 16), "float16") for n in (5, 40, 40))
@@ -195,6 +201,7 @@ def _unpaged_cases() -> Iterator[Case]:
             f"attention {layout}: lse", _batched, layout=layout, sizes=sizes, dtype="bfloat16"
         )
     yield case("attention: lse under a mask", _lse_of_masks)
+    yield case("attention, long: values of 50", _odd_values, True)
     forms: dict[str, dict[str, Any]] = {
         "plain": {},
         "causal": {"causal": True, "head_size": 128},

@@ -26,7 +26,7 @@ from glasshost.ops.attention.kernels.launch import (
     whole_launch,
     whole_scratch,
 )
-from glasshost.ops.attention.kernels.splits import even_splits
+from glasshost.ops.attention.kernels.splits import even_splits, visible_keys
 from glasshost.ops.attention.kernels.tiles import Geometry, choose_geometry, with_stages
 from glasshost.ops.attention.problem import GPU_FEATURES, AttentionProblem
 
@@ -130,7 +130,8 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
             return "splits", splits
         if p.numerics.batch_invariant:  # Where a plan's segments end depends on the whole batch.
             fitting = _MOST_SPLIT_BYTES // (p.tokens * p.heads * partial_record_bytes(p))
-            return "splits", max(min(ceil_div(p.max_kv_len, INVARIANT_SPLIT), fitting), 1)
+            wanted = ceil_div(min(visible_keys(p), most_keys(p)), INVARIANT_SPLIT) + bool(p.window)
+            return "splits", max(min(wanted, fitting), 1)
         if not segments and (splits := even_splits(p, g.target)):
             return "splits", splits
         return "segments", segments or g.segments

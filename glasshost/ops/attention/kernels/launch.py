@@ -32,7 +32,7 @@ _PARTIAL_HEADER = Struct(
     "PartialHeader", dict.fromkeys(("row_max", "row_sum"), Constant(0, "float32")), alignment=32
 ).type
 SCRATCH_RECORDS: Config = {"PlanEntry": _PLAN_ENTRY, "PartialHeader": _PARTIAL_HEADER}
-_PLAN_THREADS, _COMBINE_THREADS, _SCAN_THREADS = 512, 128, 256
+_PLAN_THREADS, _COMBINE_THREADS, _SCAN_THREADS = 512, 128, 512
 # As in attention_call.h's MaskSummary, and attention_scan.h's Extent.
 _KEYS_PER_WORD, _EXTENT_BYTES = 16, 12
 # In keys: the shortest worthwhile segment, and the fixed cost of starting a query tile.
@@ -54,7 +54,7 @@ def scan_launch(dialect: Dialect, g: Geometry) -> Steps:
     config: Config = {"BM": g.tile.rows, "BN": g.tile.keys, "Mask": _mask_type(p), "kRun": run}
     step = dialect.launch(
         f"{__package__}:attention_scan",
-        {**config, "marks_keys": g.marks_keys},
+        {**config, "marks_keys": g.marks_keys, "has_dense_mask_rows": _has_dense_mask_rows(p)},
         *attention_arguments(g, p.layouts.keys() & {*LENGTHS, "mask"}, "summaries"),
         blocks=g.q_tiles,
         threads=_SCAN_THREADS,
@@ -75,6 +75,10 @@ def _summary_sizes(g: Geometry) -> dict[str, int]:
         "tile_map_bytes": tile_map,
         "scan_width": words * min(max(tiles, 1), _SCAN_THREADS // words),
     }
+
+
+def _has_dense_mask_rows(p: AttentionProblem) -> bool:
+    return "mask" in p.layouts and p.layouts["mask"].steps[-1] == 1
 
 
 def _mask_type(p: AttentionProblem) -> Type:
@@ -181,7 +185,6 @@ def _combine(dialect: Dialect, g: Geometry, segments: int, has_plan: bool = True
             "kBatch": batch,
             "has_plan": has_plan,
             "is_batch_invariant": p.numerics.batch_invariant,
-            "has_mask": "mask" in given,
             **result_config(g),
         },
         *attention_arguments(g, reads | {"plan"} if has_plan else reads, "out", segments, has_plan),
@@ -226,7 +229,7 @@ def tile_config(g: Geometry) -> Config:
         "KV": rows("k", "v"),
         "Mask": _mask_type(p),
         "is_mask_scanned": g.scans_mask,
-        "has_dense_mask_rows": "mask" in x and x["mask"].steps[-1] == 1,
+        "has_dense_mask_rows": _has_dense_mask_rows(p),
         "is_latent": g.is_latent,
         "is_batch_invariant": p.numerics.batch_invariant,
         "kStatisticsOffset": g.mainloop_bytes,
@@ -352,5 +355,6 @@ def _params(g: Geometry, segments: int, has_plan: bool) -> Struct:
         ),
     }
     flags = {"is_paged": "block_table" in x, "is_packed": is_packed}
+    flags["has_additive_mask"] = p.dtypes.get("mask", "bool") != "bool"
     flags |= {f"has_{name}": name in x for name in ("sinks", "k_scale", "v_scale")}
     return Struct("AttentionParams", params, flags=tuple(flags.items()))

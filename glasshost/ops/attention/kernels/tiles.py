@@ -16,7 +16,6 @@ from glasshost.ops.attention.kernels.splits import (
     decoding_blocks,
     even_splits,
     is_decoding,
-    visible_keys,
 )
 from glasshost.ops.attention.problem import AttentionProblem
 from glasshost.records import record, replace
@@ -29,8 +28,8 @@ _RESIDENT_WARPS = 8
 _UNSCANNED_KEYS = 128
 # Smaller heads leave room for a tile of each of K and V.
 LATENT_SIZE = 256
-# The most keys of a block, and the most bytes of a stage on each core, for which two stages pay.
-_TWO_STAGE_KEYS, _TWO_STAGE_BYTES = 768, 66 << 10
+# Where a stage of all its blocks takes more than this of a core, a second only slows the memory.
+_TWO_STAGE_BYTES = 66 << 10
 _SIMT_ATOM = Type("SimtAtom")
 
 
@@ -248,9 +247,9 @@ def choose_geometry(
 
 
 def with_stages(g: Geometry, splits: int | None, wanted: int | None) -> Geometry:
-    """With two stages, if a decode's blocks are few and short, and so wait on each load in turn.
+    """With two stages, if a decode's blocks are few, and so would wait on each load in turn.
 
-    `splits` is None under a plan. More bytes in flight than these only slow the memory down.
+    `splits` is None under a plan.
     """
     doubled, p = replace(g, tile=g.tile._replace(stages=2)), g.problem
     if not g.has_async_copies or g.tile.stages > 1 or not doubled.is_possible:
@@ -258,14 +257,14 @@ def with_stages(g: Geometry, splits: int | None, wanted: int | None) -> Geometry
     if wanted or not splits or not is_decoding(p):
         return doubled if wanted == 2 else g
     in_flight = decoding_blocks(p) * splits * (doubled.mainloop_bytes - g.mainloop_bytes)
-    is_short = visible_keys(p) <= _TWO_STAGE_KEYS * splits
-    return doubled if is_short and in_flight <= _TWO_STAGE_BYTES * g.target.cores else g
+    return doubled if in_flight <= _TWO_STAGE_BYTES * g.target.cores else g
 
 
 def _may_be_latent(p: AttentionProblem, target: Target) -> bool:
     """Whether V may be a view of large keys. Only a kernel sees addresses, and lazy strides."""
     are_alike = target.is_functional or p.layouts["k"].steps == p.layouts["v"].steps
-    return LATENT_SIZE < p.head_size > p.value_size and are_alike and "mask" not in p.uses
+    is_large = p.head_size > max(LATENT_SIZE, p.value_size)
+    return is_large and are_alike and "mask" not in p.uses
 
 
 @lru_cache(maxsize=256)
@@ -312,8 +311,8 @@ def _fitting(
     # The short tiles, which waste most of a matrix unit's rows, would not give the same bits.
     if dtype == "float32" and not numerics.batch_invariant and (wide := dialect.wide_atoms(target)):
         loads[0] = {g: x for g, x in possible(_WIDE_TALL, wide).items() if x <= 0.5} or loads[0]
-    bearable = max(1, min(loads[1].values(), default=1))  # By the lightest of the short tiles.
-    tall, short, *others = ([g for g in x if x[g] <= bearable] for x in loads)
+    limit = max(1, min(loads[1].values(), default=1))  # By the lightest of the short tiles.
+    tall, short, *others = ([g for g in x if x[g] <= limit] for x in loads)
     # One block on an SM would leave the memory idle while it computes.
     return tall, sorted(short, key=lambda x: x.resident < 2), *others
 
@@ -331,7 +330,8 @@ def _ranked(
     per_core = (
         decoding_blocks(p) * ((even_splits(p, target) or 0) if is_split else 1) / target.cores
     )
-    if 0 < per_core <= 3:
+    # Widening FP8 takes more warps than that many lone ones.
+    if 0 < per_core <= (3 if p.dtypes["k"] == p.dtype else 6):
         decoding = key_warps + short + lone
     elif has_small_rows or per_core >= 6:
         decoding = lone + short + key_warps

@@ -159,7 +159,9 @@ struct AttentionCall {
   }
 
   // Whether V is a view of K's first elements.
+  template <typename Config>
   FUNC bool values_are_in_keys() const THREAD {
+    if (Config::kValueSize > Config::kHeadSize) return false;
     THREAD const HeadStrides& k = params.k;
     THREAD const HeadStrides& v = params.v;
     return arrays.k == arrays.v && k.outer == v.outer && k.token == v.token && k.head == v.head &&
@@ -227,7 +229,8 @@ struct AttentionCall {
 
   // The query tile that is started in this place. A causal request's last tiles are its longest, so
   // they start first. But if each request is likely to have one, those start before all the spare
-  // numbers, and so are spread evenly over the cores.
+  // numbers, and so are spread evenly over the cores. They get the numbers that requests of
+  // `likely_rows` would have, and the later places get the numbers between, so each comes once.
   FUNC int index_in_place(int place, int height) const THREAD {
     const int rows = params.likely_rows;
     if (!params.is_paged || !rows) return params.q_tiles - 1 - place;

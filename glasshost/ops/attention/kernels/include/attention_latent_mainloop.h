@@ -48,7 +48,9 @@ struct LatentMainloop {
       copy_wait<0>();
       barrier();
       typename Tiles::KeyLoader keys = tiles.keys();
-      if (iteration + 1 < count) keys.begin(stage(worker, iteration + 1), offsets);
+      // Single elements go straight to the tile, so a lone stage must be free first.
+      const bool has_next = iteration + 1 < count, is_early = kStages > 1 || keys.moves_vectors();
+      if (has_next && is_early) keys.begin(stage(worker, iteration + 1), offsets);
       if (iteration >= 0) {
         const Matrix own = stage(worker, iteration);
         typename Softmax::Scores scores = Softmax::new_scores(worker.index);
@@ -57,11 +59,15 @@ struct LatentMainloop {
         Logits<Config>(call, q_tile, kv_head).make(scores, tile * BN, sees);
         typename Softmax::Probs probs;
         softmax.update(scores, sees, probs);
-        if (!call.values_are_in_keys()) replace_by_values(tiles, tile, own, offsets + BN);
-        softmax.add(probs, own);
+        if (!call.values_are_in_keys<Config>()) replace_by_values(tiles, tile, own, offsets + BN);
+        softmax.add(probs, own, worker.index);
       }
       barrier();
-      if (iteration + 1 < count) keys.end(stage(worker, iteration + 1));
+      if (has_next && !is_early) {
+        keys.begin(stage(worker, iteration + 1), offsets);
+        barrier();  // The next iteration overwrites the offsets.
+      }
+      if (has_next) keys.end(stage(worker, iteration + 1));
       copy_commit();
     }
     if (*has_bad_page) tiles.report_bad_page(softmax);

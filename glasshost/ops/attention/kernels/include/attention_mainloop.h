@@ -50,7 +50,6 @@ struct AttentionMainloop {
     SHARED int* has_bad_page = is_seen;
     const Tiles tiles{call, q_tile, kv_head, worker.index};
     const bool has_rows = Config::kWarpsK > 1 || softmax.accum.mma.first_row < q_tile.rows;
-    const int own_keys = Softmax::new_scores(worker.index).mma.first_column;
     const int count = span.end - span.first;
     const typename Tiles::QueryMatrix queries{worker.shared_at<typename Config::In>(0)};
 
@@ -93,7 +92,7 @@ struct AttentionMainloop {
       keys.begin(iteration + kStages);
       tiles.publish(next, call.params.v, values.offsets);
       page = tiles.look_up(span.first + iteration + kStages + 1);
-      if (computes) softmax.add(probs, values.at(iteration), Config::kWarpsK > 1 ? own_keys : 0);
+      if (computes) softmax.add(probs, values.at(iteration), worker.index);
       keys.end(iteration + kStages);
     }
     if (!Config::has_mask && *has_bad_page) tiles.report_bad_page(softmax);

@@ -22,11 +22,10 @@ struct PartialRecord {
            size(params.value_size);
   }
 
-  // Stores this lane's part of its row i.
+  // Of this lane's row i. Only the lane that has the row's first column stores it.
   template <typename Config>
-  static FUNC void store(GLOBAL float* record, THREAD OnlineSoftmax<Config>& softmax, int i) {
-    using Accum = typename OnlineSoftmax<Config>::Accum;
-    constexpr int kSize = smaller(int(Accum::kRun), 4);
+  static FUNC void store_header(GLOBAL float* record, THREAD OnlineSoftmax<Config>& softmax,
+                                int i) {
     if (softmax.accum.column(0) == 0) {
       Pack<float, 4> header{};
       header.at[kRowMax] = softmax.row_max[i];
@@ -34,6 +33,14 @@ struct PartialRecord {
       UNROLL
       for (int first = 0; first < kHeader; first += 4) store_pack(record + first, header);
     }
+  }
+
+  // Stores this lane's part of its row i.
+  template <typename Config>
+  static FUNC void store(GLOBAL float* record, THREAD OnlineSoftmax<Config>& softmax, int i) {
+    using Accum = typename OnlineSoftmax<Config>::Accum;
+    constexpr int kSize = smaller(int(Accum::kRun), 4);
+    store_header(record, softmax, i);
     UNROLL
     for (int j = 0; j < Accum::kColumns; j += kSize) {
       Pack<float, kSize> accum;

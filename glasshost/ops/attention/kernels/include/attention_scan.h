@@ -59,8 +59,8 @@ struct AttentionScan {
     }
   };
 
-  // A block takes one query tile. Its threads stand `scan_width` abreast along the keys, which is a
-  // whole number of KV tiles.
+  // A block takes one query tile. Its threads lie in rows of `scan_width` along the keys, which is
+  // a whole number of KV tiles.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     let_next_kernel_start();
     const AttentionCall call{arrays, params};
@@ -70,7 +70,8 @@ struct AttentionScan {
     const Span tiles = q_tile.tiles(Config::BN);
     const Span words{tiles.first * kWordsPerTile, tiles.end * kWordsPerTile};
     const MaskSummary summary(params, arrays.output, index);
-    const int across = params.scan_width, down = worker.index / across, rows = kThreads / across;
+    const int across = params.scan_width, down = worker.index / across;
+    const int rows = smaller(kThreads / across, mask_rows(call, q_tile));
     SHARED unsigned* of_threads = worker.shared_at<unsigned>(0);
 
     Extent seen = Extent::empty(), clear = Extent::empty();
@@ -81,6 +82,7 @@ struct AttentionScan {
       bits.store(of_threads + worker.index);
       barrier();
       if (leads) {
+        UNROLL_BY(4)
         for (int other = 1; other < rows; ++other)
           bits = bits.with(Bits::load(of_threads + worker.index + other * across));
         bits.store(of_threads + worker.index);
@@ -105,34 +107,52 @@ struct AttentionScan {
                MaskSummary::Ranges{{seen.first, seen.end, clear.first, clear.end}});
   }
 
-  // Of every `step`th of the query tile's rows of the mask. Rows that are broadcast count once.
+  static FUNC int mask_heads(THREAD const AttentionParams& params) {
+    return params.mask.head ? params.kv_heads * params.group : 1;
+  }
+
+  // Those that the query tile reads. Rows that are broadcast count once.
+  static FUNC int mask_rows(THREAD const AttentionCall& call, THREAD const QueryTile& q_tile) {
+    const int tokens =
+        call.query(q_tile, 0, q_tile.rows).token - call.query(q_tile, 0, 0).token + 1;
+    return mask_heads(call.params) * (call.params.mask.token ? tokens : 1);
+  }
+
+  // Of kKeys entries of a row, from `key` on. None at or past `end` is read. So that the loads need
+  // neither a branch nor an address each, a word that reaches past it is read from earlier.
+  static FUNC Bits read(GLOBAL const Mask* row, int64 step, int key, int end) {
+    const int first = smaller(key, end - kKeys), shift = smaller(key - first, int(kKeys));
+    Bits own{};
+    UNROLL
+    for (int i = 0; i < kKeys; i += kRun) {
+      const Pack<Mask, kRun> entries =
+          first + i < 0 ? Pack<Mask, kRun>{}
+                        : load_pack<Pack<Mask, kRun>>(row + first * step + i * step);
+      UNROLL
+      for (int e = 0; e < kRun; ++e) {
+        own.seen |= unsigned(bias_of(entries.at[e]) != minus_infinity()) << (i + e);
+        own.clear |= unsigned(bias_of(entries.at[e]) == 0) << (i + e);
+      }
+    }
+    return {own.seen >> shift, own.clear >> shift, 0};
+  }
+
+  // Of every `step`th of the query tile's rows of the mask.
   static FUNC Bits scan(THREAD const AttentionCall& call, THREAD const QueryTile& q_tile, int key,
                         int row, int step) {
     THREAD const AttentionParams& params = call.params;
-    const int top = call.query(q_tile, 0, 0).token,
-              bottom = call.query(q_tile, 0, q_tile.rows).token;
-    const int heads = params.mask.head ? params.kv_heads * params.group : 1;
-    const int rows = heads * (params.mask.token ? bottom - top + 1 : 1);
+    const int top = call.query(q_tile, 0, 0).token;
+    const int heads = mask_heads(params), rows = mask_rows(call, q_tile);
     GLOBAL const Mask* corner =
         static_cast<GLOBAL const Mask*>(call.arrays.mask) +
         params.mask.offset(q_tile.request, 0, 0, call.first_key(q_tile.request));
-    // A run that starts past the last key reads an earlier one, so that no branch parts the loads.
-    const int last_run = (q_tile.seen.end - 1) / kRun * kRun;
     Bits all{0, kAll, params.mask.token ? unsigned(kAll) : 0};
     UNROLL_BY(4)
     for (; row < rows; row += step) {
       const int token = top + unsigned(row) / heads, head = unsigned(row) % heads;
-      Bits own{};
-      UNROLL
-      for (int i = 0; i < kKeys; i += kRun) {
-        const Pack<Mask, kRun> entries = load_pack<Pack<Mask, kRun>>(
-            corner + params.mask.offset(0, token, head, smaller(key + i, last_run)));
-        UNROLL
-        for (int e = 0; e < kRun; ++e) {
-          own.seen |= unsigned(bias_of(entries.at[e]) != minus_infinity()) << (i + e);
-          own.clear |= unsigned(bias_of(entries.at[e]) == 0) << (i + e);
-        }
-      }
+      Bits own = read(corner + params.mask.offset(0, token, head),
+                      Config::has_dense_mask_rows ? 1 : params.mask.element, key,
+                      round_up(q_tile.seen.end, int(kRun)));
       const Span visible =
           params.mask.token ? call.keys_seen(q_tile.lag + token, q_tile.seen.end) : q_tile.seen;
       const unsigned earlier = MaskSummary::bits_of({0, q_tile.lag + token + 1}, key);

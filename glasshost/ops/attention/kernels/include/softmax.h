@@ -16,7 +16,7 @@ FUNC float minus_infinity() { return bit_cast<float>(0xff800000u); }
 template <typename Config>
 struct SoftmaxFinalize {
   // Logits are kept in base 2, unless a mask may add the lowest float, which would overflow there.
-  CONST float kUnit = Config::has_mask ? 1 : kLog2E;
+  CONST float kUnit = AttentionParams::has_additive_mask ? 1 : kLog2E;
 
   static FUNC float exp_diff(float logit, float row_max) {
     return math::exp2((logit - math::max(row_max, kLowest)) * (kLog2E / kUnit));
@@ -146,7 +146,8 @@ struct OnlineSoftmax {
 
   // Accumulates P @ V. `values` is indexed (key, element).
   template <typename Matrix>
-  FUNC void add(THREAD const Probs& probs, Matrix values, int first_key = 0) THREAD {
+  FUNC void add(THREAD const Probs& probs, Matrix values, int thread_id) THREAD {
+    const int first_key = Config::kWarpsK > 1 ? new_scores(thread_id).mma.first_column : 0;
     UNROLL
     for (int step = 0; step < kSteps; ++step) {
       typename Accum::Mma::Fragments fragments;

@@ -7,7 +7,7 @@ from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.dialect import HOPPER
 from glass_nvidia.hopper.tensor_maps import ClusterLaunch
 from glasshost.kit.candidate import count_setting
-from glasshost.kit.sizes import round_up
+from glasshost.kit.sizes import next_power_of_two, round_up
 from glasshost.ops.attention.kernels.candidates import AttentionCandidate, Cohort
 from glasshost.ops.attention.kernels.launch import (
     Steps,
@@ -31,7 +31,8 @@ _MOST_KEYS = 512
 
 def _blocks(p: AttentionProblem, target: Target) -> int:
     """A power of two, since those pack the chip best."""
-    return min(1 << (even_splits(p, target) or 2).bit_length() - 1, _MOST_BLOCKS)
+    splits = even_splits(p, target) or 2
+    return min(next_power_of_two(splits + 1) // 2, _MOST_BLOCKS)
 
 
 class ClusterAttention(AttentionCandidate):
@@ -44,7 +45,7 @@ class ClusterAttention(AttentionCandidate):
     def pays(self, problem: AttentionProblem, target: Target) -> bool:
         blocks = _blocks(problem, target)
         # Where a cluster is too small to fill the device, only short splits end soon enough.
-        most = _MOST_KEYS if 2 * blocks > (even_splits(problem, target) or 0) else _MOST_KEYS // 2
+        most = _MOST_KEYS if 2 * blocks >= (even_splits(problem, target) or 0) else _MOST_KEYS // 2
         is_short = visible_keys(problem) <= most * blocks
         return is_decoding(problem) and is_short and problem.head_size <= LATENT_SIZE
 
@@ -62,7 +63,7 @@ class ClusterAttention(AttentionCandidate):
         launch = HOPPER.launch(
             "attention_cluster",
             {**tile_config(g), **result_config(g), **own},
-            *attention_arguments(g, p.layouts, "out", count),
+            *attention_arguments(g, p.layouts, "out", count, has_plan=False),
             blocks=g.q_tiles * p.kv_heads * count,
             threads=g.threads,
             shared_memory=max(g.shared_memory, records),

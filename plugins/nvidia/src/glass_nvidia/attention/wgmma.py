@@ -33,7 +33,6 @@ from glasshost.plugin import (
     Target,
 )
 
-_SCHEDULES = "static", "queues"
 # With no more rows than this in each request, or twice as many over few keys, a work tile is mostly
 # overhead.
 _FEW_ROWS, _FEW_KEYS = 16, 128
@@ -90,7 +89,7 @@ class WgmmaAttention(AttentionCandidate):
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
         p, g = problem, self.geometry(problem, target, settings.get("tile"))
-        schedules = _SCHEDULES[is_gathered(p) :]
+        schedules = ("queues",) if is_gathered(p) else ("static", "queues")
         if (schedule := settings.get("schedule", g.schedule)) not in schedules:
             raise Declined(f"has no schedule {schedule} for it; it has {', '.join(schedules)}")
         steps, scratch = scan_launch(self.dialect, g)
@@ -150,7 +149,7 @@ def _attend(g: WgmmaGeometry, schedule: str) -> Launch:
 def _merge(g: WgmmaGeometry) -> Launch:
     p = g.problem
     reads = p.layouts.keys() & {"sinks", "k_scale", "v_scale"} | {"plan", "partials"}
-    config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size, "has_mask": "mask" in p.uses}
+    config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size}
     launch = HOPPER.launch(
         "attention_merge",
         {

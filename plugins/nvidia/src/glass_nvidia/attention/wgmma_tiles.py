@@ -154,7 +154,8 @@ def _resident(tile: AttentionTile) -> int:
 
 
 def _work_tiles(p: AttentionProblem, tile: AttentionTile) -> int:
-    return p.requests * ceil_div(p.tokens * p.group, p.requests * tile.rows) * p.kv_heads
+    requests = max(p.requests, 1)
+    return requests * ceil_div(p.tokens * p.group, requests * tile.rows) * p.kv_heads
 
 
 def _time(p: AttentionProblem, target: Target, timed: _Timed) -> float:

@@ -71,7 +71,7 @@ struct PipelinedMainloop {
         logits.make(scores, (span.first + iteration - 1) * BN, sees);
         typename Softmax::Probs probs;
         softmax.update(scores, sees, probs);
-        softmax.add(probs, rows_from(first_row(iteration - 1, true)));
+        softmax.add(probs, rows_from(first_row(iteration - 1, true)), worker.index);
       }
       keys.end(rows_from(k_row));
       values.end(rows_from(v_row));

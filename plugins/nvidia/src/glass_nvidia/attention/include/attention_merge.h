@@ -10,7 +10,7 @@ template <typename Config>
 struct AttentionMerge {
   using Arrays = AttentionArrays;
   using Params = AttentionParams;
-  CONST int kQuads = Config::kValueSize / 4;
+  CONST int kQuads = ceil_div(Config::kValueSize, 4);
 
   // A thread takes four elements at a time. The row varies slowest, so that decodes, which have few
   // rows, still spread over all SMs.

@@ -23,9 +23,9 @@ struct TmaLoader {
 
   const AttentionCall& call;
   CacheSource source;
-  // The mbarrier for a tile that must be mended before the consumers may read it.
+  // The mbarrier for a tile that must be changed before the consumers may read it.
   ptx::uint64* landed;
-  unsigned mended = 0;
+  unsigned changed = 0;
 
   template <typename Ring, typename BeforeLast>
   FUNC void load(Ring& ring, const AttentionWorkTile& work_tile, BeforeLast before_last) {
@@ -49,7 +49,7 @@ struct TmaLoader {
       start(slot, box, work_tile.kv_head, bad_boxes || has_unseen ? landed : ring.full());
       if (!bad_boxes && !has_unseen) continue;
 
-      ptx::mbarrier_wait(landed, mended++ % 2);
+      ptx::mbarrier_wait(landed, changed++ % 2);
       if (bad_boxes) {
         if (lane() == 0) call.params.error.set(kBadPage);
         fill_rows<8>(slot, kNanPair,

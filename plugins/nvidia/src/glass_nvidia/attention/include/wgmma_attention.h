@@ -49,10 +49,12 @@ struct WgmmaAttention {
       ptx::mbarrier_init(&shared.values_landed, 1);
     };
     const auto produce = [&](int warp) {
-      const KeyLoader keys{call, {k, arrays.k, params.k, warp % 2}, &shared.keys_landed};
-      const ValueLoader values{call, {v, arrays.v, params.v, warp % 2}, &shared.values_landed};
+      const KeyLoader keys{
+          call, {k, arrays.k, params.k, warp % Config::kLoaderWarps}, &shared.keys_landed};
+      const ValueLoader values{
+          call, {v, arrays.v, params.v, warp % Config::kLoaderWarps}, &shared.values_landed};
       if constexpr (Config::is_gathered) {
-        warp < kKeys ? gather_keys(shared, keys, warp) : produce_v(shared, values);
+        warp < Config::kLoaderWarps ? gather_keys(shared, keys, warp) : produce_v(shared, values);
       } else {
         if (warp == kScheduler) return schedule(shared, call);
         if (warp == kQueries) return produce_queries<Config>(shared, call);

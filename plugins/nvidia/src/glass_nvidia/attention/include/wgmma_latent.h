@@ -89,7 +89,7 @@ struct WgmmaLatent {
   // with those of K.
   static FUNC void produce_cache(Shared& shared, Loader keys, ValueLoader values) {
     auto ring = pipeline_producer(shared.cache, shared.of_cache);
-    const bool is_shared = keys.call.values_are_in_keys();
+    const bool is_shared = keys.call.template values_are_in_keys<Config>();
     for_each_work_tile(shared.scheduler_pipeline, [&](AttentionWorkTile work_tile) {
       const Span all = work_tile.tiles;
       for (int tile = all.first; tile < all.end; tile = work_tile.tiles.end) {
@@ -132,7 +132,7 @@ struct WgmmaLatent {
           write(outbox.acquire(), softmax, probs);
           arrive_as_warp(outbox.full());
         }
-        if (!call.values_are_in_keys()) {
+        if (!call.values_are_in_keys<Config>()) {
           cache.release();
           cache.take();
         }
@@ -205,11 +205,38 @@ struct WgmmaLatent {
     fence_operand(softmax.accum.mma.accum);
   }
 
+  // As PartialRecord::store, but neighbouring lanes trade pairs, so that each stores 16 bytes. With
+  // records this large, the number of requests to L2 sets the time.
   static FUNC void store(const AttentionCall& call, const AttentionWorkTile& work_tile,
                          Softmax& softmax) {
     softmax.finish();
-    PartialRecord::store_rows(call, call.arrays.output, work_tile.record, work_tile.q_tile,
-                              work_tile.kv_head, softmax);
+    if (uniform(softmax.accum.mma.first_row >= work_tile.q_tile.rows)) return;
+    const bool is_odd = lane() % 2;
+    UNROLL
+    for (int i = 0; i < Softmax::kRows; ++i) {
+      const int row = softmax.accum.row(i);
+      const bool exists = row < work_tile.q_tile.rows;
+      float* record =
+          static_cast<float*>(call.arrays.output) +
+          PartialRecord::offset(call.params, work_tile.record,
+                                call.first_row(work_tile.q_tile) + row, work_tile.kv_head);
+      if (exists) PartialRecord::store_header(record, softmax, i);
+      const int own_column = softmax.accum.column(0) + (is_odd ? 6 : 0);
+      UNROLL
+      for (int j = 0; j < Softmax::Accum::kColumns; j += 4) {
+        Pack<float, 4> quad;
+        UNROLL
+        for (int e = 0; e < 2; ++e) {
+          const float left = softmax.accum.at(i, j + e), right = softmax.accum.at(i, j + 2 + e);
+          const float traded = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
+          quad.at[e] = is_odd ? traded : left;
+          quad.at[2 + e] = is_odd ? right : traded;
+        }
+        const int column = own_column + 4 * j;
+        if (exists && column < Config::kValueSize)
+          write_pack(record + PartialRecord::kHeader + column, quad);
+      }
+    }
   }
 };
 
