@@ -331,8 +331,9 @@ def _ranked(
         decoding_blocks(p) * ((even_splits(p, target) or 0) if is_split else 1) / target.cores
     )
     # Widening FP8 takes more warps than that many lone ones.
-    if 0 < per_core <= (3 if p.dtypes["k"] == p.dtype else 6):
-        decoding = key_warps + short + lone
+    are_few = 0 < per_core <= (3 if p.dtypes["k"] == p.dtype else 6)
+    if are_few and (resident := [x for x in key_warps if x.resident >= min(per_core, 2)]):
+        decoding = resident + short + lone + [x for x in key_warps if x not in resident]
     elif has_small_rows or per_core >= 6:
         decoding = lone + short + key_warps
     else:
