@@ -1,5 +1,7 @@
 """What the host ships with. Dispatch loads it by name, as it does a plugin, and so knows no op."""
 
+from dataclasses import replace
+
 from glasshost.core.definition import Lazy
 from glasshost.core.plugin import Plugin
 from glasshost.cpu import plugin_with
@@ -9,7 +11,7 @@ from glasshost.ops.gemm.cpu_torch import Torch
 from glasshost.ops.linalg.vectorised.candidate import Llvm
 
 _FAMILIES = gemm, sparse, attention, quantize, linalg, fuse
-DEFINITIONS = [x for family in _FAMILIES for x in family.DEFINITIONS]
+DEFINITIONS = [replace(x, is_traceable=True) for family in _FAMILIES for x in family.DEFINITIONS]
 
 
 def install(registry: Registry) -> None:

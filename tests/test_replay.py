@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,10 +19,26 @@ import glasshost as gh
 from glasshost.arrays import Layout, spec
 from glasshost.arrays.layout import common_power_of_two
 from glasshost.arrays.overlap import overlaps_itself
+from glasshost.core.recipe import Step
 from glasshost.core.symbols import traceable_cache
 from glasshost.dispatch import find_device
 from glasshost.dispatch.replay import HOT, TraceTree
-from glasshost.plugin import GEMM_FEATURES, Candidate, Declined, Plugin, Recipe, hookimpl
+from glasshost.plugin import (
+    GEMM_FEATURES,
+    Candidate,
+    Declined,
+    Op,
+    OpDefinition,
+    Plugin,
+    Recipe,
+    Shaped,
+    constant,
+    declared,
+    hookimpl,
+    numpy_recipe,
+    read,
+    written,
+)
 
 # The sizes that make a trace, and one that it then covers.
 WARM, NEW = range(130, 130 + HOT), 200
@@ -293,3 +309,98 @@ def test_threads_may_trace_and_replay_one_family_at_once(replays):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, range(1, 400)))
     assert replays
+
+
+@dataclass(slots=True)
+class Slotted(Step):
+    """Its base class gives it a `__dict__`, in which its field is not."""
+
+    rows: int
+
+
+@dataclass(slots=True)
+class Uncompared:
+    rows: int = field(compare=False)
+
+
+@dataclass
+class PartlySlotted(Slotted):
+    more: int
+
+
+@pytest.mark.parametrize("make", [Slotted, Uncompared, lambda m: PartlySlotted(m, m)])
+def test_a_size_in_a_slot_is_never_taken_for_a_constant(make):
+    sizes = [(m,) for m in range(130, 180)]
+    for (m,), found in zip(sizes, replayed(lambda m: (make(m),), sizes), strict=True):
+        assert found is None or found[0].rows == m
+
+
+class Choosy(Filling):
+    """It declines most sizes, by a method that no symbol has."""
+
+    def recipe(self, problem, target, settings):
+        if problem.m.bit_count() != 8:
+            raise Declined("takes other sizes")
+        return super().recipe(problem, target, settings)
+
+
+@pytest.mark.parametrize("wins_by", ["priority", "table"])
+def test_a_failure_on_a_symbol_is_not_taken_for_a_refusal(
+    install, replays, table, write_rows, wins_by
+):
+    install(Plugin([Choosy(lambda m: 1 if wins_by == "priority" else 99)], interface_version=1))
+    if wins_by == "table":
+        row = {"winner": Filling.name, "covers": {"m": [1, 399]}}
+        write_rows(table, rows_of_ones(350), row, arch="cpu")
+    assert [gh.run(rows_of_ones(x))[0, 0] for x in (*WARM, NEW, 255)][-2:] == [4, 7]
+
+
+@declared
+class Head(Op):
+    """Another's op. It fills its result with 4 on the CPU."""
+
+    name = "head"
+
+    x: object = read()
+    count: int | None = constant("SymInt?", default=None)
+    out: object = written(default=None)
+
+    def validate(self, layouts):
+        if f"{layouts['x'].shape[0]}" == "255":
+            raise gh.OpError("x: has 255 rows")
+
+    def result_shapes(self, operands):
+        return {"out": Shaped(operands["x"].shape, "float32")}
+
+
+def fill_with_four(problem, arrays):
+    arrays["out"].fill(4)
+
+
+HEAD = OpDefinition(
+    op=Head, cpu=lambda problem: numpy_recipe(problem, fill_with_four), reference=print, cases=list
+)
+
+
+@pytest.mark.parametrize("is_traceable", [False, True])
+def test_anothers_op_is_traced_only_if_its_definition_allows(install, replays, is_traceable):
+    definition = replace(HEAD, is_traceable=True) if is_traceable else HEAD
+    install(Plugin(ops=[definition], interface_version=1))
+    for rows in (*WARM, NEW):
+        assert (gh.run(Head(np.ones((rows, 4), np.float32))) == 4).all()
+    if not is_traceable:
+        with pytest.raises(gh.OpError, match="255 rows"):
+            gh.run(Head(np.ones((255, 4), np.float32)))
+    assert bool(replays) == is_traceable
+
+
+def test_a_table_sees_each_value_of_a_plain_ops_setting(install, replays, table, write_rows):
+    candidate, x = Filling(), np.ones((2, 4), np.float32)
+    candidate.ops, candidate.features = frozenset({"head"}), HEAD.features
+    candidate.priority = lambda problem, target: 99
+    candidate.recipe = lambda problem, *_: replace(
+        numpy_recipe(problem, lambda _, arrays: arrays["out"].fill(7)), candidate=Filling.name
+    )
+    install(Plugin([candidate], ops=[replace(HEAD, is_traceable=True)], interface_version=1))
+    write_rows(table, Head(x, 255), {"winner": Filling.name}, arch="cpu")
+    assert [gh.run(Head(x, count))[0, 0] for count in (*WARM, NEW, 255)][-2:] == [4, 7]

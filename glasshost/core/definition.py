@@ -70,6 +70,8 @@ class OpDefinition:
     benchmarks: Mapping[str, Callable[..., Iterable[Any]]] = field(default_factory=dict)
     # () -> by kind of shape: (context, random) -> the `Workload` of one shape that it draws
     survey: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
+    # Its validation and its `cpu` may be traced with symbols, as a candidate with this flag may.
+    is_traceable: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.op, type) and "fields" in vars(self.op)):

@@ -161,7 +161,8 @@ class PlainProblem(LayoutProblem):
 
     @property
     def form_words(self) -> set[str]:
-        return super().form_words | {*self._absent, *(f"{x}={y}" for x, y in self.constants)}
+        settings = (f"{x}={y!s}" for x, y in self.constants)  # `str` gives a symbol's value.
+        return super().form_words | {*self._absent, *settings}
 
     @property
     def tuning_sizes(self) -> tuple[Sizes, Sizes]:

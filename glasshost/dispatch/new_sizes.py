@@ -17,7 +17,7 @@ from glasshost.core.op import Op
 from glasshost.dispatch.call import Call, Sized
 from glasshost.dispatch.lookup import local_version
 from glasshost.dispatch.operands import Operands
-from glasshost.dispatch.plugins import DECLINED, TRACES, registry, remembered
+from glasshost.dispatch.plugins import DECLINED, HOOK_FAILED, TRACES, registry, remembered
 from glasshost.dispatch.preparing import runner_for
 from glasshost.dispatch.recording import is_recording
 from glasshost.dispatch.replay import Sizes, TraceTree
@@ -36,7 +36,7 @@ class _Outcome(NamedTuple):
     sized: Sized
     # The candidates that were asked to run, with what kept each from it.
     obstacles: dict[str, str | None]
-    # Only so that a trace is void if a symbol has made some plugin fail, or answer otherwise.
+    # Only so that a trace is void if a symbol has made some plugin answer otherwise.
     losers: tuple[list[str], ...]
 
 
@@ -51,11 +51,15 @@ class _Family(NamedTuple):
 
 
 def replayed_call(
-    op: Op, arrays: Sequence[Array], wanted: str | Device | None, candidate: str | None
+    op: Op,
+    arrays: Sequence[Array],
+    wanted: str | Device | None,
+    candidate: str | None,
+    options: Hashable,
 ) -> tuple[Call, Values] | None:
     """The call that full dispatch would make, and the arrays' addresses, if a trace covers it."""
     try:
-        key, settings = _key_and_settings(op, wanted, candidate)
+        key, settings = _key_and_settings(op, wanted, candidate, options)
         families = TRACES.get(key)
         if not families or is_reporting() or is_recording():
             return None
@@ -99,9 +103,10 @@ def note_dispatched(
     call: Call, operands: Operands, wanted: str | Device | None, candidate: str | None
 ) -> None:
     """The call has been dispatched in full. Once that is common for its family, it is traced."""
-    if not _is_traceable(call.problem.op, call.device.target.platform):
+    platform = call.device.target.platform
+    if not operands.definition.is_traceable or not _is_traceable(call.problem.op, platform):
         return
-    key, settings = _key_and_settings(operands.op, wanted, candidate)
+    key, settings = _key_and_settings(operands.op, wanted, candidate, options_key())
     families, arrays = TRACES.get(key, ()), operands.unpacked[0]
     form, (sizes, _) = _described(arrays, list(map(operands.views.get, operands.names)))
     if (family := next((x for x in families if x.form == form), None)) is None:
@@ -112,11 +117,11 @@ def note_dispatched(
 
 
 def _key_and_settings(
-    op: Op, wanted: str | Device | None, candidate: str | None
+    op: Op, wanted: str | Device | None, candidate: str | None, options: Hashable
 ) -> tuple[Hashable, Sizes]:
     """A key of all that dispatch reads but the arrays and the sizes, and the op's own sizes."""
     own, settings = op.unpack_family()
-    key = type(op), own, wanted, candidate, options_key(), local_version()
+    key = type(op), own, wanted, candidate, options, local_version()
     return key, tuple(dict(settings).values()) if settings else ()
 
 
@@ -166,7 +171,10 @@ def _outcome(given: Operands, device: Device, selector: Selector, sizes: Sizes) 
     operands = given.resized(layouts, dict(zip(settings, rest, strict=True)))
     problem = operands.problem_on(device.target)
     decision = resolve(problem, device.target, device, selector, obstacle)
-    assert decision.recipe, "these sizes have just been dispatched"
+    reasons = *decision.refused.values(), *decision.skipped.values()
+    # Code that has failed on a symbol left no guard, and might take other sizes.
+    if not decision.recipe or any(HOOK_FAILED in x for x in reasons):
+        raise Declined("cannot be traced")
     # A fallback is a closure, which no trace can build. If a step declines, dispatch starts anew.
     recipe = replace(decision.recipe, fallback=None)
     for step in recipe.steps:

@@ -23,6 +23,9 @@ from glasshost.dispatch.settings import watch_variable
 from glasshost.errors import OpError
 
 MAX_REMEMBERED = 4096
+# It is in the reason of each refusal that is due to an exception.
+HOOK_FAILED = "hook failed"
+_EXECUTE_ARGUMENTS = "recipe", "runner", "values", "stream"
 _KERNELS_OF = "'s kernels of "
 
 
@@ -154,7 +157,7 @@ class Registry(pluggy.PluginManager):
                     yield answer
             except Exception as error:
                 name = f"plugin {each.plugin_name}"
-                failures[name] = f"its {hook} hook failed: {describe(error)}"
+                failures[name] = f"its {hook} {HOOK_FAILED}: {describe(error)}"
 
     def is_stock(self, hook: str) -> bool:
         """Whether every implementation of the hook is `Plugin`'s own, and none wraps it."""
@@ -163,19 +166,26 @@ class Registry(pluggy.PluginManager):
 
     def executor(self, recipe: Recipe, runner: Runner) -> Launcher:
         """The owner's `execute` for one recipe, or pluggy's loop if a wrapper must see it."""
+        if self._only_runs(recipe.candidate):
+            return runner.run
+        if (own := self._own_execute(recipe.candidate)) and own.argnames == _EXECUTE_ARGUMENTS:
+            return partial(own.function, recipe, runner)
         hook = self.hook.execute
-        implementations, is_wrapped = self._implementations("execute")
-        if not is_wrapped:
-            for each in implementations:
-                if each.plugin is not self._owners[recipe.candidate]:
-                    continue
-                if getattr(each.function, "__func__", None) is Plugin.execute:
-                    return runner.run  # Which is all that it would call.
-                if each.argnames == ("recipe", "runner", "values", "stream"):
-                    return partial(each.function, recipe, runner)
         return lambda values, stream: hook(
             recipe=recipe, runner=runner, values=values, stream=stream
         )
+
+    @remembered
+    def _only_runs(self, candidate: str) -> bool:
+        """Whether the hook would do nothing but call the runner."""
+        own = self._own_execute(candidate)
+        return bool(own and getattr(own.function, "__func__", None) is Plugin.execute)
+
+    def _own_execute(self, candidate: str) -> pluggy.HookImpl | None:
+        """That of the candidate's plugin, unless a wrapper must see it."""
+        implementations, is_wrapped = self._implementations("execute")
+        own = (x for x in implementations if x.plugin is self._owners[candidate])
+        return None if is_wrapped else next(own, None)
 
     @remembered
     def _implementations(self, hook: str) -> tuple[list[pluggy.HookImpl], bool]:

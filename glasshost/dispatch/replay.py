@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +16,7 @@ HOT = 8
 # After a trace has failed, the wait for the next try doubles up to this.
 _LONGEST_WAIT = 512
 _SAMPLES, _MOST_TRACES = 32, 256
+_new, _set = object.__new__, object.__setattr__
 
 
 class _Untraceable(Exception):
@@ -38,10 +39,13 @@ class TraceTree(Generic[T]):
 
     def __init__(self) -> None:
         self._root, self._count = _Exit(), 0
+        self._latest: Callable[[Sizes], Any] | None = None
 
     def replay(self, sizes: Sizes) -> T | None:
         """What the function would return, if a trace covers those sizes."""
-        found = self._follow(sizes)
+        # Each trace has all its guards, and a size mostly takes the path of the one before it.
+        if not self._latest or type(found := self._latest(sizes)) is int:
+            found = self._follow(sizes)
         return None if isinstance(found, _Exit) else found
 
     def note_miss(self, sizes: Sizes, function: Callable[[Sizes], T]) -> None:
@@ -62,6 +66,7 @@ class TraceTree(Generic[T]):
         place = self._root
         while place.replay:
             if type(found := place.replay(sizes)) is not int:
+                self._latest = place.replay
                 return found  # type: ignore[no-any-return]
             place = place.exits.get(found) or place.exits.setdefault(found, _Exit())
         return place
@@ -143,7 +148,9 @@ class _Result:
         if kind is partial:
             arguments = self._built(_parts(symbolic), _parts(actual))
             return arguments and f"{name(_partial)}(*{arguments})"
-        if is_dataclass(kind) and hasattr(actual, "__dict__"):
+        if is_dataclass(kind):
+            # A field that is in a slot would be neither compared nor rebuilt.
+            _require(all(x.name in getattr(actual, "__dict__", ()) for x in fields(kind)))
             # Its cached properties are carried over too, where both have them.
             both = {key: x for key, x in vars(actual).items() if key in vars(symbolic)}
             values = self._items(vars(symbolic), both)
@@ -172,6 +179,6 @@ def _partial(function: Callable[..., Any], arguments: Sequence[Any], keywords: A
 
 
 def _record(kind: type, values: dict[str, Any]) -> object:
-    record: object = object.__new__(kind)
-    object.__setattr__(record, "__dict__", values)
+    record: object = _new(kind)
+    _set(record, "__dict__", values)
     return record

@@ -12,7 +12,7 @@ from glasshost.core.problem import Problem
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
 from glasshost.dispatch.lookup import Found, table_at, tables_for
-from glasshost.dispatch.plugins import DECLINED, describe, registry, remembered
+from glasshost.dispatch.plugins import DECLINED, HOOK_FAILED, describe, registry, remembered
 from glasshost.dispatch.selector import Selector
 from glasshost.dispatch.settings import is_under_test
 from glasshost.dispatch.trust import switched_off
@@ -249,7 +249,7 @@ def _dispatch(
     except Declined:
         raise
     except Exception as error:
-        raise Declined(f"its dispatch hook failed: {describe(error)}") from error
+        raise Declined(f"its dispatch {HOOK_FAILED}: {describe(error)}") from error
     if not isinstance(recipe, Recipe) or recipe.candidate != name:
         raise Declined("its plugin gave no recipe under its name")
     if mismatch := selector.mismatch(recipe):

@@ -37,7 +37,7 @@ def run(op: Op, *, device: str | Device | None = None, candidate: str | None = N
             raise_if_set(THREAD.flags)
     try:
         arrays, own_key, scalars = op.unpack()
-        calls = CALLS.get((type(op), own_key, candidate, options_key()), ())
+        calls = CALLS.get((type(op), own_key, candidate, options := options_key()), ())
     except Exception:  # Whatever is amiss with the op, validation names it.
         calls = arrays = ()
     for call in calls:
@@ -47,10 +47,10 @@ def run(op: Op, *, device: str | Device | None = None, candidate: str | None = N
         except Exception:  # An array of another kind, which a quick comparison cannot read.
             continue
     else:
-        if not (replayed := arrays and replayed_call(op, arrays, device, candidate)):
+        if not (replayed := arrays and replayed_call(op, arrays, device, candidate, options)):
             return _run_uncached(op, device, candidate)
         call, addresses = replayed
-        _remember((type(op), own_key, candidate, options_key()), call)
+        _remember((type(op), own_key, candidate, options), call)
     if device is None or _means(device, call.device):
         try:
             return call.compute(arrays, addresses, scalars)
