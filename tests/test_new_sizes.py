@@ -17,7 +17,8 @@ import glasshost as gh
 from glass_nvidia.architectures import CUDA, typical_target
 from glass_nvidia.gemm.cublaslt import CublasLt, cublaslt_copies
 from glasshost.core.environment import variable
-from glasshost.core.kernel import ArgumentBlock, Constant, Stride, Value
+from glasshost.core.frame import Frame
+from glasshost.core.kernel import ArgumentBlock, Constant, Kernel, Launch, Stride, Value
 from glasshost.dispatch.operands import Operands
 from glasshost.kit.source import Enumerator, Type
 from glasshost.kit.structs import Struct
@@ -148,6 +149,16 @@ def test_arguments_are_packed_as_one_c_struct(kinds):
         block = ArgumentBlock(listed, SimpleNamespace(index=int))
         packed = struct.pack(block.format, *block.pick((*numbers, *block.constants)))
         assert packed == struct.pack("".join(CODES[x.type] for x in listed), *numbers)
+
+
+def test_one_launch_finds_its_arguments_in_each_frame():
+    launch = Launch(Kernel("k", ""), 1, 1, (Value("a"), Value("scratch")))
+    device = SimpleNamespace(launcher=lambda launch, block: block.pick)
+    for operands, scratch in (("ab", ""), ("ba", ""), ("ab", "x"), ("ab", "")):
+        frame = Frame(SimpleNamespace(operands=operands, scalars=()), capturing=False)
+        for name in (*scratch, "scratch"):
+            frame.reserve(name, 4)
+        assert launch.prepare(device, frame)((*operands, *scratch, "scratch")) == ("a", "scratch")
 
 
 def test_each_batch_gets_its_own_nearest_row_and_an_edit_counts_at_once(table, write_rows):

@@ -160,7 +160,8 @@ class Torch(ArrayLibrary):
                 shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
                 if not address or address % MAX_ALIGNMENT:
                     return None
-                if not _has_storage_for(tensor, _span(shape, strides)):
+                span = tensor.numel() if tensor.is_contiguous() else _span(shape, strides)
+                if not _has_storage_for(tensor, span):
                     return None
                 sizes += *shape, *strides
                 addresses[i] = address

@@ -41,7 +41,7 @@ class Frame:
         self._dispatch = dispatch
         # Whether the steps are being prepared in the middle of a graph capture.
         self.capturing = capturing
-        self._names = [*problem.operands, *problem.scalars]
+        self.names = (*problem.operands, *problem.scalars)
         # The bytes that were asked for, by name.
         self.scratch: dict[str, int] = {}
         self.scratch_offsets: list[int] = []
@@ -57,17 +57,17 @@ class Frame:
 
     def index(self, name: str) -> int:
         try:
-            return self._names.index(name)
+            return self.names.index(name)
         except ValueError:
             raise ValueError(
                 f"a step of {self.problem.op} names {name!r}; its operands, scalars and scratch "
-                f"are {', '.join(self._names)}"
+                f"are {', '.join(self.names)}"
             ) from None
 
     def reserve(self, name: str, nbytes: int) -> int:
         """Add a scratch buffer and return its index. It holds garbage when a call begins."""
-        self._names.append(name)
+        self.names += (name,)
         self.scratch[name] = nbytes
         self.scratch_offsets.append(self.scratch_bytes)
         self.scratch_bytes += -(-max(nbytes, 1) // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-        return len(self._names) - 1
+        return len(self.names) - 1

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import field
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -17,6 +18,7 @@ from glasshost.records import cached_property, record
 _CODES = {"address": "P", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _TRAILER, _WORD_BYTES = struct.Struct("6N"), struct.calcsize("N")
+_compiled = lru_cache(maxsize=1024)(struct.Struct)
 
 
 @record
@@ -25,7 +27,8 @@ class Kernel:
 
     entry: str
     source: str
-    headers: tuple[tuple[str, str], ...] = ()
+    # Each new size looks its kernels up, and dozens of headers would be slow to hash.
+    headers: tuple[tuple[str, str], ...] = field(default=(), hash=False)
 
 
 class Value(NamedTuple):
@@ -57,6 +60,7 @@ class Stride(NamedTuple):
 
 
 Argument = Value | Constant | Stride
+_Picker = Callable[[Values], Sequence[Any]]
 
 _FLAG_ADDRESS = Value("error flag", "int64")
 
@@ -135,6 +139,8 @@ class _Packing(NamedTuple):
     runs: tuple[tuple[struct.Struct, slice], ...]
     # For each field: the name of a call's value, or a place in `ArgumentBlock.constants`.
     sources: tuple[str | int, ...]
+    # What picks the fields, by a frame's names. Every new size would otherwise make it again.
+    pickers: dict[tuple[str, ...], _Picker]
 
 
 class _Split(NamedTuple):
@@ -174,7 +180,12 @@ def _packing(signature: tuple[Value | str, ...]) -> _Packing:
             whole += f"{struct.calcsize(run)}s"
             runs.insert(0, (struct.Struct(run), slice(first, len(offsets))))
             sources.append(-1 - len(runs))
-    return _Packing(whole, tuple(offsets), tuple(runs), tuple(sources))
+    return _Packing(whole, tuple(offsets), tuple(runs), tuple(sources), {})
+
+
+def _picker(packing: _Packing, frame: Frame) -> _Picker:
+    places = [frame.index(x) if isinstance(x, str) else x for x in packing.sources]
+    return itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
 
 
 class ArgumentBlock:
@@ -196,10 +207,11 @@ class ArgumentBlock:
         # The last stands for the address of the error flag, which differs from thread to thread.
         self.constants: tuple[bytes | int, ...] = (*packed, 0)
         self._flagged_device = device if -1 in packing.sources else None
-        places = [frame.index(x) if isinstance(x, str) else x for x in packing.sources]
-        self.pick: Callable[[Values], Sequence[Any]] = (
-            itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
-        )
+        if split is None:
+            self.pick = _picker(packing, frame)
+        else:
+            kept, names = packing.pickers, frame.names
+            self.pick = kept.get(names) or kept.setdefault(names, _picker(packing, frame))
 
     @property
     def differs_by_thread(self) -> bool:
@@ -218,7 +230,7 @@ class ArgumentBuffer:
     """
 
     def __init__(self, arguments: ArgumentBlock, end_tag: int) -> None:
-        self._arguments, self._layout = arguments, struct.Struct(arguments.format)
+        self._arguments, self._layout = arguments, _compiled(arguments.format)
         self._constants, size = arguments.own_constants(), self._layout.size
         # One piece of memory has the arguments, then their size, then `extra`.
         end = size + -size % _WORD_BYTES

@@ -332,7 +332,7 @@ def test_an_interrupt_leaves_no_other_calls_addresses_in_a_launch(device, monkey
             if interrupts:
                 raise interrupts.pop()
 
-    monkeypatch.setattr(struct, "Struct", Interruptible)
+    monkeypatch.setattr("glasshost.core.kernel._compiled", Interruptible)
     a, ours, theirs = (gh.to_device(ones(4, 4), device) for _ in range(3))
     gh.run(gh.Gemm(a, a, out=ours))
     interrupts.append(KeyboardInterrupt)

@@ -8,6 +8,7 @@ import pytest
 
 import glasshost as gh
 from glass_nvidia.architectures import typical_target
+from glass_nvidia.hopper import encoding
 from glass_nvidia.hopper.encoding import EncodedMaps
 from glass_nvidia.hopper.tensor_maps import Axis, MappedLaunch, TensorMap
 from glass_nvidia.testing.hopper_ops import (
@@ -179,7 +180,7 @@ def test_they_use_the_units_without_spills_or_stalls(inspect, part):
 def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, candidate):
     (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
     frame = Frame(Operands(op, allow_specs=True).problem, capturing=False)
-    maps, places = EncodedMaps(launch.maps, frame, 0, hopper.call), [*range(20)]
+    maps, places = EncodedMaps(launch.flat_maps, frame, 0, hopper.call), [*range(20)]
     for base in (1 << 20, 1 << 20, 1 << 30):
         maps.fill(tuple(base + 256 * place for place in places))
         # The fake's map starts with its array's address.
@@ -188,8 +189,28 @@ def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, cand
         assert found == [base + 256 * frame.index(x.operand) for x in launch.maps]
 
 
+@pytest.mark.parametrize(("op", "candidate"), list(typical_hopper()))
+def test_the_driver_gets_each_maps_own_numbers(hopper, op, candidate, monkeypatch):
+    def encode(to, dtype, rank, address, sizes, strides, box, steps, *form):
+        wide, narrow = ctypes.c_uint64, ctypes.c_uint32
+        kinds = wide * rank, wide * (rank - 1), narrow * rank, narrow * rank
+        arrays = zip(kinds, (sizes, strides, box, steps), strict=True)
+        seen.append([list(kind.from_address(x)) for kind, x in arrays])
+        ctypes.memset(to, 0xFF, 128)
+        return 0
+
+    monkeypatch.setattr(encoding, "_encoder", lambda: encode)
+    (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
+    frame, seen = Frame(Operands(op, allow_specs=True).problem, capturing=False), []
+    maps = EncodedMaps(launch.flat_maps, frame, 4096, hopper.call)
+    maps.fill((1 << 20,) * 20)
+    assert seen == [[x.sizes, x.byte_strides, x.box, [1] * 4] for x in launch.maps]
+    first, second, rest = (ctypes.c_void_p * 3).from_address(maps.parameters)
+    assert (first % 128, second - first, rest) == (0, 128, 4096)
+
+
 def test_the_fake_driver_refuses_a_map_that_the_real_one_would(hopper):
     frame = Frame(Operands(gh.Gemm(A, A), allow_specs=True).problem, capturing=False)
     odd = TensorMap("a", 16, (Axis(64, 2), Axis(64, 130)), 64)
     with pytest.raises(gh.DeviceError, match="multiples of 16"):
-        EncodedMaps([odd], frame, 0, hopper.call).fill((1024,))
+        EncodedMaps([odd.flat], frame, 0, hopper.call).fill((1024,))

@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from glass_nvidia import compiler, mathdx
@@ -194,19 +194,8 @@ class _Request(ArgumentBuffer):
         width = kernel.team if isinstance(kernel, mathdx.MathdxKernel) else launch.threads
         config.blockDimX, config.blockDimY, config.blockDimZ = width, launch.threads // width, 1
         config.sharedMemBytes = launch.shared_memory
-        attributes, names = [], cuda.CUlaunchAttributeID
-        if starts_early:
-            attributes.append(early := cuda.CUlaunchAttribute())
-            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-        if isinstance(launch, ClusterLaunch):
-            attributes.append(cluster := cuda.CUlaunchAttribute())
-            cluster.id, sides = (
-                names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                cluster.value.clusterDim,
-            )
-            sides.x, sides.y, sides.z = launch.cluster, 1, 1
-        if attributes:
+        cluster = launch.cluster if isinstance(launch, ClusterLaunch) else None
+        if attributes := _launch_attributes(starts_early, cluster):
             config.attrs, config.numAttrs = attributes, len(attributes)
         self.send = bound_launch(config, function, *self._parameters())
 
@@ -225,6 +214,21 @@ class _Request(ArgumentBuffer):
         return 0, self.extra
 
 
+@cache
+def _launch_attributes(starts_early: bool, cluster: int | None) -> list[Any]:
+    """A configuration copies them, so all can share these."""
+    attributes, names = [], cuda.CUlaunchAttributeID
+    if starts_early:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if cluster is not None:
+        attributes.append(shape := cuda.CUlaunchAttribute())
+        shape.id, sides = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, shape.value.clusterDim
+        sides.x, sides.y, sides.z = cluster, 1, 1
+    return attributes
+
+
 def _fixed_request(new_request: Callable[[], _Request], values: Values, stream: int) -> _Request:
     request = new_request()
     request.fill(values)
@@ -239,7 +243,7 @@ class _MappedRequest(_Request):
 
     def _parameters(self) -> tuple[int, int]:
         frame, rest = self._arguments.frame, ctypes.addressof(self._block)
-        self._maps = EncodedMaps(self._launch.maps, frame, rest, self._device.call)
+        self._maps = EncodedMaps(self._launch.flat_maps, frame, rest, self._device.call)
         return self._maps.parameters, 0
 
     def fill(self, values: Values) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from glasshost.kit.sizes import VECTOR_BYTES
@@ -10,7 +11,7 @@ from glasshost.plugin import Kernel, Launch
 # A box's rows are as long as the widest swizzle.
 SWIZZLE_WIDTH, ELEMENT_BYTES = 64, 2
 
-_RANK = 4
+RANK = 4
 # Coordinates are signed, and a box may reach past the end.
 _MAX_SIZE, _MAX_STRIDE_BYTES = 2**31 - 2**12, 2**40
 
@@ -19,6 +20,14 @@ class Axis(NamedTuple):
     size: int
     # In bytes.
     stride: int
+
+
+class FlatMap(NamedTuple):
+    """A `TensorMap` as the driver takes it."""
+
+    operand: str
+    # The sizes, the strides, the box, and the steps within the box.
+    numbers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class TensorMap:
     def box(self) -> list[int]:
         return _padded((SWIZZLE_WIDTH, self.box_rows, self.box_depth), 1)
 
+    @property
+    def flat(self) -> FlatMap:
+        return FlatMap(self.operand, (*self.sizes, *self.byte_strides, *self.box, *[1] * RANK))
+
 
 @dataclass(frozen=True)
 class HopperKernel(Kernel):
@@ -72,6 +85,10 @@ class MappedLaunch(Launch):
     """Its kernel takes the maps, and then the arguments as one struct."""
 
     maps: tuple[TensorMap, ...]
+
+    @cached_property
+    def flat_maps(self) -> tuple[FlatMap, ...]:
+        return tuple(x.flat for x in self.maps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,4 +103,4 @@ def first_refusal(maps: Iterable[TensorMap]) -> str | None:
 
 
 def _padded(values: Iterable[int], filler: int) -> list[int]:
-    return [*values, *[filler] * _RANK][:_RANK]
+    return [*values, *[filler] * RANK][:RANK]
