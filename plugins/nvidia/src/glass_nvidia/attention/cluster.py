@@ -1,6 +1,7 @@
 """`nvidia.attention_cluster`: launches of attention_cluster.h."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from glass_nvidia.attention.paths import select_path
 from glass_nvidia.hopper import dialect
@@ -20,7 +21,6 @@ from glasshost.ops.attention.kernels.splits import even_splits, is_decoding, vis
 from glasshost.ops.attention.kernels.tiles import LATENT_SIZE, Geometry
 from glasshost.ops.attention.problem import GPU_FEATURES
 from glasshost.plugin import AttentionProblem, Declined, Target
-from glasshost.records import replace
 
 # CUDA promises no larger cluster.
 _MOST_BLOCKS = 8

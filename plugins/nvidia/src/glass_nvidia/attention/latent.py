@@ -1,6 +1,7 @@
 """`nvidia.attention_latent`: launches of wgmma_latent.h, between a plan and a combining step."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from glass_nvidia.attention.cache import cache_maps, is_gathered, loader_config, operands_refusal
 from glass_nvidia.hopper import dialect
@@ -17,7 +18,6 @@ from glasshost.ops.attention.kernels.launch import (
 from glasshost.ops.attention.kernels.tiles import LATENT_SIZE, AttentionTile, Geometry
 from glasshost.ops.attention.problem import GPU_FEATURES
 from glasshost.plugin import AttentionProblem, Target
-from glasshost.records import replace
 
 _TILE = AttentionTile(64, 64, 16, column_warps=2, stages=2)
 # Smaller heads are padded to these.
