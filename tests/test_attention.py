@@ -1,7 +1,7 @@
 """The attention ops and their dispatch, beyond what the conformance suite holds them to."""
 
 import tracemalloc
-from itertools import product
+from itertools import groupby, product
 
 import jax.numpy as jnp
 import mlx.core as mx
@@ -231,7 +231,7 @@ def test_every_architecture_serves_every_head_size_and_type(arch):
         op = paged_spec(1, 1, 8192, head_size=size, dtype=dtype, cache_dtype=cache, softcap=5)
         with gh.options(batch_invariant=invariant):
             explanation = gh.explain(op, arch=arch)
-        assert explanation.details.get("path") == ("2d" if invariant else "3d"), str(explanation)
+        assert explanation.details.get("path") == "3d", str(explanation)
     refused = gh.explain(paged_spec(1, 1, 16, head_size=577), arch=arch).refused
     assert any("up to 576" in reason for reason in refused.values())
 
@@ -246,13 +246,16 @@ def test_batch_invariance_pins_where_tiles_of_keys_end(arch, size):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "applegpu_g15s"])
-def test_growing_lengths_meet_one_set_of_kernels_on_each_path(arch):
+def test_growing_lengths_meet_one_set_of_kernels_for_each_division_of_the_keys(arch):
     plugin = gh.explain(paged_spec(1, 1, 1), arch=arch).candidate.partition(".")[0]
-    kernels = {
+    kernels = (
         tuple(x.kernel for x in launches_for(paged_spec(8, 1, 3**n), arch, plugin))
         for n in range(12)
-    }
-    assert sorted(map(len, kernels)) == [1, 3]
+    )
+    launches = [len(x) for x, _ in groupby(kernels)]
+    # Whole, then evenly split (in a cluster or with a combining kernel), then by a schedule.
+    expected = {"sm_90": [1, 1, 2, 3], "gfx942": [1, 2, 2, 3], "applegpu_g15s": [1, 2, 3]}
+    assert launches == expected[arch]
 
 
 @pytest.mark.parametrize(
@@ -260,15 +263,16 @@ def test_growing_lengths_meet_one_set_of_kernels_on_each_path(arch):
     [
         ((1, 1, 32768), "3d"),
         ((32, 1, 32768), "3d"),
-        ((4, 1, 512), "2d"),
+        ((4, 1, 512), "3d"),
+        ((4, 1, 128), "2d"),
         ((256, 1, 1024), "2d"),
         ((4, 4096, 4096), "2d"),
         ((1, 64, 32768), "3d"),
     ],
 )
 def test_nvidia_splits_the_keys_where_that_fills_the_card(lengths, path):
-    # An FP8 cache, or Hopper's own kernel would take the prefills.
-    explanation = gh.explain(paged_spec(*lengths, cache_dtype="float8_e4m3fn"), arch="sm_90")
+    # Hopper's own kernels would take some of these.
+    explanation = gh.explain(paged_spec(*lengths), arch="sm_89")
     assert explanation.candidate == f"nvidia.attention_unified_{path}"
     assert explanation.details["identity"] == (path, 128, 16)
 

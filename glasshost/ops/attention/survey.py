@@ -118,12 +118,13 @@ def _unpaged(
     *,
     causal: bool = False,
     mask: str | None = None,
+    form: str | None = None,
 ) -> Workload:
     """The peer gets views of the same tensors. For the `mask` "causal" it gets `is_causal`."""
     batch = shrunk(bench, _batch(random, model, 256, *lengths))
     q_len, kv_len = (shrunk(bench, x) for x in lengths)
     heads = model.heads, model.kv_heads, model.kv_heads
-    form = random.choice(("blhd", "bhld", "fused qkv" if q_len == kv_len else "blhd"))
+    form = form or random.choice(("blhd", "bhld", "fused qkv" if q_len == kv_len else "blhd"))
     if form == "fused qkv":
         q, k, v = bench.random((batch, q_len, sum(heads), model.head_size), dtype).split(heads, 2)
     else:
@@ -190,10 +191,11 @@ def _packed(bench: BenchContext, random: Random) -> Workload:
     """The requests are alike, so that the peer needs neither padding nor a mask."""
     is_causal, length = random.random() < 0.5, log_uniform(random, 32, 1024)
     model = random.choice(DECODERS if is_causal else ENCODERS)
-    work = _unpaged(bench, random, model, (length, length), _half_type(random), causal=is_causal)
+    dtype, form = _half_type(random), random.choice(("blhd", "fused qkv"))
+    work = _unpaged(bench, random, model, (length, length), dtype, causal=is_causal, form=form)
     op: Any = work.op
-    q, k, v = (x.transpose(1, op.layout.index("l")).flatten(0, 1) for x in (op.q, op.k, op.v))
-    length = op.q.shape[op.layout.index("l")]
+    q, k, v = (x.flatten(0, 1) for x in (op.q, op.k, op.v))
+    length = op.q.shape[1]
     totals: dict[str, Any] = dict.fromkeys(
         ("cu_seqlens_q", "cu_seqlens_k"), bench.indices(range(0, len(q) + 1, length))
     )
