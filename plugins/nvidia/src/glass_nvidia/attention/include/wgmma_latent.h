@@ -29,7 +29,9 @@ struct WgmmaLatent {
   enum Producer { kScheduler, kQueries, kCache };
   static_assert(Config::BM == kWgmmaM && Config::kWarpsD == 2, "both warpgroups have every row");
 
-  // What a warp of the first warpgroup passes to the warp of the second that has its rows.
+  // What a warp of the first warpgroup passes to the warp of the second that has its rows. Each lane
+  // arrives at its barriers for itself: the compiler drops a __syncwarp that it can prove needless,
+  // and racecheck then sees nothing that orders the other lanes.
   struct Message {
     uint4 probs[kSteps][kWarp];
     float4 statistics[kWarp];
@@ -53,7 +55,7 @@ struct WgmmaLatent {
       shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + 1 + Config::kLoaderWarps);
       shared.of_queries.initialise(kWarpgroupWarps, kWarp);
       shared.of_cache.initialise(Warps::kConsumerWarps, Config::kLoaderWarps);
-      for (auto& barriers : shared.of_messages) barriers.initialise(1);
+      for (auto& barriers : shared.of_messages) barriers.initialise(kWarp, kWarp);
       ptx::mbarrier_init(&shared.keys_landed, 1);
       ptx::mbarrier_init(&shared.values_landed, 1);
     };
@@ -130,7 +132,7 @@ struct WgmmaLatent {
           for (int i = 0; i < Softmax::kRows; ++i) softmax.exponentiate(scores, i, sees[i]);
           softmax.narrow(scores, probs);
           write(outbox.acquire(), softmax, probs);
-          arrive_as_warp(outbox.full());
+          ptx::mbarrier_arrive(outbox.full());
         }
         if (!call.values_are_in_keys<Config>()) {
           cache.release();
@@ -138,7 +140,7 @@ struct WgmmaLatent {
         }
         if constexpr (!kIsFirst) {
           read(inbox.take(), softmax, probs);
-          inbox.release();
+          ptx::mbarrier_arrive(inbox.barriers.empty);
         }
         rescale(softmax, old_max);
         add(softmax, probs, cache.latest(), kIsFirst ? 0 : kColumns);
