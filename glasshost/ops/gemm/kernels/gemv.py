@@ -16,6 +16,8 @@ from glasshost.ops.gemm.problem import GemmProblem
 _SECTOR_BYTES = 32
 # With this many on each SM there are enough loads in flight to keep the memory busy.
 _THREADS_PER_SM = 768
+# With fewer 16-byte loads each, threads spend longer finding their rows than reading them.
+_RUNS_PER_THREAD = 12
 # Below this the launch costs more than the reading, however few threads do it.
 _SMALL_BYTES = 4 << 20
 
@@ -89,7 +91,9 @@ def _runs(p: GemmProblem) -> int:
 def _team(p: GemmProblem, target: Target, geometry: _Geometry) -> int:
     """How many threads share one sum."""
     to_fill = next_power_of_two(ceil_div(target.cores * _THREADS_PER_SM, geometry.teams))
-    to_coalesce = 1 if geometry.column_major else min(ceil_div(_runs(p), 4), target.warp_size)
+    # Two threads read a whole sector, which is worth it unless the row is very short.
+    along_row = max(ceil_div(_runs(p), _RUNS_PER_THREAD), 1 if _runs(p) <= 4 else 2)
+    to_coalesce = 1 if geometry.column_major else min(along_row, target.warp_size)
     team = max(to_fill, next_power_of_two(to_coalesce))
     return min(team, next_power_of_two(_runs(p)), geometry.largest_team)
 
