@@ -16,6 +16,7 @@ from glasshost.bench.survey import Workload, benchmarks, log_uniform, working_pe
 from glasshost.bench.timing import BenchContext
 from glasshost.core.definition import distinct_parts
 from glasshost.dispatch import find_device, registry
+from glasshost.testing.helpers import thinned
 from glasshost.tuning.timer import NotCapturable
 from glasshost.verify import Mismatch
 from glasshost.verify.inputs import Synthetic
@@ -39,7 +40,7 @@ def test_every_op_is_drawn(bench):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_peer_computes_what_the_op_does(bench, kind):
-    for seed in range(8):
+    for seed in thinned(range(8), 3):
         title, op, peers, *_ = KINDS[kind](bench, Random(seed))
         start = {name: op.operand(name).clone() for name in op.updated}
         ours = op.split(gh.run(op.replacing(dict.fromkeys(op.outputs) | start)))

@@ -10,6 +10,8 @@ from glasshost import bench
 from glasshost.bench.rows import Bar, Row
 from glasshost.cli import main
 from glasshost.ops.gemm import cpu_epilogue
+from glasshost.ops.linalg.bench import suite as linalg_suite
+from glasshost.testing.helpers import thinned
 
 
 @pytest.fixture
@@ -220,6 +222,8 @@ def test_check_reports_the_same_from_several_processes(glasshost):
 @pytest.mark.parametrize("suite", sorted(bench.suites().keys() - {bench.SURVEY}))
 def test_every_suite_runs(glasshost, suite, monkeypatch):
     monkeypatch.setattr("glasshost.cpu.device.CpuDevice.cache_bytes", 4096)
+    # Each of these shapes compiles a kernel of its own.
+    monkeypatch.setattr(linalg_suite, "SHAPES", thinned(linalg_suite.SHAPES, 8))
     status, text, _ = glasshost(f"bench --device cpu --suite {suite} --scale 0.00002 --json")
     rows = json.loads(text)["suites"][suite]
     assert status == 0

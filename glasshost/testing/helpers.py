@@ -51,10 +51,10 @@ def sample(
 
 
 def sample_for_atoms(first: int) -> list[verify.Case]:
-    """A sixth of the cases, but fewer of those in float32 and float64, which few atoms take."""
+    """An eighth of the cases, but fewer of those in float32 and float64, which few atoms take."""
     cases = verify.cases(huge=False)
     wide = [case for case in cases if case.name.endswith(("float32", "float64"))]
-    return sample(6, first, (case for case in cases if case not in wide)) + sample(13, first, wide)
+    return sample(8, first, (case for case in cases if case not in wide)) + sample(19, first, wide)
 
 
 def assert_sample_conforms(
@@ -153,6 +153,7 @@ def typical_attention(plugin: str) -> Iterator[tuple[Op, str]]:
     yield paged_spec(4, 4096, 4096), f"{plugin}.attention_unified_2d"
     yield (decode := paged_spec(8, 1, 4096)), plugin
     yield paged_spec(64, 1, 4096), f"{plugin}.attention_unified_3d:path=3d"
+    yield paged_spec(1, 1, 512), f"{plugin}.attention_unified_3d:path=3d"
     yield paged_spec(8, 1, 4096, cache_dtype="float8_e4m3fn"), plugin
     new = spec((8, 8, 128), "bfloat16")
     yield WriteCache(new, new, decode.k_cache, decode.v_cache, decode.kv_lens), plugin

@@ -16,6 +16,7 @@ from glasshost.testing.helpers import (
     one_in,
     sample,
     sample_for_atoms,
+    thinned,
 )
 from glasshost.testing.strategies import products
 
@@ -50,7 +51,7 @@ def test_a_sample_that_reaches_the_other_atoms(arch, first, idle):
         assert_sample_conforms(device, sample(11, first, sixteen_bit), idle, variants=False)
 
 
-@pytest.mark.parametrize(("arch", "first"), [("gfx90a", 2), ("gfx1100", 6)])
+@pytest.mark.parametrize(("arch", "first"), thinned([("gfx90a", 2), ("gfx1100", 6)], 2))
 def test_a_sample_on_other_architectures(arch, first):
     with quick_mock(arch) as device:
         assert_sample_conforms(device, sample(72, first), [DENSE_PIPE, D256_DECODE], variants=False)

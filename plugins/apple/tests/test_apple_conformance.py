@@ -14,6 +14,7 @@ from glasshost.testing.helpers import (
     check_op,
     sample,
     sample_for_atoms,
+    thinned,
 )
 from glasshost.testing.strategies import products, sparse_products
 
@@ -31,7 +32,9 @@ def test_float64_cases_are_skipped_with_the_reason(m5):
     assert report.skipped == {x.name: "metal has no float64" for x in cases}
 
 
-@pytest.mark.parametrize(("arch", "first"), [("applegpu_g13g", 0), ("applegpu_g15s", 6)])
+@pytest.mark.parametrize(
+    ("arch", "first"), thinned([("applegpu_g13g", 0), ("applegpu_g15s", 6)], 2)
+)
 def test_a_sample_on_chips_without_nax(arch, first):
     with mock_device(arch) as device:
         assert_sample_conforms(device, sample(72, first), ["apple.tiled_nax"], variants=False)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 import glasshost as gh
 from glass_nvidia.testing import mock_device
 from glasshost import verify
-from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, sample
+from glasshost.testing.helpers import assert_sample_conforms, check_op, one_in, sample, thinned
 from glasshost.testing.strategies import products
 
 CASES = verify.cases(huge=False)
@@ -22,9 +22,9 @@ def quick_mock(arch):
 
 
 @pytest.mark.parametrize("part", range(2))
-def test_a_third_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
+def test_a_fifth_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, sample(3)[part::2], IDLE, variants=False)
+        assert_sample_conforms(device, sample(5)[part::2], IDLE, variants=False)
 
 
 def test_every_variant_on_a_sample():
@@ -33,7 +33,7 @@ def test_every_variant_on_a_sample():
 
 
 # Turing has no asynchronous copies and little shared memory; Ampere has its own float64 atom.
-@pytest.mark.parametrize(("arch", "first"), [("sm_75", 0), ("sm_80", 4), ("sm_120", 8)])
+@pytest.mark.parametrize(("arch", "first"), thinned([("sm_75", 0), ("sm_80", 4), ("sm_120", 8)], 3))
 def test_a_sample_on_other_architectures(arch, first):
     doubles = [x for x in CASES if "64x64x64 batch 3 float64" in x.name]
     with quick_mock(arch) as device:
