@@ -25,9 +25,11 @@ struct Attention2D {
     const QueryTile q_tile = call.masked_q_tile<Config>(index, request, worker.index == 0);
     if (q_tile.rows <= 0) return;
 
+    // Found before the accumulators exist, or the largest tile spills registers on sm_100.
+    const Span tiles = q_tile.tiles(Config::BN);
     Softmax softmax(worker.index);
     const AttentionKeys<Config, Loop> keys{worker, call, q_tile, kv_head};
-    keys.run(q_tile.tiles(Config::BN), softmax, arrays.partials);
+    keys.run(tiles, softmax, arrays.partials);
     UNROLL
     for (int i = 0; i < Softmax::kRows; ++i) {
       if (softmax.accum.row(i) < q_tile.rows) store_output_row(call, q_tile, kv_head, softmax, i);
