@@ -29,9 +29,9 @@ struct WgmmaLatent {
   enum Producer { kScheduler, kQueries, kCache };
   static_assert(Config::BM == kWgmmaM && Config::kWarpsD == 2, "both warpgroups have every row");
 
-  // What a warp of the first warpgroup passes to the warp of the second that has its rows. Each lane
-  // arrives at its barriers for itself: the compiler drops a __syncwarp that it can prove needless,
-  // and racecheck then sees nothing that orders the other lanes.
+  // What a warp of the first warpgroup passes to the warp of the second that has its rows. Each
+  // lane arrives at its barriers for itself: the compiler drops a __syncwarp that it can prove
+  // needless, and racecheck then sees nothing that orders the other lanes.
   struct Message {
     uint4 probs[kSteps][kWarp];
     float4 statistics[kWarp];
