@@ -17,6 +17,7 @@ from glasshost.kit.source import Dialect
 from glasshost.ops.attention.kernels.launch import (
     INVARIANT_SPLIT,
     MAX_COUNT,
+    MOST_PARTIAL_BYTES,
     Steps,
     most_keys,
     partial_record_bytes,
@@ -37,8 +38,6 @@ PathRule = Callable[[AttentionProblem, Target], Path]
 _MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 # Pages, tokens and requests are counted in 32 bits, with a spare query tile for each request.
 _MAX_REQUESTS = 2**29
-# More scratch than this would not be kept from call to call.
-_MOST_SPLIT_BYTES = 30 << 20
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class AttentionCandidate(KitCandidate[AttentionProblem]):
         if splits := count_setting(settings, "splits"):
             return "splits", splits
         if p.numerics.batch_invariant:  # Where a plan's segments end depends on the whole batch.
-            fitting = _MOST_SPLIT_BYTES // (p.tokens * p.heads * partial_record_bytes(p))
+            fitting = MOST_PARTIAL_BYTES // (p.tokens * p.heads * partial_record_bytes(p))
             wanted = ceil_div(min(visible_keys(p), most_keys(p)), INVARIANT_SPLIT) + bool(p.window)
             return "splits", max(min(wanted, fitting), 1)
         if not segments and (splits := even_splits(p, g.target)):

@@ -39,6 +39,8 @@ _KEYS_PER_WORD, _EXTENT_BYTES = 16, 12
 _LEAST_SHARE, _Q_TILE_OVERHEAD = 128, 64
 # Under batch invariance, keys are split at the multiples of this. Changing it changes results.
 INVARIANT_SPLIT = 512
+# More scratch than this would not be kept from call to call.
+MOST_PARTIAL_BYTES = 30 << 20
 
 # Some launches, and the bytes of each scratch buffer that they need.
 Steps = tuple[tuple[Launch, ...], dict[str, int]]
@@ -163,17 +165,14 @@ def _combine(dialect: Dialect, g: Geometry, segments: int, has_plan: bool = True
     # Few tokens have many partial results each, and leave threads to spare. With many tokens, a
     # thread takes several quads, or finding its records would cost more than adding them.
     load = p.tokens * p.heads * quads / g.target.cores
-    team, batch, each = (
-        (8, 8, 1)
-        if load <= 64
-        else (1, 8, 1)
-        if load <= 512
-        else (1, 3, 4)
-        if load <= 2048
-        else (1, 2, 8)
-    )
-    if p.numerics.batch_invariant and team > 1:
-        team, batch = 1, 16
+    if load <= 64:
+        team, batch, each = (1, 16, 1) if p.numerics.batch_invariant else (8, 8, 1)
+    elif load <= 512:
+        team, batch, each = 1, 8, 1
+    elif load <= 2048:
+        team, batch, each = 1, 3, 4
+    else:
+        team, batch, each = 1, 2, 8
     step = dialect.launch(
         f"{__package__}:attention_combine",
         {

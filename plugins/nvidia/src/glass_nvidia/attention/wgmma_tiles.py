@@ -6,7 +6,11 @@ from glass_nvidia.attention.cache import is_gathered
 from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.tensor_maps import ELEMENT_BYTES, SWIZZLE_WIDTH
 from glasshost.kit.sizes import ceil_div, round_up
-from glasshost.ops.attention.kernels.launch import most_keys, partial_record_bytes
+from glasshost.ops.attention.kernels.launch import (
+    MOST_PARTIAL_BYTES,
+    most_keys,
+    partial_record_bytes,
+)
 from glasshost.ops.attention.kernels.splits import visible_keys
 from glasshost.ops.attention.kernels.tiles import AttentionTile, Geometry
 from glasshost.plugin import AttentionProblem, Target
@@ -53,8 +57,6 @@ _GATHERED = {
 # A long query tile is split into parts of at least this many KV tiles, and the whole call into at
 # most this many parts for each SM. Each part needs a record in scratch.
 LEAST_PART, _PARTS_PER_SM = 8, 3.5
-# More scratch than this would not be kept from call to call.
-_MOST_PARTIAL_BYTES = 30 << 20
 # Up to so many keys, a work tile is over before the next one's data could arrive on demand.
 _FEW_KEYS = 256
 # Without queues nothing is split or balanced, which costs little up to so many keys and waves.
@@ -104,7 +106,7 @@ class WgmmaGeometry(Geometry):
         p, longest = self.problem, ceil_div(most_keys(self.problem), self.tile.keys)
         if longest < 2 * LEAST_PART:
             return 0
-        records = min(_PARTS_PER_SM * self.target.cores, _MOST_PARTIAL_BYTES / self.record_bytes)
+        records = min(_PARTS_PER_SM * self.target.cores, MOST_PARTIAL_BYTES / self.record_bytes)
         return min(int(records / p.kv_heads), self.q_tiles * longest // LEAST_PART)
 
     @property
