@@ -154,7 +154,7 @@ B = gh.Dequantize(u8(96, 8), u8(3, 8), "e4m3")
         (gh.Gemm(X, B.replacing({"out": X})), r"b_out: .* expected \(96, 8\)"),
         (gh.GroupedGemm(X, B, OFFSETS), r"w: has shape \(96, 8\); expected \(E, 96, N\)"),
         (gh.GatherGemm(B, X), "a: expected a NumPy.* got Dequantize"),
-        (gh.Gemv(B, X[0]), "a: expected a NumPy.* got Dequantize"),
+        (gh.Gemv(X, B), "x: expected a NumPy.* got Dequantize"),
     ],
 )
 def test_what_makes_no_sense(op, message):

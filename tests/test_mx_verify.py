@@ -71,16 +71,16 @@ def first_use(install):
 
 @pytest.fixture
 def misplaced_scales(monkeypatch):
-    values, quantize = mx.MxArray.values, mx.quantize
+    values, quantize = mx.EncodedArray.values, mx.quantize
 
-    def read(x, *dtype):
-        return values(replace(x, scales=x.scales[..., ::-1]), *dtype)
+    def read(x, *rest):
+        return values(replace(x, parts={**x.parts, "scales": x.parts["scales"][..., ::-1]}), *rest)
 
     def write(*arguments):
         codes, scales = quantize(*arguments)
         return codes, np.roll(scales, 1, -1)
 
-    monkeypatch.setattr(mx.MxArray, "values", read)
+    monkeypatch.setattr(mx.EncodedArray, "values", read)
     monkeypatch.setattr(mx, "quantize", write)
 
 

@@ -22,10 +22,9 @@ class Nested:
     """Another op, which may stand for an operand and is then computed as a part of this one."""
 
     op: type
-    # For each of its operands: what follows the outer operand's name, to make its own.
+    # For each of its operands: what follows the outer operand's name, to make its own. The names
+    # of its scalars follow that name too, after an underscore.
     suffixes: Mapping[str, str]
-    # The settings that a torch operator takes for it.
-    settings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

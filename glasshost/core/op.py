@@ -39,6 +39,10 @@ class Op(ABC):
     # For ops that share kernels: all their scalars in order, with a value for those that it lacks.
     shared_scalars: ClassVar[Mapping[str, float]] = {}
 
+    # The arguments that its torch operator takes after all the others, so that the positional
+    # calls of programs which were written before them stay valid.
+    appended: ClassVar[tuple[str, ...]] = ()
+
     # False for an op that declares a subclass for each list of arguments. It has no torch schema.
     has_fixed_arguments: ClassVar[bool] = True
 
@@ -56,6 +60,9 @@ class Op(ABC):
     # The operands that nested ops add, and for each nested op the places of its own among all.
     nested_operands: ClassVar[tuple[str, ...]]
     nested_places: ClassVar[Mapping[str, tuple[int, ...]]]
+    # `scalars` is the first of these, followed by the second if any op is nested.
+    own_scalars: ClassVar[tuple[str, ...]]
+    nested_scalars: ClassVar[tuple[str, ...]]
     # What every new size would otherwise work out again: the names in `own_operands`, those that
     # are updated and those for which a number may stand; the class that may be nested in each
     # field; and the fields that are tuples.
@@ -111,8 +118,8 @@ class Op(ABC):
     def unpack(self) -> Unpacked:
         """The operands (None if absent), the call cache's key, and the scalars."""
         # Written at its first use, since most programs use few ops.
-        kind, order = type(self), dict.fromkeys(self.scalars, 0.0) | dict(self.shared_scalars)
-        kind.unpack = unpacker(self.fields, order)  # type: ignore[method-assign, assignment]
+        kind, order = type(self), dict.fromkeys(self.own_scalars, 0.0) | dict(self.shared_scalars)
+        kind.unpack = unpacker(kind, order)  # type: ignore[method-assign, assignment]
         return self.unpack()
 
     def unpack_family(self) -> Family:
@@ -147,6 +154,9 @@ class Op(ABC):
     @property
     def operands(self) -> tuple[str, ...]:
         return self._own_names + self.nested_operands if self.nested else self._own_names
+
+    def _present_scalars(self) -> tuple[str, ...]:
+        return self.own_scalars + self.nested_scalars if self.nested else self.own_scalars
 
     @property
     def written(self) -> tuple[str, ...]:
@@ -279,7 +289,7 @@ def declared(plain: type[T]) -> type[T]:
     op.results = property(Op._present_results) if do_vary else op.possible_results
     op.optional_outputs = tuple(name for name, x in written.items() if not x.is_result)
     settings = (x.number if isinstance(x, Operand) else x for x in op.kinds.values())
-    op.scalars = tuple(op.shared_scalars) or tuple(
+    op.own_scalars = tuple(op.shared_scalars) or tuple(
         name for x in settings if x for name in x.scalars
     )
 
@@ -288,9 +298,14 @@ def declared(plain: type[T]) -> type[T]:
     op.nested_operands = tuple(name + suffix for suffix in suffixes for name in nested)
     names = (*op.own_operands, *op.nested_operands)
     op.nested_places = {x: tuple(names.index(x + y) for y in each) for x, each in nested.items()}
+    op.nested_scalars = tuple(f"{x}_{y}" for x in nested for y in op.kinds[x].nested.op.scalars)
+    op.scalars = property(Op._present_scalars) if op.nested_scalars else op.own_scalars
     op._own_names = tuple(op.own_operands)
     op._updated = tuple(x for x in op.possible_results if written[x].access == "updated")
-    op._numbers = frozenset(x for x, field in op.own_operands.items() if operands[field].number)
+    op._numbers = frozenset(
+        [x for x, field in op.own_operands.items() if operands[field].number]
+        + [x + y.suffixes[z] for x in nested for y in (op.kinds[x].nested,) for z in y.op._numbers]
+    )
     op._nestable = tuple((name, x.nested.op) for name, x in operands.items() if x.nested)
     op._tuples = tuple((name, x.parts) for name, x in operands.items() if x.parts)
     # Not those that were written for a base class.

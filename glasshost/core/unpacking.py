@@ -24,17 +24,15 @@ class Field(NamedTuple):
     default: object
 
 
-def unpacker(fields: tuple[Field, ...], scalars: Mapping[str, float]) -> Callable[[Any], Unpacked]:
-    """`scalars` has their order, and the value of any that no field supplies."""
-    source = _Source(fields, has_sizes=True)
-    numbers = (source.scalars.get(name, repr(value)) for name, value in scalars.items())
-    lines = [f"arrays, key = {_tuple(source.arrays)}, {_tuple(source.key)}"]
+def unpacker(op: Any, scalars: Mapping[str, float]) -> Callable[[Any], Unpacked]:
+    """For an op's class. `scalars` has their order, and a value for any that no field gives."""
+    source = _Source(op.fields, has_sizes=True)
+    numbers = [source.scalars.get(name, repr(value)) for name, value in scalars.items()]
+    lines = [f"key = {_tuple(source.key)}"]
     if source.nested:
-        lines += [
-            f"if {' or '.join(source.nested.values())}:",
-            "    arrays, key = _nested(op, arrays, key)",
-        ]
-    return source.function([*lines, f"return arrays, key, {_tuple(numbers)}"])
+        lines.append(f"if {' or '.join(source.nested.values())}:")
+        lines += (f"    {x}" for x in _with_nested(op, source, numbers))
+    return source.function([*lines, f"return {_tuple(source.arrays)}, key, {_tuple(numbers)}"])
 
 
 def family_finder(fields: tuple[Field, ...]) -> Callable[[Any], Family]:
@@ -64,7 +62,6 @@ class _Source:
         # By local: the test of whether it is a nested op.
         self.nested: dict[str, str] = {}
         self.namespace: dict[str, Any] = {
-            "_nested": _with_nested,
             "_parts": parts_of,
             "_is_array": is_array,
             "_flag": flag,
@@ -126,16 +123,27 @@ class _Source:
         return name
 
 
-def _with_nested(op: Any, arrays: tuple[Array, ...], key: Hashable) -> tuple[Any, Hashable]:
-    """A nested op's first operand takes its place, and the others go after all the rest."""
-    whole = [*arrays, *[None] * len(op.nested_operands)]
-    for name, places in op.nested_places.items():
-        if type(x := getattr(op, name)) is op.kinds[name].nested.op:
-            own, own_key, _ = x.unpack()
-            key = key, name, own_key
-            for place, array in zip(places, own, strict=True):
-                whole[place] = array
-    return tuple(whole), key
+def _with_nested(op: Any, source: _Source, numbers: list[str]) -> list[str]:
+    """A nested op's first operand takes its place. Its others, and its scalars, follow the rest."""
+    lines, numbers = [], list(numbers)
+    arrays = [*source.arrays, *[""] * len(op.nested_operands)]
+    for (x, test), (name, places) in zip(
+        source.nested.items(), op.nested_places.items(), strict=True
+    ):
+        own = [f"{x}_array{i}" for i in range(len(places))]
+        scalars = [f"{x}_scalar{i}" for i in range(len(op.kinds[name].nested.op.scalars))]
+        absent = [x, *["None"] * len(own[1:]), *["0.0"] * len(scalars)]
+        lines += [
+            f"if {test}:",
+            f"    {_tuple(own)}, {x}_key, {_tuple(scalars)} = {x}.unpack()",
+            f"    key = key, {name!r}, {x}_key",
+            "else:",
+            f"    {_tuple([*own, *scalars])} = {_tuple(absent)}",
+        ]
+        for place, array in zip(places, own, strict=True):
+            arrays[place] = array
+        numbers += scalars
+    return [*lines, f"return {_tuple(arrays)}, key, {_tuple(numbers)}"]
 
 
 def _tuple(items: Any) -> str:

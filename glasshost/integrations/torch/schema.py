@@ -1,11 +1,13 @@
 """An operator's arguments, from its op's declaration. A schema has no unions, so some are split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING
+from functools import cache
 from typing import Any, NamedTuple
 
-from glasshost.core.fields import Nested, Operand, Setting
+from glasshost.core.fields import Operand, Setting
 from glasshost.core.op import Op
+from glasshost.core.unpacking import Field
 from glasshost.errors import OpError
 
 
@@ -38,53 +40,79 @@ def schema(op: type[Op], has_flag: bool = False) -> str:
 
 
 def arguments(op: type[Op]) -> list[Argument]:
-    own: list[Argument] = []
-    for name, kind, default in op.fields:
-        if name == result_flag(op):
-            continue
-        if isinstance(kind, Setting):
-            own += (Argument(x or name, y, None if x else default) for x, y in kind.schema.items())
-        elif kind.access == "updated":
-            own.append(Argument(name, f"Tensor(a{len(own)}!)" + "?" * kind.may_be_none, MISSING))
-        elif kind.access == "read":
-            own.append(
-                Argument(name, "Tensor" + "?" * kind.may_be_none, MISSING)
-                if default is MISSING
-                else Argument(name, "Tensor?")
+    """Its own, then those of the ops that it may nest; and last, those that are `appended`."""
+    first: list[Argument] = []
+    last: list[Argument] = []
+    for field in op.fields:
+        if field.name != result_flag(op):
+            (last if field.name in op.appended else first).extend(_arguments(field, len(first)))
+    for name in op.nested_places:
+        inner = op.kinds[name].nested.op
+        for field in _nested_fields(inner):
+            (last if field.name in inner.appended else first).extend(
+                Argument(f"{name}_{x.name}", x.type.rstrip("?") + "?") for x in _arguments(field)
             )
-    nested = (x for name in op.nested_places for _, x in _of_nested(name, op.kinds[name].nested))
-    return [*own, *nested]
+    return [*first, *last]
 
 
 def built(op: type[Op], given: Mapping[str, Any]) -> Op:
     """The op, from all of its operator's arguments."""
     values = {}
-    for name, kind, _ in op.fields:
+    for field in op.fields:
+        name, kind, _ = field
         if isinstance(kind, Setting):
-            parts = [given[x or name] for x in kind.schema]
-            values[name] = kind.from_schema(*parts) if kind.from_schema else parts[0]
-        elif kind.access != "written" and (given[name] is not None or kind.may_be_none):
-            values[name] = _operand(name, kind, given)
+            values[name] = _value(field, given)
+        elif kind.access != "written" and (
+            (x := _value(field, given)) is not None or kind.may_be_none
+        ):
+            values[name] = _nested(name, kind.nested.op, given) if kind.nested else x
     return op(**values)
 
 
-def _of_nested(name: str, nested: Nested) -> Iterator[tuple[str, Argument]]:
-    """The nested op's further inputs and its settings, each with its own name for it."""
-    kinds = nested.op.kinds  # type: ignore[attr-defined]
-    for inner, suffix in nested.suffixes.items():
-        if suffix and kinds[inner].access == "read":
-            yield inner, Argument(name + suffix, "Tensor?")
-    for inner in nested.settings:
-        yield inner, Argument(f"{name}_{inner}", kinds[inner].schema[""].rstrip("?") + "?")
+def _arguments(field: Field, place: int = 0) -> list[Argument]:
+    name, kind, default = field
+    if isinstance(kind, Setting):
+        return [Argument(x or name, y, None if x else default) for x, y in kind.schema.items()]
+    if kind.access == "written":
+        return []
+    if kind.access == "updated":
+        return [Argument(name, f"Tensor(a{place}!)" + "?" * kind.may_be_none, MISSING)]
+    if default is MISSING:
+        return [Argument(name, "Tensor" + "?" * kind.may_be_none, MISSING)]
+    numbers = kind.number.schema.items() if kind.number else ()
+    return [Argument(name, "Tensor?"), *(Argument(*x) for x in numbers)]
 
 
-def _operand(name: str, kind: Operand, given: Mapping[str, Any]) -> object:
-    if not kind.nested:
-        return given[name]
-    parts = dict(_of_nested(name, kind.nested))
-    present = {inner: x for inner, y in parts.items() if (x := given[y.name]) is not None}
+def _value(field: Field, given: Mapping[str, Any], prefix: str = "") -> object:
+    name, kind, _ = field
+    if isinstance(kind, Setting):
+        parts = [given[prefix + (x or name)] for x in kind.schema]
+        return kind.from_schema(*parts) if kind.from_schema else parts[0]
+    array = given[prefix + name]
+    for other in kind.number.schema if kind.number else ():
+        if (number := given[prefix + other]) is not None:
+            if array is not None:
+                raise OpError(f"{prefix}{other}: is given beside {prefix}{name}; expected one")
+            return number
+    return array
+
+
+@cache
+def _nested_fields(op: Any) -> list[Field]:
+    """Its first operand takes the outer one's place, and it has no result of its own."""
+    return [
+        x
+        for x in op.fields[1:]
+        if (not x.kind.is_dtype if isinstance(x.kind, Setting) else x.kind.access == "read")
+    ]
+
+
+def _nested(name: str, op: type, given: Mapping[str, Any]) -> object:
+    """The op that stands for the operand, if any of its arguments is given."""
+    fields = _nested_fields(op)
+    present = {x.name: y for x in fields if (y := _value(x, given, f"{name}_")) is not None}
     if not present:
         return given[name]
-    if (first := next(iter(parts))) not in present:
-        raise OpError(f"{parts[next(iter(present))].name}: needs {parts[first].name}")
-    return kind.nested.op(given[name], **present)
+    if fields[0].name not in present:
+        raise OpError(f"{name}_{next(iter(present))}: needs {name}_{fields[0].name}")
+    return op(given[name], **present)

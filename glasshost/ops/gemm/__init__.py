@@ -1,17 +1,17 @@
-"""Dense GEMM and GEMV, whose factors may be MX."""
+"""Dense GEMM and GEMV, whose factors may be quantised."""
 
 from functools import partial
 
 from glasshost.core.definition import OpDefinition, SuitePart, parts_of_package
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GEMM_FORM_WORDS
-from glasshost.ops.quantize.formats import MX_FEATURES
+from glasshost.ops.quantize.formats import MX_FEATURES, QUANTIZED_FEATURES
 
 _part = parts_of_package(__name__)
 
 _definition = partial(
     OpDefinition,
-    features=GEMM_FEATURES | MX_FEATURES | {"materialised"},
+    features=GEMM_FEATURES | MX_FEATURES | QUANTIZED_FEATURES | {"materialised"},
     form_words=GEMM_FORM_WORDS,
     cpu=_part("cpu:recipe"),
     reference=_part("reference:dense_reference"),

@@ -18,10 +18,11 @@ from glasshost.core.numpy_step import CPU_CANDIDATE
 from glasshost.core.recipe import Recipe
 from glasshost.ops.gemm.cpu_epilogue import Epilogue, widened
 from glasshost.ops.gemm.problem import GemmProblem, MxProblem
-from glasshost.ops.quantize.cpu import MxArray, Scaling
+from glasshost.ops.quantize.cpu import Scaling
+from glasshost.ops.quantize.cpu_decoding import EncodedArray
 from glasshost.ops.quantize.encoded import Encoded
 
-Factor = NDArray[Any] | MxArray
+Factor = NDArray[Any] | EncodedArray
 # Given `a`, `b`, `out` and the epilogue, it writes `out`. Batch axes broadcast.
 Product = Callable[[Any, Any, NDArray[Any], Epilogue], None]
 
@@ -71,7 +72,7 @@ class Multiply:
             _reader(x, p.batch, frame)
             for x in (p.a_encoded or p.a, p.b_encoded.T if p.b_encoded else p.b, p.c, p.bias, p.out)
         )
-        scalars = itemgetter(*map(frame.index, p.scalars))
+        scalars = itemgetter(*map(frame.index, GemmProblem.scalars))
 
         def launch(values: Values, stream: int) -> None:
             alpha, beta, low, high = scalars(values)
@@ -85,7 +86,7 @@ class Multiply:
 def numpy_product(
     a: Factor, b: Factor, out: NDArray[Any], epilogue: Epilogue, *, in_order: bool = False
 ) -> None:
-    is_double = not isinstance(a, MxArray) and a.itemsize == 8
+    is_double = not isinstance(a, EncodedArray) and a.itemsize == 8
     sums = epilogue.sums_for(out, np.float64 if is_double else np.float32)
     _multiply(a, b, sums, in_order=in_order)
     epilogue.finish(sums, out)
@@ -102,8 +103,9 @@ def _reader(
     if x is None:
         return lambda values: None
     if isinstance(x, Encoded):
-        codes, scales = (_reader(part, batch, frame) for part in x.parts)
-        return lambda values: MxArray(x.format, codes(values), scales(values))
+        readers = {part.name: _reader(part, batch, frame) for part in x.parts}
+        readers |= {name: itemgetter(frame.index(name)) for name in x.scalars.values()}
+        return lambda values: EncodedArray.of(x, {name: y(values) for name, y in readers.items()})
     views, index = _Views(x.layout(batch)), frame.index(x.name)
     return lambda values: views[values[index]]
 
@@ -122,19 +124,19 @@ class _Views(dict[int, NDArray[Any]]):
 
 
 def _multiply(a: Factor, b: Factor, sums: NDArray[Any], *, in_order: bool) -> None:
-    """`sums = a @ b`, in the type of `sums`. An MX `b` comes transposed, so that k is last."""
-    if isinstance(a, MxArray) and isinstance(b, MxArray):
+    """`sums = a @ b`, in the type of `sums`. An encoded `b` comes transposed, so that k is last."""
+    if isinstance(a, EncodedArray) and isinstance(b, EncodedArray):
         if math.prod(a.shape) <= math.prod(b.shape):
             a = a.values()
         else:
             b = b.values().swapaxes(-1, -2)
-    a, b = (x if isinstance(x, MxArray) else widened(x, sums.dtype) for x in (a, b))
-    if isinstance(a, MxArray):
+    a, b = (x if isinstance(x, EncodedArray) else widened(x, sums.dtype) for x in (a, b))
+    if isinstance(a, EncodedArray):
         for rows in a.pieces():
-            _multiply(a[..., rows, :].values(), b, sums[..., rows, :], in_order=in_order)
-    elif isinstance(b, MxArray):
+            _multiply(a.values(rows), b, sums[..., rows, :], in_order=in_order)
+    elif isinstance(b, EncodedArray):
         for columns in b.pieces():
-            piece = b[..., columns, :].values().swapaxes(-1, -2)
+            piece = b.values(columns).swapaxes(-1, -2)
             _multiply(a, piece, sums[..., columns], in_order=in_order)
     elif in_order and a.size:
         _multiply_in_order(a, b, sums)

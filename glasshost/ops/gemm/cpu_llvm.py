@@ -41,7 +41,7 @@ _LONGEST_DEEP_SIDE, _LEAST_DEPTH = 8, 1 << 15
 
 
 def algorithm(problem: Any) -> str | None:
-    if problem.op not in OPS or problem.numerics.batch_invariant or "mx" in problem.features:
+    if problem.op not in OPS or problem.features & {"batch_invariant", "mx", "quantized"}:
         return None
     if not isinstance(problem, GemmProblem):
         if _has_many_small_products(problem):

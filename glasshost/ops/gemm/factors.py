@@ -14,43 +14,40 @@ from glasshost.errors import OpError
 from glasshost.ops.fuse.take import Take
 from glasshost.ops.gemm.activation import Clamp
 from glasshost.ops.gemm.problem import GemmProblem
-from glasshost.ops.quantize.checks import MxLayout, require_mx
-from glasshost.ops.quantize.encoded import Encoded
 from glasshost.ops.quantize.op import Dequantize, expansion
 from glasshost.ops.quantize.problem import DequantizeProblem
+from glasshost.ops.quantize.stored import Stored
 
 # What a factor's name is followed by, for each of the operands of its `Dequantize`.
-_SUFFIXES = {"elements": "", "scales": "_scales", "out": "_out"}
-MX_FACTOR = Nested(Dequantize, _SUFFIXES, settings=("format",))
-_BESIDE_MX = ("float32", "float16", "bfloat16")
+_SUFFIXES = {"elements": "", **{x: f"_{x}" for x in DequantizeProblem.operands[1:]}}
+ENCODED_FACTOR = Nested(Dequantize, _SUFFIXES)
+_BESIDE_ENCODED = ("float32", "float16", "bfloat16")
 
 
 class Factors(NamedTuple):
-    """A product's operands, once those that are MX have been checked."""
+    """A product's operands, once those that are encoded have been checked."""
 
-    # As a plain product would have them, with a made-up layout for each MX factor.
+    # As a plain product would have them, with a made-up layout for each encoded factor.
     layouts: dict[str, Layout]
     # These two call the factors "a" and "b", as problems do.
-    stored: dict[str, MxLayout]
+    stored: dict[str, Stored]
     expansions: tuple[DequantizeProblem, ...]
 
     @property
     def stored_layouts(self) -> dict[str, Layout]:
-        codes = {name: x.codes for name, x in self.stored.items()}
-        return codes | {f"{name}_scales": x.scales for name, x in self.stored.items()}
+        return {name: y for role, x in self.stored.items() for name, y in x.layouts(role).items()}
 
-    def fields(self, x: Mapping[str, Matrices], dtype: str, k: int) -> dict[str, Any]:
+    def fields(self, x: Mapping[str, Matrices], dtype: str) -> dict[str, Any]:
         """The factors as a `GemmProblem` has them, given the matrices that are in memory."""
         fields: dict[str, Any] = {"a": x["a"], "b": x["b"]}
         for name, stored in self.stored.items():
-            encoded = Encoded(stored.format, x[name], x[f"{name}_scales"])
-            sides = (x[name].rows, k) if name == "a" else (k, x[name].columns)
-            fields |= {name: encoded.virtual(dtype, *sides), f"{name}_encoded": encoded}
+            encoded = stored.encoded(name, x)
+            fields |= {name: encoded.virtual(dtype, *encoded.sides), f"{name}_encoded": encoded}
         return fields
 
 
 class Product(Op):
-    """The arrays of a factor `b` that is MX are the operands "b", "b_scales" and "b_out"."""
+    """The arrays of a factor `b` that is encoded are the operands "b", "b_scales" and so on."""
 
     __slots__ = ()
 
@@ -91,8 +88,14 @@ class Product(Op):
         own |= {name: 2.0 for name in ("alpha", "beta") if own.get(name, 1) not in (0, 1)}
         return cls(**own)
 
+    def _shape(self, operands: Shapes, name: str) -> tuple[Any, ...]:
+        """That of a factor's values, even if `operands` has its codes and scales."""
+        if scales := operands.get(f"{name}_scales"):
+            return self.mx_factors[name].values_shape(operands[name], scales.shape)
+        return operands[name].shape
+
     def _result(self, operands: Shapes, shape: tuple[Any, ...]) -> dict[str, Shaped]:
-        """It has the type of a factor that is not MX, unless it is told another."""
+        """It has the type of a factor that is not encoded, unless it is told another."""
         nested = self.nested
         plain = [operands[x].dtype for x in self._own_names[:2] if x not in nested] or ["float32"]
         dtype = chosen_dtype("out", operands.get("out"), self.out_dtype, plain[0])
@@ -105,15 +108,14 @@ class Product(Op):
         stored, expansions, dtype = {}, [], "bfloat16"
         for name in self.operands[:2]:
             if name not in factors and name in layouts:
-                dtype = require(layouts, name, layouts[name].shape, _BESIDE_MX).dtype
+                dtype = require(layouts, name, layouts[name].shape, _BESIDE_ENCODED).dtype
         for name, role, depth in zip(self.operands, "ab", (-1, -2), strict=False):
             if x := factors.get(name):
-                stored[role] = require_mx(layouts, (name, f"{name}_scales"), x.format, depth)
+                stored[role] = x.stored(layouts, name, depth)
                 plain[name] = Layout.contiguous(stored[role].shape, dtype)
                 result = x.result(stored[role], layouts, f"{name}_out")
                 if x.out is not None:
-                    names = tuple(role + suffix for suffix in _SUFFIXES.values())
-                    expansions.append(expansion(stored[role], result, numerics, names))
+                    expansions.append(expansion(stored[role], result, numerics, role))
         return Factors(plain, stored, tuple(expansions))
 
 

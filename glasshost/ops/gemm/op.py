@@ -24,8 +24,8 @@ from glasshost.ops.gemm.checks import (
     require_factors,
     require_types,
 )
-from glasshost.ops.gemm.factors import MX_FACTOR, Product, alias
-from glasshost.ops.gemm.problem import GemmProblem, MxGemmProblem
+from glasshost.ops.gemm.factors import ENCODED_FACTOR, Product, alias
+from glasshost.ops.gemm.problem import GemmProblem, MxGemmProblem, MxGemvProblem
 from glasshost.records import replace
 
 
@@ -41,10 +41,11 @@ class _Dense(Product):
 
     # The axes of the second factor and of the result, beside the batch's.
     _rank: ClassVar[int]
+    _encoded_problem: ClassVar[type[GemmProblem]]
 
     def result_shapes(self, operands: Shapes) -> dict[str, Shaped]:
         second, rank = self._own_names[1], self._rank
-        a, b = operands["a"].shape, operands[second].shape
+        a, b = self._shape(operands, "a"), self._shape(operands, second)
         batch = broadcast(second, a[:-2], b[:-rank])
         if c := operands.get("c"):
             batch = broadcast("c", batch, c.shape[:-rank])
@@ -78,10 +79,10 @@ class _Dense(Product):
         if factors.stored:
             given |= factors.stored_layouts
         merged, operands = _as_matrices(given, batch)
-        fields = factors.fields(operands, layouts["a"].dtype, layouts["a"].shape[-1])
+        fields = factors.fields(operands, layouts["a"].dtype)
         if factors.stored:
             fields["expansions"] = factors.expansions
-        return (MxGemmProblem if factors.stored else GemmProblem)(
+        return (self._encoded_problem if factors.stored else GemmProblem)(
             op=self.name,
             result=result,
             numerics=numerics,
@@ -105,9 +106,10 @@ class Gemm(_Dense):
 
     name = "gemm"
     _rank = 2
+    _encoded_problem = MxGemmProblem
 
-    a: Array = read(nested=MX_FACTOR)
-    b: Array = read(nested=MX_FACTOR)
+    a: Array = read(nested=ENCODED_FACTOR)
+    b: Array = read(nested=ENCODED_FACTOR)
     _: KW_ONLY
     c: Array = read(default=None, is_keyed=False)
     alpha: float = scalar("alpha", default=1.0, key=_kind)
@@ -122,14 +124,16 @@ class Gemm(_Dense):
 class Gemv(_Dense):
     """`activation(alpha * a @ x + beta * c + bias)` for `a [..., M, N]` and `x [..., N]`.
 
-    Batch dimensions and `c` broadcast as in NumPy. `bias` is `[M]`.
+    Batch dimensions and `c` broadcast as in NumPy. `bias` is `[M]`. A `Dequantize` may stand
+    for `a`.
     """
 
     name = "gemv"
     _rank = 1
+    _encoded_problem = MxGemvProblem
     b = alias("x")
 
-    a: Array = read()
+    a: Array = read(nested=ENCODED_FACTOR)
     x: Array = read()
     _: KW_ONLY
     c: Array = read(default=None, is_keyed=False)

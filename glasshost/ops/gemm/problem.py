@@ -20,7 +20,9 @@ GEMM_FEATURES = frozenset(
     | {"batch_invariant"}
 )
 GEMM_FORM_WORDS = frozenset(
-    f"{what}_{name}" for what in ("transposed", "shared", "mx") for name in ("a", "b", "out")
+    f"{what}_{name}"
+    for what in ("transposed", "shared", "mx", "quantized")
+    for name in ("a", "b", "out")
 )
 
 
@@ -32,7 +34,7 @@ class GemmProblem(Problem):
     """
 
     operands: ClassVar[tuple[str, ...]] = ("a", "b", "c", "bias", "out")
-    scalars = ("alpha", "beta", "low", "high")
+    scalars: ClassVar[tuple[str, ...]] = ("alpha", "beta", "low", "high")
 
     batch: tuple[int, ...]
     a: Matrices
@@ -99,7 +101,7 @@ class GemmProblem(Problem):
     @property
     def kind(self) -> str:
         orders = "".join("NT"[x.column_major] for x in (self.a, self.b, self.out))
-        formats = (f"{x.codes.name}={x.format}/{x.codes.dtype}" for x in self.encoded)
+        formats = (x.kind for x in self.encoded)
         return " ".join([super().kind, orders, f"alpha={self.alpha}", *formats])
 
     @cached_property
@@ -114,7 +116,7 @@ class GemmProblem(Problem):
         if self.out.dtype != dtype or (c and c.dtype != dtype) or (bias and bias.dtype != dtype):
             used.add("mixed_types")
         for encoded in self.encoded:
-            used |= {"mx", encoded.format}
+            used |= {encoded.scheme, encoded.format}
         others = ("batch", "alpha", "c", "bias", self.activation or "")
         are_used = (self.count != 1, self.alpha != "one", c, bias, self.activation)
         return super().features.union(used, compress(others, are_used))
@@ -126,10 +128,10 @@ class GemmProblem(Problem):
 
     @property
     def storage_words(self) -> set[str]:
-        """The operands that are transposed, and those that are MX."""
+        """The operands that are transposed, and those that are encoded."""
         transposed = (x for x in (self.a, self.b, self.out) if x.column_major and x.columns > 1)
-        mx = (f"mx_{x.codes.name}" for x in self.encoded)
-        return {*(f"transposed_{x.name}" for x in transposed), *mx}
+        encoded = (f"{x.scheme}_{x.codes.name}" for x in self.encoded)
+        return {*(f"transposed_{x.name}" for x in transposed), *encoded}
 
     @property
     def tuning_sizes(self) -> tuple[Sizes, Sizes]:
@@ -158,6 +160,9 @@ class GemmProblem(Problem):
         """Many products with one `b` as one tall product, if their rows are evenly spaced."""
         if len(self.batch) != 1 or not self.b.is_shared:
             return self
+        encoded = self.a_encoded
+        if encoded and not encoded.is_mx and not _has_separate_rows(encoded):
+            return self
         operands = [x for x in (*_parts(self.a, self.a_encoded), self.c, self.bias, self.out) if x]
         if self.m > 1 and any(x.batch_strides[0] != self.m * x.row_stride for x in operands):
             return self
@@ -169,12 +174,14 @@ class GemmProblem(Problem):
         def alone(x: Matrices) -> Matrices:
             return replace(x, batch_strides=())
 
+        if encoded:
+            encoded = replace(encoded.map(stack), factor=encoded.factor and alone(encoded.factor))
         return self.map_outputs(
             stack,
             batch=(),
             a=stack(self.a),
             b=alone(self.b),
-            a_encoded=self.a_encoded and self.a_encoded.map(stack),
+            a_encoded=encoded,
             b_encoded=self.b_encoded and self.b_encoded.map(alone),
         )
 
@@ -197,9 +204,23 @@ def _parts(x: Matrices, encoded: Encoded | None) -> tuple[Matrices, ...]:
     return encoded.parts if encoded else (x,)
 
 
+def _has_separate_rows(x: Encoded) -> bool:
+    """Whether a row means the same in whichever matrix of the batch it lies."""
+    return x.block[0] == 1 and x.packed_axis == 1 and (x.factor is None or x.factor.is_shared)
+
+
+def encoded_operands_of(*factors: str) -> tuple[str, ...]:
+    """The operands that a product has after its own, if those factors may be encoded."""
+    return tuple(f"{x}_{part}" for part in DequantizeProblem.operands[1:] for x in factors)
+
+
+def encoded_scalars_of(*factors: str) -> tuple[str, ...]:
+    return tuple(f"{x}_{name}" for x in factors for name in DequantizeProblem.scalars)
+
+
 @record
 class MxProblem(Problem):
-    """A product with an MX operand. It has its plain kin's `op`, and more operands."""
+    """A product with an encoded operand. It has its plain kin's `op`, and more arguments."""
 
     # One for each `Dequantize` that has an `out`, on the product's operands: "a", "a_scales" and
     # "a_out". A candidate must write them too, even if the product's own result is empty.
@@ -220,4 +241,11 @@ class MxProblem(Problem):
 
 @record
 class MxGemmProblem(MxProblem, GemmProblem):
-    operands = (*GemmProblem.operands, "a_scales", "b_scales", "a_out", "b_out")
+    operands = (*GemmProblem.operands, *encoded_operands_of("a", "b"))
+    scalars = (*GemmProblem.scalars, *encoded_scalars_of("a", "b"))
+
+
+@record
+class MxGemvProblem(MxProblem, GemmProblem):
+    operands = (*GemmProblem.operands, *encoded_operands_of("a"))
+    scalars = (*GemmProblem.scalars, *encoded_scalars_of("a"))

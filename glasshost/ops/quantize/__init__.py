@@ -1,16 +1,16 @@
-"""Conversions to and from the MX formats."""
+"""Conversions to and from quantised formats."""
 
 from functools import partial
 
 from glasshost.core.definition import OpDefinition, parts_of_package
-from glasshost.ops.quantize.formats import SCALING_FEATURES
+from glasshost.ops.quantize.formats import QUANTIZED_FEATURES, SCALING_FEATURES
 from glasshost.ops.quantize.op import Dequantize, Quantize
 
 _part = parts_of_package(__name__)
 
 _definition = partial(
     OpDefinition,
-    features=SCALING_FEATURES,
+    features=SCALING_FEATURES | QUANTIZED_FEATURES,
     form_words=frozenset({"transposed"}),
     cpu=_part("cpu:recipe"),
     cases=_part("cases.sweeps:mx_scaling_cases"),

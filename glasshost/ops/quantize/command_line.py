@@ -6,9 +6,9 @@ from glasshost.core.checks import choice
 from glasshost.core.command_line import Batch, Described, Dtype, Option, OutDtype, batched
 from glasshost.core.op import Op
 from glasshost.errors import OpError
-from glasshost.ops.quantize.checks import resized
 from glasshost.ops.quantize.formats import BLOCK, FORMATS, codes_per_block
 from glasshost.ops.quantize.op import Dequantize, Quantize
+from glasshost.ops.quantize.stored import resized
 
 Format = Annotated[str, Option("For quantize and dequantize. Default: e4m3.", panel="MX")]
 Words = Annotated[bool, Option("Elements are in uint32, as MLX's are.", panel="MX")]

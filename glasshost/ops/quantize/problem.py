@@ -1,4 +1,4 @@
-"""The problems of `Quantize` and `Dequantize`, and of the products that have MX operands."""
+"""The problems of `Quantize` and `Dequantize`."""
 
 import math
 from dataclasses import dataclass
@@ -11,9 +11,7 @@ from glasshost.ops.quantize.encoded import Encoded
 
 @dataclass(frozen=True)
 class ScalingProblem(Problem):
-    """Between `values` and their encoding: a batch of matrices whose rows are cut into blocks."""
-
-    scalars = ()
+    """Between a batch of matrices of `values` and their encoding, which is packed along rows."""
 
     batch: tuple[int, ...]
     values: Matrices
@@ -33,7 +31,11 @@ class ScalingProblem(Problem):
 
     @property
     def features(self) -> frozenset[str]:
-        return super().features | {self.dtype, "mx", self.encoded.format}
+        return super().features | {self.dtype, self.encoded.scheme, self.encoded.format}
+
+    @property
+    def kind(self) -> str:
+        return super().kind if self.encoded.is_mx else f"{super().kind} {self.encoded.kind}"
 
     @property
     def form_words(self) -> set[str]:
@@ -55,6 +57,7 @@ class QuantizeProblem(ScalingProblem):
     """`result` is the layout of the elements, and `scales_result` that of the scales."""
 
     operands = ("x", "elements", "scales")
+    scalars = ()
 
     rounding: str
     scales_result: Layout
@@ -70,7 +73,8 @@ class QuantizeProblem(ScalingProblem):
 
 @dataclass(frozen=True)
 class DequantizeProblem(ScalingProblem):
-    operands = ("elements", "scales", "out")
+    operands = ("elements", "scales", "zeros", "biases", "factor", "out")
+    scalars = ("zeros_value", "factor_value")
 
     @property
     def outputs(self) -> dict[str, Layout]:

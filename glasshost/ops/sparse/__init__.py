@@ -4,14 +4,14 @@ from functools import partial
 
 from glasshost.core.definition import OpDefinition, parts_of_package
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GEMM_FORM_WORDS
-from glasshost.ops.quantize.formats import MX_FEATURES
+from glasshost.ops.quantize.formats import MX_FEATURES, QUANTIZED_FEATURES
 from glasshost.ops.sparse.op import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
 
 _part = parts_of_package(__name__)
 
 _definition = partial(
     OpDefinition,
-    features=GEMM_FEATURES | MX_FEATURES | {"materialised"},
+    features=GEMM_FEATURES | MX_FEATURES | QUANTIZED_FEATURES | {"materialised"},
     form_words=GEMM_FORM_WORDS | {"mask_a", "mask_b", "mask_out", "a_index", "b_index"},
     cpu=_part("cpu:recipe"),
     reference=_part("reference:any_sparse_reference"),

@@ -13,7 +13,7 @@ from glasshost.core.numpy_step import numpy_recipe
 from glasshost.core.recipe import Recipe
 from glasshost.ops.gemm.cpu import Product, after_expansions, numpy_product, plain_product
 from glasshost.ops.gemm.cpu_epilogue import Epilogue
-from glasshost.ops.quantize.cpu import MxArray
+from glasshost.ops.quantize.cpu_decoding import EncodedArray
 from glasshost.ops.sparse.cpu_masked import masked_product
 from glasshost.ops.sparse.problem import (
     GatherProblem,
@@ -203,8 +203,7 @@ def recipe(problem: SparseProblem, product: Product = numpy_product) -> Recipe:
 
     def compute(p: SparseProblem, x: dict[str, Any]) -> None:
         if encoded := p.product.b_encoded:
-            codes, scales = (x[name].swapaxes(-1, -2) for name in ("b", "b_scales"))
-            x["b"] = MxArray(encoded.format, codes, scales)
+            x["b"] = EncodedArray.of(encoded, x).mT
         function(p, x, product)
 
     return after_expansions(numpy_recipe(problem, compute, algorithm, _copies(problem)))

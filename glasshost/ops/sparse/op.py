@@ -21,7 +21,7 @@ from glasshost.core.op import Shaped, Shapes, declared, result_layout
 from glasshost.core.problem import Numerics
 from glasshost.ops.gemm.activation import ACTIVATION, Clamp, activation_name
 from glasshost.ops.gemm.checks import require_factors, require_types
-from glasshost.ops.gemm.factors import MX_FACTOR, Factors, Product, alias
+from glasshost.ops.gemm.factors import ENCODED_FACTOR, Factors, Product, alias
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.sparse.problem import (
     GatherProblem,
@@ -42,6 +42,9 @@ class SparseProduct(Product):
 
     __slots__ = ()
 
+    def _sides(self, operands: Shapes) -> tuple[Any, Any]:
+        return operands["a"].shape[-2], self._shape(operands, "b")[-1]
+
     def _common(
         self,
         kind: type[SparseProblem],
@@ -59,9 +62,9 @@ class SparseProduct(Product):
         result, shape = result_layout(layouts, "out", shaped), shaped.shape
         names = dict(zip(self.operands, kind.operands, strict=True))
         given = {names[name]: x for name, x in layouts.items()} | {"out": result}
-        given |= factors.stored_layouts
+        given |= (stored := factors.stored_layouts)
 
-        dense = {x: given[x] for x in ("a", "b", "b_scales", "bias", "out") if x in given}
+        dense = {x: given[x] for x in ("a", "b", *stored, "bias", "out") if x in given}
         if "bias" in dense:
             dense["bias"] = _as_row(dense["bias"])
         dense |= {name: _first_matrix(dense[name]) for name in dense.keys() & pooled}
@@ -81,7 +84,7 @@ class SparseProduct(Product):
             out=x["out"],
             alpha="one",
             activation=activation_name(self.activation),
-            **factors.fields(x, x["a"].dtype, x["a"].columns),
+            **factors.fields(x, x["a"].dtype),
         )
         return {
             "result": result,
@@ -117,12 +120,12 @@ class MaskedGemm(SparseProduct):
         batch: tuple[Any, ...] = ()
         for name in filter(operands.__contains__, ("a", "b", "mask_out", "mask_a", "mask_b")):
             batch = broadcast(name, batch, operands[name].shape[:-2])
-        return self._result(operands, (*batch, *_sides(operands)))
+        return self._result(operands, (*batch, *self._sides(operands)))
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> MaskedProblem:
         size = checks.one_of("block_size", self.block_size, _BLOCK_SIZES)
         require_factors(layouts, "b")
-        (m, n), k, masks = _sides(layouts), layouts["a"].shape[-1], {}
+        (m, n), k, masks = self._sides(layouts), layouts["a"].shape[-1], {}
         for name, sides in (("mask_out", (m, n)), ("mask_a", (m, k)), ("mask_b", (k, n))):
             if name in layouts:
                 blocks = (-(-side // size) for side in sides)
@@ -146,7 +149,7 @@ class GatherGemm(SparseProduct):
     name = "gather_gemm"
 
     a: Array = read()
-    b: Array = read(nested=MX_FACTOR)
+    b: Array = read(nested=ENCODED_FACTOR)
     _: KW_ONLY
     a_index: Array = read(default=None)
     b_index: Array = read(default=None)
@@ -162,7 +165,7 @@ class GatherGemm(SparseProduct):
                 batch = broadcast(role, batch, index.shape)
             else:
                 batch = broadcast(name, batch, operands[name].shape[:-2])
-        return self._result(operands, (*batch, *_sides(operands)))
+        return self._result(operands, (*batch, *self._sides(operands)))
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GatherProblem:
         factors = self._factors(layouts, numerics)
@@ -174,7 +177,7 @@ class GatherGemm(SparseProduct):
             require(layouts, "bias", (*experts, n), FLOATS)
 
         steering, pools, stored = {}, {}, factors.layouts | factors.stored_layouts
-        for name, *others in (("a",), ("b", "bias", "b_scales")):
+        for name, *others in (("a",), ("b", "bias", *factors.stored_layouts)):
             if index := layouts.get(role := f"{name}_index"):
                 require(layouts, role, index.shape, INDICES)
                 steering[role] = replace(
@@ -197,7 +200,7 @@ class GroupedGemm(SparseProduct):
     a, b = alias("x"), alias("w")
 
     x: Array = read()
-    w: Array = read(nested=MX_FACTOR)
+    w: Array = read(nested=ENCODED_FACTOR)
     offsets: Array = read(is_keyed=False)
     _: KW_ONLY
     bias: Array = read(default=None, is_keyed=False)
@@ -206,7 +209,7 @@ class GroupedGemm(SparseProduct):
     out_dtype: Any = result_dtype_setting(default=None)
 
     def result_shapes(self, operands: Shapes) -> dict[str, Shaped]:
-        return self._result(operands, (operands["x"].shape[0], operands["w"].shape[-1]))
+        return self._result(operands, (operands["x"].shape[0], self._shape(operands, "w")[-1]))
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> GroupedProblem:
         factors = self._factors(layouts, numerics)
@@ -240,7 +243,7 @@ class SegmentedGemm(SparseProduct):
     out_dtype: Any = result_dtype_setting(default=None)
 
     def result_shapes(self, operands: Shapes) -> dict[str, Shaped]:
-        return self._result(operands, (operands["segments"].shape[0], *_sides(operands)))
+        return self._result(operands, (operands["segments"].shape[0], *self._sides(operands)))
 
     def problem(self, layouts: Mapping[str, Layout], numerics: Numerics) -> SegmentedProblem:
         _, k = require(layouts, "a", ("M", "K"), FLOATS).shape
@@ -249,10 +252,6 @@ class SegmentedGemm(SparseProduct):
         factors = self._factors(layouts, numerics)
         common = self._common(SegmentedProblem, factors, numerics)
         return SegmentedProblem(self.name, **common)
-
-
-def _sides(operands: Shapes) -> tuple[Any, Any]:
-    return operands["a"].shape[-2], operands["b"].shape[-1]
 
 
 def _as_row(bias: Layout) -> Layout:

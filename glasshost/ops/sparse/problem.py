@@ -9,7 +9,12 @@ from glasshost.arrays import Array, Layout
 from glasshost.core.checks import require_running_totals, require_within
 from glasshost.core.matrices import Matrices
 from glasshost.core.problem import LayoutProblem, Sizes
-from glasshost.ops.gemm.problem import GemmProblem, MxProblem
+from glasshost.ops.gemm.problem import (
+    GemmProblem,
+    MxProblem,
+    encoded_operands_of,
+    encoded_scalars_of,
+)
 
 # By the operand that each one masks, as `MaskedGemm` names them.
 Masks = Mapping[str, Matrices | None]
@@ -86,7 +91,7 @@ class MaskedProblem(SparseProblem):
 class GatherProblem(SparseProblem):
     operands: ClassVar[tuple[str, ...]] = ("a", "b", "a_index", "b_index", "bias", "out")
 
-    # Each is None without its index. That of `b` has its scales and the bias too.
+    # Each is None without its index. That of `b` has all its arrays, and the bias.
     a_pool: Pool | None
     b_pool: Pool | None
 
@@ -110,7 +115,7 @@ class GroupedProblem(SparseProblem):
 
     operands: ClassVar[tuple[str, ...]] = ("a", "b", "offsets", "bias", "out")
 
-    # `b`, its scales and the bias.
+    # The arrays of `b`, and the bias.
     experts: Pool
 
     @property
@@ -141,9 +146,11 @@ class SegmentedProblem(SparseProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class MxGatherProblem(MxProblem, GatherProblem):
-    operands = (*GatherProblem.operands, "b_scales", "b_out")
+    operands = (*GatherProblem.operands, *encoded_operands_of("b"))
+    scalars = (*GemmProblem.scalars, *encoded_scalars_of("b"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MxGroupedProblem(MxProblem, GroupedProblem):
-    operands = (*GroupedProblem.operands, "b_scales", "b_out")
+    operands = (*GroupedProblem.operands, *encoded_operands_of("b"))
+    scalars = (*GemmProblem.scalars, *encoded_scalars_of("b"))

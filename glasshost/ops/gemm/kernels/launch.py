@@ -111,7 +111,7 @@ def gemm_params(p: GemmProblem) -> Struct:
     rank = len(p.batch)
     out = operand_strides(p.out, rank)
     fields: Fields = {
-        "scalars": _scalars(p.scalars, p.epilogue_dtype),
+        "scalars": _scalars(GemmProblem.scalars, p.epilogue_dtype),
         "batch": pack.batch(p.count, p.batch, rank),
         "m": Constant(p.m),
         "n": Constant(p.n),

@@ -7,14 +7,14 @@ import mlx.core as mx
 from glass_apple.gemm.library_config import DenseConfig, SparseConfig
 from glass_apple.gemm.library_mx_ops import Quantized
 from glass_apple.runtime import mlx_errors, on_gpu
-from glasshost.plugin import Frame, Launcher, ScalingProblem, Values
+from glasshost.plugin import Frame, GemmProblem, Launcher, ScalingProblem, Values
 
 _MASK_BLOCK = 64
 
 
 def launcher(config: DenseConfig, frame: Frame) -> Launcher:
     p = config.problem
-    names = ("a", "b", "c", "bias", "out", *p.scalars)
+    names = ("a", "b", "c", "bias", "out", *GemmProblem.scalars)
     indices, out_dtype = [frame.index(name) for name in names], getattr(mx, p.out.dtype)
     scales = frame.index("b_scales") if p.b_encoded else None
 
@@ -39,7 +39,7 @@ def launcher(config: DenseConfig, frame: Frame) -> Launcher:
 
 
 def dequantize_launcher(p: ScalingProblem, frame: Frame) -> Launcher:
-    indices, dtype = [frame.index(name) for name in p.operands], getattr(mx, p.dtype)
+    indices, dtype = [*map(frame.index, ("elements", "scales", "out"))], getattr(mx, p.dtype)
 
     def build(values: Values, stream: int) -> None:
         codes, scales, out = (values[i] for i in indices)
