@@ -14,7 +14,9 @@ from glasshost.verify.oracle import Values
 def junk(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "u":  # NaN, as MX scales and FP8 codes.
         return np.full(shape, np.iinfo(dtype).max, dtype)
-    return np.full(shape, -1 << 30 if dtype.kind == "i" else np.nan, dtype)
+    return np.full(
+        shape, max(-1 << 30, np.iinfo(dtype).min) if dtype.kind == "i" else np.nan, dtype
+    )
 
 
 def _inside(values: Values, shape: tuple[int, ...], *index: slice) -> Values:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ from glasshost.ops.gemm.activation import Clamp
 from glasshost.ops.gemm.factors import Product
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.quantize.op import Dequantize
-from glasshost.ops.quantize.reference import dequantize_reference, dequantized
+from glasshost.ops.quantize.reference import Decoded, decoded, dequantize_reference
 from glasshost.verify.oracle import (
     Reference,
     Values,
+    float_info,
     flush_error,
     flushed_below,
     round_to,
@@ -75,40 +76,108 @@ def _activate(x: Values, activation: str | Clamp) -> Values:
 
 
 # FP8 units may cut each of 128 products to 13 bits of their sum before float32 takes over.
-_FP8_ROUNDOFF = 2.0**-6
+_MX_FP8_ROUNDOFF = 2.0**-6
+# Other FP8 products under "fast" move their sums to float32 at every block.
+_BLOCK_FP8_ROUNDOFF = 2.0**-11
+# A weight's one rounding to 16 bits may follow steps that cost a twentieth as much.
+_WEIGHT_ROUNDINGS = 1.05
+# The four steps of a weight's formula in float32, and the reference's own cast.
+_DECODING_ROUNDOFF = 5 * 2.0**-24
+_LEAST_NORMAL = 2.0**-126
+
+_PlainReference = Callable[[Any, Target | None], Reference]
 
 
 def product_reference(
-    op: Product,
-    plain_reference: Callable[[Any, Target | None], Reference],
-    target: Target | None = None,
+    op: Product, plain: _PlainReference, target: Target | None = None
 ) -> Reference:
-    """For a product with or without MX factors, given the reference for one without."""
-    if not op.mx_factors:
-        return plain_reference(op, target)
-    halves = (x.dtype for x in (op.a, op.b) if type(x) is not Dequantize and x.itemsize == 2)
-    narrow = next(halves, ml_dtypes.bfloat16)
-    exact, rounded, is_exact = copy.copy(op), copy.copy(op), True
+    """For a product whose factors may be a `Dequantize`, or `Decoded`.
+
+    `plain` is the reference for one whose factors are arrays.
+    """
+    factors = {
+        name: decoded(x, axis=axis) if isinstance(x, Dequantize) else x
+        for name, x, axis in (("a", op.a, -1), ("b", op.b, -2))
+        if isinstance(x, Dequantize | Decoded)
+    }
+    if not factors:
+        return plain(op, target)
+    beside = next((getattr(op, x).dtype for x in "ab" if x not in factors), ml_dtypes.bfloat16)
     with np.errstate(all="ignore"):
-        for name, axis in (("a", -1), ("b", -2)):
-            if type(x := getattr(op, name)) is Dequantize:
-                setattr(exact, name, (values := dequantized(x, axis)).astype(np.float32))
-                nearest = round_to(values, narrow)
-                nearest[abs(nearest) < flushed_below(narrow, target)] = 0
-                setattr(rounded, name, nearest.astype(np.float32))
-                is_exact &= np.array_equal(values, nearest, equal_nan=True)
-        expected = plain_reference(exact, target)
-        if len(op.mx_factors) == 2 and current_numerics().precision == "fast":
-            sizes = abs(exact.a).astype(np.float64) @ abs(exact.b)
-            more = _FP8_ROUNDOFF * abs(getattr(op, "alpha", 1)) * sizes
-            expected = expected._replace(tolerance=expected.tolerance + more)
-        if is_exact:
-            return expected
-        # The contract lets a product round the dequantised values, and matrix units flush them.
-        change = abs(plain_reference(rounded, target).values - expected.values)
+        exact = _with(op, {name: x.values for name, x in factors.items()})
+        expected = plain(exact, target)
+        errors = {name: _weight_errors(x, beside) for name, x in factors.items()}
+        tolerance = expected.tolerance + _effect(exact, errors, _fp8_roundoff(factors), plain)
+
+        # Values that bfloat16 lacks, at the ends of MX's range, may be rounded or flushed.
+        nearest = {x: _in_bfloat16(y.values, target) for x, y in factors.items() if y.sizes is None}
+        if all(np.array_equal(factors[x].values, y, equal_nan=True) for x, y in nearest.items()):
+            return expected._replace(tolerance=tolerance)
+        change = abs(plain(_with(exact, nearest), target).values - expected.values)
     finite = np.isfinite(change)
-    tolerance = expected.tolerance + np.where(finite, change, 0)
+    tolerance = tolerance + np.where(finite, change, 0)
     return Reference(expected.values, tolerance, ~finite & np.isfinite(expected.values))
+
+
+def _with(op: Product, factors: Mapping[str, Values]) -> Any:
+    other = copy.copy(op)
+    for name, x in factors.items():
+        setattr(other, name, x.astype(np.float32))
+    return other
+
+
+def _in_bfloat16(values: Values, target: Target | None) -> Values:
+    nearest = round_to(values, ml_dtypes.bfloat16)
+    return np.where(abs(nearest) < flushed_below(ml_dtypes.bfloat16, target), 0, nearest)
+
+
+def _weight_errors(x: Decoded, beside: Any) -> Values | None:
+    """How far each may be off in a product with values of that type. Its range costs nothing."""
+    if x.sizes is None:
+        return None
+    errors = _DECODING_ROUNDOFF * x.sizes + np.where(x.sizes < _LEAST_NORMAL, x.sizes, 0)
+    if np.dtype(beside).itemsize == 2:
+        digits = float_info(beside).nmant + 1
+        is_exact = _has_digits(x.values, digits) & _has_digits(x.unfactored, digits)
+        errors += np.where(is_exact, 0, _WEIGHT_ROUNDINGS * 2.0**-digits * abs(x.values))
+    return np.where(np.isfinite(errors), errors, 0)
+
+
+def _has_digits(values: Values, digits: int) -> Values:
+    """Whether each has no more significant bits than that."""
+    whole = np.ldexp(np.frexp(values)[0], digits)
+    return np.asarray(whole == np.rint(whole))
+
+
+def _fp8_roundoff(factors: Mapping[str, Decoded]) -> float:
+    if len(factors) < 2 or current_numerics().precision != "fast":
+        return 0
+    if all(x.is_mx for x in factors.values()):
+        return _MX_FP8_ROUNDOFF
+    return _BLOCK_FP8_ROUNDOFF if all(x.is_fp8 for x in factors.values()) else 0
+
+
+def _effect(
+    op: Any, errors: Mapping[str, Values | None], roundoff: float, plain: _PlainReference
+) -> Values | float:
+    """On the result: of errors in the factors, and of one in the sums relative to sum|a||b|."""
+    if not roundoff and all(x is None for x in errors.values()):
+        return 0
+    bare = op.replacing({x: None for x in ("c", "bias", "activation") if x in op.kinds})
+    slope = abs(getattr(op, "alpha", 1)) * (_STEEPEST if op.activation else 1)
+    bare = bare.replacing({"alpha": 1} if "alpha" in op.kinds else {})
+
+    def product(a: Values, b: Values) -> Values:
+        return plain(_with(bare, {"a": a, "b": b}), None).values
+
+    a, b = (abs(x.astype(np.float32)) for x in (op.a, op.b))
+    a_errors, b_errors = errors.get("a"), errors.get("b")
+    total = product(a, b) * roundoff if roundoff else np.zeros(())
+    if a_errors is not None:
+        total, a = total + product(a_errors, b), a + a_errors
+    if b_errors is not None:
+        total = total + product(a, b_errors)
+    return np.asarray(slope * np.where(np.isnan(total), 0, total))
 
 
 def _adds_integers_exactly(op: Product, target: Target | None) -> bool:
@@ -119,10 +188,8 @@ def _adds_integers_exactly(op: Product, target: Target | None) -> bool:
     return not op.mx_factors and not any(x.itemsize == 2 and np.signbit(x).any() for x in factors)
 
 
-def whole_reference(
-    op: Product, plain: Callable[[Any, Target | None], Reference], target: Target | None
-) -> Reference:
-    """`product_reference`, and the checks of the MX factors that have an `out`."""
+def whole_reference(op: Product, plain: _PlainReference, target: Target | None) -> Reference:
+    """`product_reference`, and the checks of the encoded factors that have an `out`."""
     materialised = (x for x in op.mx_factors.values() if x.out is not None)
     return product_reference(op, plain, target)._replace(
         can_be_exact=_adds_integers_exactly(op, target),

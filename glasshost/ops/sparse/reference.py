@@ -102,5 +102,5 @@ _PARTS: dict[type, Any] = {
 
 
 def any_sparse_reference(op: SparseProduct, target: Target | None = None) -> Reference:
-    """Its weights may be MX."""
+    """Its weights may be a `Dequantize`."""
     return whole_reference(op, sparse_reference, target)

@@ -65,7 +65,7 @@ class MxSweep(NamedTuple):
             trial.check(op, exact=coarse and op.activation not in ("gelu", "gelu_tanh", "swish"))
 
 
-def _dense(
+def dense_build(
     m: int,
     n: int,
     k: int,
@@ -87,57 +87,57 @@ def _dense(
 
 
 def _small_sweeps() -> Iterator[MxSweep]:
-    yield MxSweep(*_dense(1, 24, 2880), "bfloat16", FP4)
-    yield MxSweep(*_dense(16, 40, 96), "float16", E4M3)
-    yield MxSweep(*_dense(33, 37, 96), "bfloat16", WORDS)
-    yield MxSweep(*_dense(131, 70, 160), "bfloat16", FP4)
-    yield MxSweep(*_dense(33, 24, 32), "float32", across(E5M2))
-    yield MxSweep(*_dense(40, 3, 96, ((2, 1), (3,)), epilogue="relu"), FP4, "float16")
-    yield MxSweep(*_dense(35, 40, 288), E5M2, FP4)
+    yield MxSweep(*dense_build(1, 24, 2880), "bfloat16", FP4)
+    yield MxSweep(*dense_build(16, 40, 96), "float16", E4M3)
+    yield MxSweep(*dense_build(33, 37, 96), "bfloat16", WORDS)
+    yield MxSweep(*dense_build(131, 70, 160), "bfloat16", FP4)
+    yield MxSweep(*dense_build(33, 24, 32), "float32", across(E5M2))
+    yield MxSweep(*dense_build(40, 3, 96, ((2, 1), (3,)), epilogue="relu"), FP4, "float16")
+    yield MxSweep(*dense_build(35, 40, 288), E5M2, FP4)
     # The two layouts of amd.hipblaslt_mx.
     typed = Storage("e4m3", "typed")
-    yield MxSweep(*_dense(32, 48, 256, out_dtype="bfloat16"), typed, typed)
-    yield MxSweep(*_dense(48, 16, 256), across(E4M3), across(E5M2))
+    yield MxSweep(*dense_build(32, 48, 256, out_dtype="bfloat16"), typed, typed)
+    yield MxSweep(*dense_build(48, 16, 256), across(E4M3), across(E5M2))
     awkward = {"a": transposed, "b": misaligned, "b_scales": every_other}
-    yield MxSweep("awkward layouts", _dense(9, 21, 64)[1], "bfloat16", FP4, awkward)
+    yield MxSweep("awkward layouts", dense_build(9, 21, 64)[1], "bfloat16", FP4, awkward)
     both: _Layouts = {"a_out": np.copy, "b_out": transposed}
-    yield MxSweep("materialised", _dense(16, 32, 128)[1], E4M3, E4M3, both)
+    yield MxSweep("materialised", dense_build(16, 32, 128)[1], E4M3, E4M3, both)
 
 
 def _huge_sweeps() -> Iterator[MxSweep]:
     formats = FP4, E4M3, E5M2
     for (storage, dtype), m in product(product(formats, _TYPES), (1, 16, 33, 300)):
-        yield MxSweep(*_dense(m, 203, 2880), dtype, storage)
+        yield MxSweep(*dense_build(m, 203, 2880), dtype, storage)
     for a, b in product(formats, repeat=2):
-        yield MxSweep(*_dense(200, 136, 1056), a, b)
+        yield MxSweep(*dense_build(200, 136, 1056), a, b)
     for storage, m in product(formats, (2, 150)):
-        yield MxSweep(*_dense(m, 136, 96), "bfloat16", across(storage))
-        yield MxSweep(*_dense(m, 77, 2880), "float16", storage._replace(items="uint32"))
-        yield MxSweep(*_dense(203, m, 2880), storage, "bfloat16")
+        yield MxSweep(*dense_build(m, 136, 96), "bfloat16", across(storage))
+        yield MxSweep(*dense_build(m, 77, 2880), "float16", storage._replace(items="uint32"))
+        yield MxSweep(*dense_build(203, m, 2880), storage, "bfloat16")
     for storage, m in product((Storage("e4m3fnuz"), Storage("e5m2fnuz")), (1, 140)):
-        yield MxSweep(*_dense(m, 72, 160), "bfloat16", storage)
+        yield MxSweep(*dense_build(m, 72, 160), "bfloat16", storage)
     for dtype in _TYPES:
-        yield MxSweep(*_dense(256, 272, 512, out_dtype=dtype), E5M2, E4M3)
-        yield MxSweep(*_dense(256, 272, 512, out_dtype=dtype), across(E4M3), across(E4M3))
+        yield MxSweep(*dense_build(256, 272, 512, out_dtype=dtype), E5M2, E4M3)
+        yield MxSweep(*dense_build(256, 272, 512, out_dtype=dtype), across(E4M3), across(E4M3))
     for batches, m in product((((5,), ()), ((), (5,)), ((2, 3), (2, 3))), (1, 70)):
-        yield MxSweep(*_dense(m, 72, 96, batches), "bfloat16", FP4)
-        yield MxSweep(*_dense(m, 72, 96, batches), E4M3, FP4)
+        yield MxSweep(*dense_build(m, 72, 96, batches), "bfloat16", FP4)
+        yield MxSweep(*dense_build(m, 72, 96, batches), E4M3, FP4)
     activations: tuple[str | Clamp, ...] = "gelu", "swish", Clamp(-7, 7)
     for activation, m in product(activations, (4, 260)):
-        yield MxSweep(*_dense(m, 136, 2880, epilogue=activation), "bfloat16", FP4)
+        yield MxSweep(*dense_build(m, 136, 2880, epilogue=activation), "bfloat16", FP4)
     for (title, layout), m in product(LAYOUTS.items(), (3, 140)):
         every = dict.fromkeys(("a", "b", "b_scales"), layout)
-        yield MxSweep(f"{m} rows, {title}", _dense(m, 50, 160)[1], "bfloat16", E4M3, every)
+        yield MxSweep(f"{m} rows, {title}", dense_build(m, 50, 160)[1], "bfloat16", E4M3, every)
     for storage in (FP4, E4M3):
-        yield MxSweep(*_dense(1024, 1024, 1024), "bfloat16", storage)
-    yield MxSweep(*_dense(1024, 1024, 1024), E4M3, E4M3)
+        yield MxSweep(*dense_build(1024, 1024, 1024), "bfloat16", storage)
+    yield MxSweep(*dense_build(1024, 1024, 1024), E4M3, E4M3)
     # A few rows, and enough columns for every core.
     for m, n, k in ((16, 6100, 1088), (7, 8000, 576), (9, 15003, 320)):
-        yield MxSweep(*_dense(m, n, k), "bfloat16", FP4)
-    yield MxSweep(*_dense(13, 4100, 1088), E4M3, E4M3)
+        yield MxSweep(*dense_build(m, n, k), "bfloat16", FP4)
+    yield MxSweep(*dense_build(13, 4100, 1088), E4M3, E4M3)
     written = {"b_out": every_other}
-    yield MxSweep("materialised", _dense(5, 40, 96, ((), (3,)))[1], "float16", FP4, written)
-    yield MxSweep("materialised, no rows", _dense(0, 40, 96)[1], "float16", FP4, written)
+    yield MxSweep("materialised", dense_build(5, 40, 96, ((), (3,)))[1], "float16", FP4, written)
+    yield MxSweep("materialised, no rows", dense_build(0, 40, 96)[1], "float16", FP4, written)
 
 
 def _ones(*shape: int) -> Values:

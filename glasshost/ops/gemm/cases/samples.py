@@ -7,8 +7,8 @@ from typing import Any
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.gemm.reference import product_reference, reference
 from glasshost.ops.quantize.cases.samples import dequantize_samples
-from glasshost.ops.quantize.formats import BLOCK
 from glasshost.ops.quantize.op import Dequantize
+from glasshost.ops.quantize.reference import decoded, values_shape
 from glasshost.verify.inputs import Pick, Synthetic
 from glasshost.verify.oracle import Values
 from glasshost.verify.sampled import Sample, Sampler, affordable, some_places, spread
@@ -22,12 +22,17 @@ def sampled_lines(op: Any) -> tuple[Values, Values, int]:
 
 
 def depth_of(op: Any) -> int:
-    return int(op.a.scales.shape[-1] * BLOCK if type(op.a) is Dequantize else op.a.shape[-1])
+    return int(shape_of(op.a)[-1])
+
+
+def shape_of(x: Synthetic | Dequantize) -> tuple[int, ...]:
+    return values_shape(x) if isinstance(x, Dequantize) else x.shape
 
 
 def part_of(x: Synthetic | Dequantize | None, *picks: Pick) -> Any:
+    """A factor is taken whole along K."""
     if isinstance(x, Dequantize):
-        return Dequantize(x.elements.take(*picks), x.scales.take(*picks), x.format)
+        return decoded(x, *picks, axis=-1 if picks[-1] is None else -2)
     return None if x is None else x.take(*picks)
 
 
@@ -37,7 +42,7 @@ def product_sample(picks: tuple[Pick, ...], op: Any, a: Any, b: Any, **epilogue:
 
 
 def with_expansions(own: Sampler) -> Sampler:
-    """Adds the samples of each MX factor that has an `out`."""
+    """Adds the samples of each encoded factor that has an `out`."""
 
     def samples(op: Any) -> Iterator[Sample]:
         for factor, x in op.mx_factors.items():
@@ -60,11 +65,12 @@ def gemm_samples(op: Any) -> Iterator[Sample]:
         )
 
 
+@with_expansions
 def gemv_samples(op: Any) -> Iterator[Sample]:
     rows = spread(op.out.shape[-1], affordable(k := depth_of(op)))
     for at in some_places(op.out.shape[:-1], affordable(len(rows) * k)):
         part = Gemv(
-            op.a.take(*at, rows, None),
+            part_of(op.a, *at, rows, None),
             op.x.take(*at, None),
             c=part_of(op.c, *at, rows),
             alpha=op.alpha,
@@ -72,4 +78,4 @@ def gemv_samples(op: Any) -> Iterator[Sample]:
             bias=part_of(op.bias, rows),
             activation=op.activation,
         )
-        yield Sample("out", (*at, rows), reference(part))
+        yield Sample("out", (*at, rows), product_reference(part, reference))

@@ -9,10 +9,10 @@ import numpy as np
 from glasshost.arrays.dtypes import numpy_dtype
 from glasshost.core.matrices import Matrices
 from glasshost.ops.gemm.activation import Clamp
-from glasshost.ops.gemm.cases.mx_factors import matrix_models, self_test_factor
+from glasshost.ops.gemm.cases.mx_factors import largest_blocks, matrix_models, self_test_factor
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.gemm.problem import GemmProblem
-from glasshost.ops.quantize.cases.self_tests import MX_SIDE
+from glasshost.ops.quantize.cases.self_tests import MX_SIDE, cut_side
 from glasshost.verify.layouts import every_other, misaligned, padded
 from glasshost.verify.oracle import Values
 from glasshost.verify.self_test import Attempt
@@ -31,8 +31,9 @@ def gemm_self_tests(problem: GemmProblem) -> list[Callable[[Trial], None]]:
 
 
 def _check_self_test(p: GemmProblem, side: int, depth: int, trial: Trial) -> None:
-    m, n = (min(x, side + x % _SIDE) for x in (p.m, p.n))
-    k = min(p.k, depth + p.k % (MX_SIDE if p.encoded else _SIDE))
+    blocks = largest_blocks(p)
+    m, n = cut_side(p.m, side, _SIDE, blocks[0]), cut_side(p.n, side, _SIDE, blocks[1])
+    k = cut_side(p.k, depth, MX_SIDE if p.encoded else _SIDE, blocks[2])
     count = max(2, _ELEMENTS // (m * n), _ROWS // m if p.b.is_shared and n < _SIDE else 0)
     batch = (min(p.count, count),) if p.batch else ()
     kind, b_sides, sides = (Gemv, (k,), (m,)) if p.op == "gemv" else (Gemm, (k, n), (m, n))

@@ -28,7 +28,7 @@ class Storage(NamedTuple):
 
     @classmethod
     def of(cls, encoded: Encoded) -> "Storage":
-        return cls(encoded.format.partition("_")[2].removesuffix("fn"), encoded.codes.dtype)
+        return cls(encoded.format.rpartition("_")[2].removesuffix("fn"), encoded.codes.dtype)
 
     def __str__(self) -> str:
         items = {"uint8": "", "uint32": " words", "typed": " typed"}[self.items]
@@ -84,10 +84,10 @@ def every_code(storage: Storage, axis: int = -1) -> Dequantize:
 def wide_ranging(trial: Trial, shape: tuple[int, ...], dtype: str) -> Values:
     """Each block along the last axis has a size of its own, and every few values are a tie."""
     *batch, length = shape
-    sizes = 2.0 ** trial.choice(np.arange(-12, 12), (*batch, length // BLOCK))
+    sizes = 2.0 ** trial.choice(np.arange(-12, 12), (*batch, -(-length // BLOCK)))
     values = trial.normal(shape, "float64")
     values[..., ::3] = np.round(values[..., ::3] * 16) / 16
-    scaled: Values = values * sizes.repeat(BLOCK, -1)
+    scaled: Values = values * sizes.repeat(BLOCK, -1)[..., :length]
     return scaled.astype(numpy_dtype(dtype))
 
 

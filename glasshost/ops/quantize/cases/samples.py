@@ -1,42 +1,50 @@
-"""Samples of large conversions: some whole blocks."""
+"""Samples of large conversions: some whole blocks, or some values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from glasshost.ops.quantize.formats import BLOCK
-from glasshost.ops.quantize.op import Dequantize, Quantize
-from glasshost.ops.quantize.reference import dequantized, quantized
-from glasshost.verify.inputs import Pick
-from glasshost.verify.oracle import Reference
+from glasshost.ops.quantize.reference import decoded, decoding_reference, exactly, quantized
+from glasshost.verify.oracle import Values
 from glasshost.verify.sampled import MOST_LINES, Sample, spread
 
-
-def _some_blocks(shape: tuple[int, ...], axis: int) -> Callable[[int], tuple[Pick, ...]]:
-    """Given the scales' shape: the same blocks of an array that has so many items for each."""
-    most = max(int((MOST_LINES * MOST_LINES) ** (1 / len(shape))), 3)
-    picks = [spread(n, most) for n in shape]
-
-    def items(count: int) -> tuple[Pick, ...]:
-        whole = np.add.outer(picks[axis] * count, np.arange(count)).ravel()
-        return (*picks[:axis], whole, *picks[axis + 1 :])
-
-    return items
+# Along an axis, fewer blocks are taken if they would have more values than this.
+_MOST_VALUES = 2048
 
 
 def quantize_samples(op: Any) -> Iterator[Sample]:
-    (elements, scales), axis = op.out, op.axis % len(op.x.shape)
-    items = _some_blocks(scales.shape, axis)
-    part = Quantize(op.x.take(*items(BLOCK)), op.format, axis=axis, rounding=op.rounding)
-    codes, powers = quantized(part)
-    yield Sample("elements", items(elements.shape[axis] // scales.shape[axis]), codes)
-    yield Sample("scales", items(1), powers)
+    (elements, scales), rank = op.out, len(op.x.shape)
+    sides = [BLOCK if i == op.axis % rank else 1 for i in range(rank)]
+    if op.block is not None:
+        sides = [*[1] * (rank - 2), *op.block]
+    blocks = [
+        spread(n, max(min(_most_lines(rank), _MOST_VALUES // side), 3))
+        for n, side in zip(scales.shape, sides, strict=True)
+    ]
+
+    def items(shape: tuple[int, ...]) -> tuple[Values, ...]:
+        """Those blocks of an array, whose items may hold several codes."""
+        sizes = zip(blocks, sides, shape, op.x.shape, strict=True)
+        return tuple(_lines(at, min(side, whole) * n // whole, n) for at, side, n, whole in sizes)
+
+    part = op.replacing({"x": op.x.take(*items(op.x.shape)), "elements": None, "scales": None})
+    codes, expected = quantized(part)
+    yield Sample("elements", items(elements.shape), codes)
+    yield Sample("scales", tuple(blocks), exactly(expected))
 
 
 def dequantize_samples(op: Any, name: str = "out") -> Iterator[Sample]:
-    axis = int(np.argmax(np.greater(op.out.shape, op.scales.shape)))
-    items = _some_blocks(op.scales.shape, axis)
-    codes = op.elements.take(*items(op.elements.shape[axis] // op.scales.shape[axis]))
-    values = dequantized(Dequantize(codes, op.scales.take(*items(1)), op.format), axis)
-    yield Sample(name, items(BLOCK), Reference(values, np.zeros(values.shape)))
+    picks = tuple(spread(n, _most_lines(len(op.out.shape), 1 << 17)) for n in op.out.shape)
+    expected = decoding_reference(op, decoded(op, *picks), str(op.out.dtype))
+    yield Sample(name, picks, expected._replace(has_signed_zeros=False))
+
+
+def _most_lines(rank: int, total: int = MOST_LINES**2) -> int:
+    return max(int(total ** (1 / rank)), 3)
+
+
+def _lines(blocks: Values, side: int, length: int) -> Values:
+    lines = np.add.outer(blocks * side, np.arange(side)).ravel()
+    return np.asarray(lines[lines < length])

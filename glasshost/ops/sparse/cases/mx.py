@@ -15,17 +15,19 @@ from glasshost.verify.layouts import every_other
 from glasshost.verify.trial import Case, Trial
 
 
+def groups(counts: tuple[int, ...], n: int, k: int, **rest: Any) -> tuple[str, Build]:
+    build = partial(grouped, counts=counts, n=n, k=k, padding=(1, 2), **rest)
+    return " ".join([f"{sum(counts)}x{n}x{k}", *rest]), build
+
+
+def picks(m: int, n: int, k: int, count: int, **rest: Any) -> tuple[str, Build]:
+    b_index = np.resize([3, 0, -1, 3, 2], count)
+    sizes = {"a_batch": (count,), "b_batch": (4,), "b_index": b_index}
+    build = partial(gathered, sides=(m, n, k), **{**sizes, **rest})
+    return " ".join([f"{count} of {m}x{n}x{k}", *rest]), build
+
+
 def _sweeps() -> Iterator[MxSweep]:
-    def groups(counts: tuple[int, ...], n: int, k: int, **rest: Any) -> tuple[str, Build]:
-        build = partial(grouped, counts=counts, n=n, k=k, padding=(1, 2), **rest)
-        return " ".join([f"{sum(counts)}x{n}x{k}", *rest]), build
-
-    def picks(m: int, n: int, k: int, count: int, **rest: Any) -> tuple[str, Build]:
-        b_index = np.resize([3, 0, -1, 3, 2], count)
-        sizes = {"a_batch": (count,), "b_batch": (4,), "b_index": b_index}
-        build = partial(gathered, sides=(m, n, k), **{**sizes, **rest})
-        return " ".join([f"{count} of {m}x{n}x{k}", *rest]), build
-
     group, gather = partial(MxSweep, op="grouped_gemm"), partial(MxSweep, op="gather_gemm")
     yield group(*groups((0, 1, 3, 0, 17), 40, 96, bias=True), "bfloat16", FP4)
     yield group(*groups((131, 0, 66), 37, 64), "float16", E4M3)

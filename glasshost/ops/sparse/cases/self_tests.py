@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from glasshost.ops.gemm.activation import Clamp
-from glasshost.ops.gemm.cases.mx_factors import self_test_factor
-from glasshost.ops.quantize.cases.self_tests import MX_SIDE
+from glasshost.ops.gemm.cases.mx_factors import largest_blocks, self_test_factor
+from glasshost.ops.quantize.cases.self_tests import MX_SIDE, cut_side
 from glasshost.ops.sparse.cases.operands import Make, Sides, gathered, grouped, masked, segmented
 from glasshost.ops.sparse.op import SparseProduct
 from glasshost.ops.sparse.problem import GatherProblem, GroupedProblem, MaskedProblem, SparseProblem
@@ -32,8 +32,9 @@ def check_sparse_self_test(p: SparseProblem, trial: Trial) -> None:
     dense = p.product
     # Two blocks each way, so that a mask's entries differ along both of its sides.
     side = max(_SIDE, 2 * p.block_size) if isinstance(p, MaskedProblem) else _SIDE
-    k = _cut(dense.k, MX_SIDE, MX_SIDE) if dense.b_encoded else _cut(dense.k, _DEPTH)
-    sides = _cut(dense.m, side), _cut(dense.n, side), k
+    _, width, depth = largest_blocks(dense)
+    k = cut_side(dense.k, *((MX_SIDE, MX_SIDE) if dense.b_encoded else (_DEPTH, _SIDE)), depth)
+    sides = cut_side(dense.m, side, _SIDE), cut_side(dense.n, side, _SIDE, width), k
 
     def make(shape: tuple[int, ...]) -> Values:
         """Exact in every type, with sums that lie where the activations bend."""
@@ -54,9 +55,10 @@ def check_sparse_self_test(p: SparseProblem, trial: Trial) -> None:
     if dense.activation:
         activation = Clamp(-0.5, 1.25) if dense.activation == "clamp" else dense.activation
         op = op.replacing({"activation": activation})
+    plain = dict(p.given)
     if encoded := dense.b_encoded:
-        op.b = self_test_factor(trial, p, encoded, (p.layouts["b"], p.layouts["b_scales"]), op.b)
-    plain = {name: x for name, x in p.given if not (encoded and name in ("b", "b_scales"))}
+        stored = tuple(plain.pop(x.name) for x in encoded.parts)
+        op.b = self_test_factor(trial, p, encoded, stored, op.b)
     models = dict(zip(op.operands, map(plain.get, p.operands), strict=True))
     arrays = op.arrays()
     trial.check(
@@ -131,10 +133,6 @@ def _segmented(p: SparseProblem, make: Make, sides: Sides) -> SparseProduct:
     m, n, k = sides
     segments = [(min(3, k // 2), k - k // 3), (k // 2, k), (k, 0)][: p.product.count]
     return segmented(make, sides, segments, out=np.full((len(segments), m, n), np.nan))
-
-
-def _cut(side: int, shortest: int, step: int = _SIDE) -> int:
-    return min(side, shortest + side % step)
 
 
 def _capped(shape: tuple[int, ...], most: int) -> tuple[int, ...]:
