@@ -24,7 +24,7 @@ _definition = partial(
     survey=_part("survey:kinds"),
     benchmarks={
         "gemm": _part("bench.large:benchmarks"),
-        **{x: _part(f"bench.{x}:benchmarks") for x in ("small", "overhead", "mx")},
+        **{x: _part(f"bench.{x}:benchmarks") for x in ("small", "overhead", "mx", "weights")},
         "tuned": SuitePart(_part("bench.tuned:benchmarks"), is_default=False),
         "cpu": SuitePart(_part("bench.cpu:benchmarks"), is_for_cpu=True),
     },

@@ -12,12 +12,9 @@ from glasshost.arrays.dtypes import ITEMSIZE
 from glasshost.bench.models import DECODERS, ENCODERS, LARGE_ROBOTS, ROBOTS, Robot
 from glasshost.bench.survey import Kinds, Workload, log_uniform
 from glasshost.bench.timing import BenchContext, Work
-from glasshost.dispatch import run
-from glasshost.ops.gemm.bench import small
+from glasshost.ops.gemm.bench import small, weights
 from glasshost.ops.gemm.bench.large import dense
 from glasshost.ops.gemm.op import Gemm, Gemv
-from glasshost.ops.quantize.bench import FORMAT_NAMES, mx_weights
-from glasshost.ops.quantize.formats import BLOCK
 
 MATMUL, MULTIPLY_AND_SUM = "torch.matmul", "multiply and sum"
 
@@ -97,19 +94,6 @@ def _epilogue(bench: BenchContext, random: Random) -> Workload:
         peers["torch._addmm_activation"] = partial(fused, op.bias, op.a, op.b)
     words = (title, None if op.bias is None else "bias", activation)
     return Workload(", ".join(filter(None, words)), op, peers)
-
-
-def _mx_weights(bench: BenchContext, random: Random) -> Workload:
-    """The peer has the same weights in bfloat16."""
-    layer, n, k = random.choice(DECODERS)._replace(vocabulary=0).layer(random)
-    m, format = _rows(random, 1, 4096, n, k), random.choice(("e2m1", "e2m1", "e4m3"))
-    (m, n), (k,) = bench.sides(m, n, unit=1), bench.sides(k, unit=BLOCK)
-    plain = dense(bench, m, n, k)
-    weights = mx_weights(plain.b, format)
-    run(weights.replacing({"out": plain.b}))
-    peers = {"bf16 torch.mm": partial(torch.mm, plain.a, plain.b)}
-    title = f"{layer}, {FORMAT_NAMES[format]} {m}x{n}x{k}"
-    return Workload(title, plain.replacing({"b": weights}), peers)
 
 
 def _robot_sides(random: Random, robots: tuple[Robot, ...]) -> tuple[str, int, int, int]:
@@ -200,7 +184,7 @@ def kinds() -> Kinds:
         "linear layer, few rows": partial(_linear, 1, 256),
         "linear layer, many rows": partial(_linear, 257, 16384),
         "linear layer with an epilogue": _epilogue,
-        "linear layer with MX weights": _mx_weights,
+        **weights.kinds(),
         "batched small GEMM": partial(_batched, ROBOTS),
         "batched medium GEMM": partial(_batched, LARGE_ROBOTS),
         "batched GEMM with sides from 65 to 127": _medium,

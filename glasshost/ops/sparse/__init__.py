@@ -21,7 +21,7 @@ _definition = partial(
     inputs=_part("cases.inputs:SparseInputs"),
     command_line=_part("command_line:described"),
     survey=_part("survey:kinds"),
-    benchmarks={x: _part(f"bench:{x}_benchmarks") for x in ("sparse", "hopper", "mx")},
+    benchmarks={x: _part(f"bench:{x}_benchmarks") for x in ("sparse", "hopper", "mx", "weights")},
 )
 
 DEFINITIONS = (

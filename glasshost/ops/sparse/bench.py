@@ -16,9 +16,12 @@ from glasshost.bench.timing import COPY, UNIT, BenchContext, Work
 from glasshost.dispatch import candidates, plan
 from glasshost.ops.gemm.bench.large import dense
 from glasshost.ops.quantize.bench import mx_weights, whole_blocks
+from glasshost.ops.quantize.bench_weights import quantized
 from glasshost.ops.sparse.op import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
 
 MM, DENSE_MM, GROUPED_MM = "torch.mm", "dense torch.mm", "torch._grouped_mm"
+# Against bfloat16 weights, by the rows of each expert.
+FOUR_BIT_MUSTS = {32: 1.8, 128: 1.1, 512: 0.88}
 MM_LOOP = "a loop of torch.mm"
 OUR_GROUPED = "our GroupedGemm"
 
@@ -218,6 +221,19 @@ def _race_small_segments(bench: BenchContext, side: int, mean: int) -> list[Row]
     segments = torch.stack([torch.cat([ends[:1] * 0, ends[:-1]]), ends], 1)
     title = f"float32 segmented {side}x{side}, about {mean} deep"
     return bench.race(title, SegmentedGemm(x.mT, y, segments), [_SMALL], {})
+
+
+def _race_weights(bench: BenchContext, checkpoint: str, rows: int) -> list[Row]:
+    experts, sides = max(4, *bench.sides(_EXPERTS, unit=1)), (_EXPERTS * rows, 5760, 2880)
+    plain = grouped(bench, *whole_blocks(bench, *sides), experts=experts)
+    op = plain.replacing({"w": quantized(bench, checkpoint, plain.w)})
+    (name, work), title = grouped_peer(plain), f"{checkpoint} grouped {'x'.join(map(str, sides))}"
+    return bench.race(title, op, [Bar(name, FOUR_BIT_MUSTS[rows])], {name: work})
+
+
+def weights_benchmarks(bench: BenchContext) -> Iterator[Benchmark]:
+    for checkpoint in ("MXFP4", "W4A16"):
+        yield from (partial(_race_weights, bench, checkpoint, rows) for rows in FOUR_BIT_MUSTS)
 
 
 def mx_benchmarks(bench: BenchContext) -> Iterator[Benchmark]:

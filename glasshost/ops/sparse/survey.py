@@ -9,12 +9,12 @@ import torch
 from glasshost.bench.models import DECODERS, ENCODERS, MIXTURES
 from glasshost.bench.survey import Kinds, Workload, log_uniform
 from glasshost.bench.timing import UNIT, BenchContext, Work
-from glasshost.dispatch import run
 from glasshost.ops.gemm.bench.large import dense
-from glasshost.ops.quantize.bench import FORMAT_NAMES, mx_weights
+from glasshost.ops.quantize.bench_weights import bar_between, checkpoints_of, quantized
 from glasshost.ops.quantize.formats import BLOCK
 from glasshost.ops.sparse.bench import (
     DENSE_MM,
+    FOUR_BIT_MUSTS,
     GROUPED_MM,
     gather,
     grouped,
@@ -67,16 +67,17 @@ def _masked(bench: BenchContext, random: Random) -> Workload:
     return Workload(title, op, {DENSE_MM: peer})
 
 
-def _grouped(formats: tuple[str | None, ...], bench: BenchContext, random: Random) -> Workload:
+def _grouped(bits: int, bench: BenchContext, random: Random) -> Workload:
     """The peer has the same weights in bfloat16."""
     layer, experts, each, n, k = _expert_layer(bench, random)
-    rows, format = _expert_rows(bench, random, 1, n, k, each), random.choice(formats)
+    rows = _expert_rows(bench, random, 1, n, k, each)
+    form = random.choice(checkpoints_of(bits) or ["bf16"])
     op = plain = grouped(bench, rows, n, k, experts=experts)
-    if format:
-        op = plain.replacing({"w": mx_weights(plain.w, format)})
-        run(op.w.replacing({"out": plain.w}))
-    title = f"{layer}, {FORMAT_NAMES[format]} {rows}x{n}x{k} in {experts} experts"
-    return Workload(title, op, dict([grouped_peer(plain)]))
+    if form != "bf16":
+        op = plain.replacing({"w": quantized(bench, form, plain.w)})
+    title = f"{layer}, {form} {rows}x{n}x{k} in {experts} experts"
+    must = bar_between(FOUR_BIT_MUSTS, rows / experts) if bits == 4 else None
+    return Workload(title, op, dict([grouped_peer(plain)]), must=must)
 
 
 def _gathered_experts(bench: BenchContext, random: Random) -> Workload:
@@ -146,8 +147,8 @@ def _normal_equations(bench: BenchContext, random: Random) -> Workload:
 def kinds() -> Kinds:
     return {
         "masked GEMM": _masked,
-        "grouped GEMM": partial(_grouped, (None,)),
-        "grouped GEMM with MX weights": partial(_grouped, ("e2m1", "e2m1", "e4m3")),
+        "grouped GEMM": partial(_grouped, 16),
+        **{f"grouped GEMM with {x}-bit weights": partial(_grouped, x) for x in (4, 8)},
         "gather GEMM of experts": _gathered_experts,
         "gather GEMM of small matrices": _gathered_small,
         "segmented GEMM of experts": _weight_gradients,
