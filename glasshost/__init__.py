@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from glasshost.ops.gemm.activation import Clamp
     from glasshost.ops.gemm.op import Gemm, Gemv
     from glasshost.ops.linalg.op import Cholesky, Eigh, Inv, Qr, Slogdet, Solve, Svd
+    from glasshost.ops.quantize.checkpoints import from_awq, from_compressed_tensors, from_gptq
     from glasshost.ops.quantize.op import Dequantize, Quantize
     from glasshost.ops.sparse.op import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
     from glasshost.tuning import tune
@@ -63,6 +64,9 @@ __all__ = [
     "candidates",
     "devices",
     "explain",
+    "from_awq",
+    "from_compressed_tensors",
+    "from_gptq",
     "fuse",
     "options",
     "plan",
@@ -83,8 +87,10 @@ if not TYPE_CHECKING:
         from glasshost.ops.fuse.function import fuse
         from glasshost.ops.fuse.take import Take
         from glasshost.ops.gemm.activation import Clamp
+        from glasshost.ops.quantize import checkpoints
 
         namespace = globals()
+        namespace.update({x: getattr(checkpoints, x) for x in __all__ if x.startswith("from_")})
         namespace.update({x: getattr(dispatch, x) for x in __all__ if x in dispatch.__all__})
         namespace.update({x.op.__name__: x.op for x in DEFINITIONS if x.op.__name__ in __all__})
         namespace.update(Clamp=Clamp, Device=Device, Take=Take, fuse=fuse, tune=tuning.tune)

@@ -119,6 +119,14 @@ def test_explain_attention_sizes_the_cache(glasshost):
             "gather 3x4x32 --format-b e4m3",
             {"a": (1, 3, 32), "b": (8, 32, 4), "b_scales": (8, 1, 4), "b_index": (1,)},
         ),
+        (
+            "gemm 3x4x304 --format-b uint4:block=128x1,scales=bf16,zeros=uint8,factor=2 --words",
+            {"a": (3, 304), "b": (38, 4), "b_scales": (3, 4), "b_zeros": (3, 4)},
+        ),
+        (
+            "gemv 200x300 --format-a e4m3:block=128x128,factor=fp32 --batch 2",
+            {"a": (2, 200, 300), "a_scales": (2, 2, 3), "a_factor": (2,), "x": (2, 300)},
+        ),
         ("dequantize 64x3 --down --words --batch 2", {"elements": (2, 16, 3), "scales": (2, 2, 3)}),
     ],
 )
@@ -143,6 +151,10 @@ def test_explain_passes_flags_on_to_the_sparse_products(glasshost, op):
         (
             "quantize 64x3 --down --dtype bf16 --format e2m1 --rounding rceil",
             "quantize 3x64, bfloat16, float4_e2m1fn, rceil",
+        ),
+        (
+            "quantize 3x70 --format e4m3:block=1x128",
+            "quantize 3x70, float32, float8_e4m3fn, quantized",
         ),
         ("dequantize 3x64 --format e5m2 --out-dtype fp16", "dequantize 3x64, float16, float8_e5m2"),
     ],

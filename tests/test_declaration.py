@@ -18,6 +18,8 @@ OPS = [
     *(x.build(*[64] * len(x.form.split("x"))) for x in described_ops().values()),
     described_ops()["attention"].build(64, 64, unpaged=True),
     described_ops()["gemm"].build(64, 64, 64, c=True, format_a="e4m3", format_b="e2m1"),
+    described_ops()["gemv"].build(64, 64, format_a="uint4:block=1x64,zeros=8,factor=fp32"),
+    described_ops()["dequantize"].build(64, 64, format="int8:block=8x8,zeros=1,factor=2"),
     paged_spec(3, 1, 100),
     gh.WriteCache(KEYS, KEYS, CACHE, CACHE, gh.spec((9,), "int32")),
     gh.MergeAttention(KEYS, gh.spec((9, 2)), KEYS, gh.spec((9, 2))),
@@ -25,7 +27,7 @@ OPS = [
 ]
 VALUES = [
     *(None, True, False, 0, 1, -1, 32, 5000, 0.0, 1.0, 0.5, 1e-60, gh.Clamp(0, 1), gh.Clamp(0, 2)),
-    *("relu", "float16", "e5m2", "rceil", "bhld"),
+    *("relu", "float16", "e5m2", "rceil", "bhld", (8, 8), (8.0, 8), (True, 8), 256),
 ]
 
 

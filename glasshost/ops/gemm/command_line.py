@@ -7,7 +7,7 @@ from glasshost.core.command_line import Batch, Described, Dtype, Option, OutDtyp
 from glasshost.core.op import Op
 from glasshost.errors import OpError
 from glasshost.ops.gemm.op import Gemm, Gemv
-from glasshost.ops.quantize.command_line import Words, mx_spec
+from glasshost.ops.quantize.command_line import FORMAT_HELP, PANEL, Words, encoded_spec
 from glasshost.ops.quantize.op import Dequantize
 
 TransposeA = Annotated[bool, Option("a is stored by columns.", panel="Products")]
@@ -15,7 +15,8 @@ TransposeB = Annotated[bool, Option("b is stored by columns.", panel="Products")
 AddsC = Annotated[bool, Option("Add a matrix c.", panel="Products")]
 Bias = Annotated[bool, Option("Add a bias.", panel="Products")]
 Activation = Annotated[str | None, Option("relu, gelu, gelu_tanh or swish.", panel="Products")]
-FormatB = Annotated[str | None, Option("b, or the experts' weights, is MX.", panel="MX")]
+FormatA = Annotated[str | None, Option(f"a is quantised: {FORMAT_HELP}", panel=PANEL)]
+FormatB = Annotated[str | None, Option("The same for b, or the experts' weights.", panel=PANEL)]
 
 
 def factor_spec(
@@ -29,12 +30,12 @@ def factor_spec(
 ) -> Layout | Dequantize:
     if format is None:
         return batched(batch, dtype, *sides, transposed=transposed)
-    return mx_spec(batch, sides, depth_axis, format, words=words, transposed=transposed)
+    return encoded_spec(batch, sides, depth_axis, format, words=words, transposed=transposed)
 
 
 def require_format(words: bool, format: str | None) -> None:
     if words and not format:
-        raise OpError("--words: applies only to an operand that has an MX format")
+        raise OpError("--words: applies only to an operand that has a format")
 
 
 def _gemm(
@@ -50,7 +51,7 @@ def _gemm(
     c: AddsC = False,
     bias: Bias = False,
     activation: Activation = None,
-    format_a: Annotated[str | None, Option("a is MX: e4m3, e5m2 or e2m1.", panel="MX")] = None,
+    format_a: FormatA = None,
     format_b: FormatB = None,
     words: Words = False,
 ) -> Op:
@@ -76,9 +77,12 @@ def _gemv(
     c: AddsC = False,
     bias: Bias = False,
     activation: Activation = None,
+    format_a: FormatA = None,
+    words: Words = False,
 ) -> Op:
+    require_format(words, format_a)
     return Gemv(
-        batched(batch, dtype, m, n, transposed=transpose_a),
+        factor_spec(batch, dtype, (m, n), 1, transpose_a, format_a, words),
         batched(batch, dtype, n),
         c=batched(batch, dtype, m) if c else None,
         bias=spec((m,), dtype) if bias else None,

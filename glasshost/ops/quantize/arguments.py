@@ -1,7 +1,7 @@
 """The declarations of the arguments that describe a format: `block`, `zeros` and `factor`."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from glasshost.errors import OpError
 _LONGEST_BLOCK = 2**31 - 1
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 

@@ -78,7 +78,7 @@ class Scheme(NamedTuple):
         ).replacing({name: x.swapaxes(axis, -1) for name, x in arrays.items()})
 
 
-# The layouts of checkpoints, as the manual's table passes them.
+# The layouts of checkpoints, as they come to a product.
 FP8_BLOCK = Scheme("e4m3", (128, 128), "float32")
 FP8_ACTIVATIONS = Scheme("e4m3", (1, 128), "float32")
 AWQ = Scheme("uint4", (1, 128), "float16", "int32", zeros="uint8")
