@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from glasshost.core.kernel import Argument, Constant
 
@@ -70,7 +70,8 @@ class StructType:
 _Kind = _Scalar | _Array | StructType
 _TYPES: dict[tuple[object, ...], StructType] = {}
 # A list is an array field.
-Fields = Mapping[str, "Argument | Pointer | Struct | list[Argument]"]
+Field: TypeAlias = "Argument | Pointer | Struct | list[Argument]"
+Fields = Mapping[str, Field]
 
 
 class Struct:

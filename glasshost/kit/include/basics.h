@@ -62,6 +62,10 @@ struct Chosen<false, First, Second> {
 template <bool kFirst, typename First, typename Second>
 using Either = typename Chosen<kFirst, First, Second>::Type;
 
+// Chooses between overloads, of which only one need compile.
+template <bool kValue>
+struct Flag {};
+
 template <typename First, typename Second>
 struct Same {
   CONST bool kValue = false;
@@ -89,6 +93,10 @@ struct Lines {
 
   FUNC GLOBAL const T* at(int64 line, int64 k) const THREAD {
     return corner + line * mn_stride + k * k_stride;
+  }
+
+  FUNC Lines from(int64 line, int64 k = 0) const THREAD {
+    return {at(line, k), mn_stride, k_stride};
   }
 };
 

@@ -31,9 +31,8 @@ struct BlockLoader {
   int64 line_offsets[Spec::kGathered ? kCopies / kPatchesAlong : 1];
   Copy<Pack<T, Spec::kRun>> copies[kCopies];
 
-  // `mn_extent` and `k_extent` are how far the operand reaches from the first tile's corner. Only
-  // the loaders of mx_loader.h take scales.
-  FUNC BlockLoader(int thread_id, Lines<T> lines, Lines<Byte>, int64 mn_extent, int k_extent) THREAD
+  // `mn_extent` and `k_extent` are how far the operand reaches from the first tile's corner.
+  FUNC BlockLoader(int thread_id, Lines<T> lines, int64 mn_extent, int k_extent) THREAD
       : line_stride(Spec::kColumnMajor ? lines.k_stride : lines.mn_stride),
         element_stride(Spec::kRun > 1       ? 1
                        : Spec::kColumnMajor ? lines.mn_stride

@@ -21,7 +21,13 @@ struct Minifloat {
   CONST unsigned kLargestBits = (kLargest << kDropped) + kRebias,
                  kLeastNormalBits = kRebias + (1 << 23);
 
+  using Item = Byte;
+
   unsigned char bits;
+
+  // The largest and the least magnitude that a finite code has, other than zero.
+  static FUNC float largest() { return decode(kLargest); }
+  static FUNC float least() { return decode(1); }
 
   static FUNC float decode(unsigned code) {
     const unsigned magnitude = code & (kSign - 1);

@@ -18,6 +18,11 @@ struct Scale {
         second(bit_cast<float>(e == 255 ? 0x7fc00000u : larger(e, 1u) << 23)) {}
 };
 
+// The scale byte of that scale times a power of two, where the product is not too large.
+FUNC unsigned scale_times(unsigned e, float power) {
+  return larger(int(e + (bit_cast<unsigned>(power) >> 23)) - 127, 0);
+}
+
 // Makes vectors of `To` from codes that are packed in words, the first in the lowest bits. A
 // vendor's atoms.h may specialise it.
 template <typename Format, typename To>
@@ -38,37 +43,6 @@ struct MxDecoder {
       values.at[e] = static_cast<To>(code * scale.first * scale.second);
     }
     return values;
-  }
-};
-
-// kCount neighbouring codes of one block, and their scale. Spec has the Format; T, which is a
-// byte or a word; and kVectors, if the codes can be read in one aligned load.
-template <typename Spec, int kCount>
-struct MxPiece {
-  using T = typename Spec::T;
-  using Words = Pack<unsigned, kCount * Spec::Format::kBits / 32>;
-  CONST int kPerWord = 4 / sizeof(T);
-
-  Words words;
-  unsigned scale;
-
-  static FUNC void ask_for(Lines<T> codes, Lines<Byte> scales, int64 line, int64 piece) {
-    prefetch(codes.at(line, 0) + piece * Words::kSize * kPerWord);
-    prefetch(scales.at(line, piece / (kMxBlock / kCount)));
-  }
-
-  // The piece that is number `piece` along line `line`.
-  FUNC void load(Lines<T> codes, Lines<Byte> scales, int64 line, int64 piece) THREAD {
-    scale = *scales.at(line, piece / (kMxBlock / kCount));
-    const int64 first = piece * Words::kSize * kPerWord;
-    if (Spec::kVectors) {
-      words = load_pack<Words>(reinterpret_cast<GLOBAL const unsigned*>(codes.at(line, 0) + first));
-      return;
-    }
-    words = Words{};
-    UNROLL
-    for (int i = 0; i < Words::kSize * kPerWord; ++i)
-      words.at[i / kPerWord] |= unsigned(*codes.at(line, first + i)) << i % kPerWord * 8;
   }
 };
 

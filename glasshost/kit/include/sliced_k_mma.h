@@ -20,6 +20,7 @@ struct SlicedKMma {
 
   // Slice 0 gets the total, added in order of the slices. `room` may reuse the tiles' memory.
   FUNC void add_up(SHARED float* room) THREAD {
+    if (kSlicesK == 1) return;
     barrier();
     UNROLL
     for (int e = 0; e < kSums; ++e)

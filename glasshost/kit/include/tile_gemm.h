@@ -2,21 +2,37 @@
 #pragma once
 
 #include "block_mma.h"
+#include "encoded_loader.h"
+#include "encoded_operands.h"
 #include "epilogue.h"
+#include "gains.h"
 #include "main_loop.h"
-#include "mx_loader.h"
 #include "simt_mma.h"
 #include "sliced_k_mma.h"
 
 namespace glass {
 
+// Lines whose starts `rows` gives, from row `first` on, beside those that their stride gives.
+template <typename T, typename Rows>
+struct ListedLines {
+  Lines<T> lines;
+  Rows rows;
+  int64 first;
+
+  FUNC GLOBAL const T* at(int line, int k) const THREAD {
+    return lines.at(line, k) + rows.offset(first + line);
+  }
+};
+
 template <typename Config>
 struct TileGemm {
   using Mma = typename Config::Mma;
-  using LoaderA = LoaderFor<typename Config::A, Config::BM, Config::BK, Config::kThreads,
-                            !Config::align_M, !Config::align_K>;
-  using LoaderB = LoaderFor<typename Config::B, Config::BN, Config::BK, Config::kThreads,
-                            !Config::align_N, !Config::align_K>;
+  using SpecA = typename Config::A;
+  using SpecB = typename Config::B;
+  using LoaderA = LoaderFor<SpecA, Config::BM, Config::BK, Config::kThreads, !Config::align_M,
+                            !Config::align_K>;
+  using LoaderB = LoaderFor<SpecB, Config::BN, Config::BK, Config::kThreads, !Config::align_N,
+                            !Config::align_K>;
   static_assert(Mma::kThreads == Config::kThreads, "every thread multiplies");
 
   // Blocks go down this many tile rows before moving right, so that they share a and b in L2.
@@ -43,30 +59,95 @@ struct TileGemm {
     column = int64(in_band / height) * Config::BN;
   }
 
-  // Each loader reads `k_extent` elements along k, from `first` on. `first` must be 0 for an MX
-  // operand.
+  // Each loader reads `k_extent` elements along k, from `first` on. `first` must be 0 for an
+  // encoded operand.
   FUNC LoaderA a_loader(Operands x, int64 first, int k_extent) const THREAD {
-    return LoaderA(worker.index, rows_of(x.a, gemm.a, first), rows_of(x.a_scales, gemm.a_scales, 0),
-                   gemm.m - row, k_extent);
+    return loader<LoaderA>(a_lines(x), first, gemm.m - row, k_extent);
   }
 
   FUNC LoaderB b_loader(Operands x, int64 first, int k_extent) const THREAD {
-    return LoaderB(worker.index, columns_of(x.b, gemm.b, first),
-                   columns_of(x.b_scales, gemm.b_scales, 0), gemm.n - column, k_extent);
+    return loader<LoaderB>(b_lines(x), first, gemm.n - column, k_extent);
   }
 
-  template <typename T>
-  FUNC Lines<T> rows_of(GLOBAL const T* x, THREAD const Strides<Config::kRank>& its, int64 k) const
+  template <typename Loader, typename T>
+  FUNC Loader loader(Lines<T> lines, int64 first, int64 mn_extent, int k_extent) const THREAD {
+    return Loader(worker.index, lines.from(0, first), mn_extent, k_extent);
+  }
+
+  template <typename Loader, typename Spec>
+  FUNC Loader loader(Encoded<Spec> lines, int64, int64 mn_extent, int k_extent) const THREAD {
+    return Loader(worker.index, lines, gains(), mn_extent, k_extent);
+  }
+
+  // The tile's rows of a, and its columns of b.
+  using LinesA = Either<SpecA::kIsEncoded, Encoded<SpecA>, Lines<typename SpecA::T>>;
+  using LinesB = Either<SpecB::kIsEncoded, Encoded<SpecB>, Lines<typename SpecB::T>>;
+
+  FUNC LinesA a_lines(Operands x) const THREAD {
+    return all_of_a(x, Flag<SpecA::kIsEncoded>{}).from(row);
+  }
+  FUNC LinesA all_of_a(Operands x, Flag<false>) const THREAD {
+    return lines_of<typename SpecA::T, true>(x.a, gemm.a, gemm.batch, problem);
+  }
+  FUNC LinesA all_of_a(Operands x, Flag<true>) const THREAD {
+    return encoded_a<SpecA>(x, gemm, problem);
+  }
+
+  FUNC LinesB b_lines(Operands x) const THREAD {
+    return all_of_b(x, Flag<SpecB::kIsEncoded>{}).from(column);
+  }
+  FUNC LinesB all_of_b(Operands x, Flag<false>) const THREAD {
+    return lines_of<typename SpecB::T, false>(x.b, gemm.b, gemm.batch, problem);
+  }
+  FUNC LinesB all_of_b(Operands x, Flag<true>) const THREAD {
+    return encoded_b<SpecB>(x, gemm, problem);
+  }
+
+  FUNC int height() const THREAD { return int(smaller<int64>(gemm.m - row, Config::BM)); }
+  FUNC int width() const THREAD { return int(smaller<int64>(gemm.n - column, Config::BN)); }
+
+  // Weights that are decoded to float16 have gains, which lie after the tiles. See gains.h.
+  using HasGainsA = Flag<SpecA::kHasGains>;
+  using HasGainsB = Flag<SpecB::kHasGains>;
+  using TileGains = Gains<(SpecA::kHasGains ? +Config::BM : +Config::BN), Config::kThreads>;
+
+  FUNC SHARED float* gains() const THREAD {
+    return worker.shared_at<float>(Config::kStages * (LoaderA::kBytes + LoaderB::kBytes));
+  }
+
+  // It comes before the loaders are made.
+  FUNC void find_gains(Operands x) const THREAD { find_gains(x, HasGainsA{}, HasGainsB{}); }
+  FUNC void find_gains(Operands, Flag<false>, Flag<false>) const THREAD {}
+  FUNC void find_gains(Operands x, Flag<true>, Flag<false>) const THREAD {
+    TileGains{worker, gains()}.find(a_lines(x), height());
+  }
+  FUNC void find_gains(Operands x, Flag<false>, Flag<true>) const THREAD {
+    TileGains{worker, gains()}.find(b_lines(x), width());
+  }
+
+  // `a_rows` says where the rows of a gathered a start.
+  template <typename AnyMma, typename Rows>
+  FUNC void remove_gains(THREAD AnyMma& mma, Operands x, Rows a_rows) const THREAD {
+    remove_gains(mma, x, a_rows, HasGainsA{}, HasGainsB{});
+  }
+  template <typename Part, int kSlicesK, typename Rows>
+  FUNC void remove_gains(THREAD SlicedKMma<Part, kSlicesK>& mma, Operands x, Rows a_rows) const
       THREAD {
-    return {x + gemm.batch.offset(problem, its) + row * its.row + k * its.column, its.row,
-            its.column};
+    remove_gains(mma.part, x, a_rows);
   }
-
-  template <typename T>
-  FUNC Lines<T> columns_of(GLOBAL const T* x, THREAD const Strides<Config::kRank>& its,
-                           int64 k) const THREAD {
-    return {x + gemm.batch.offset(problem, its) + column * its.column + k * its.row, its.column,
-            its.row};
+  template <typename AnyMma, typename Rows>
+  FUNC void remove_gains(THREAD AnyMma&, Operands, Rows, Flag<false>, Flag<false>) const THREAD {}
+  template <typename AnyMma, typename Rows>
+  FUNC void remove_gains(THREAD AnyMma& mma, Operands x, Rows, Flag<true>, Flag<false>) const
+      THREAD {
+    TileGains{worker, gains()}.template remove<true>(mma, a_lines(x), height(), b_lines(x),
+                                                     width());
+  }
+  template <typename AnyMma, typename Rows>
+  FUNC void remove_gains(THREAD AnyMma& mma, Operands x, Rows a_rows, Flag<false>, Flag<true>) const
+      THREAD {
+    const ListedLines<typename SpecA::T, Rows> a{a_lines(x), a_rows, row};
+    TileGains{worker, gains()}.template remove<false>(mma, b_lines(x), width(), a, height());
   }
 
   template <typename AnyMma, typename A, typename B>
@@ -76,8 +157,10 @@ struct TileGemm {
   }
 
   FUNC void multiply(THREAD Mma& mma, Operands x, int64 first, int64 k_extent) const THREAD {
+    find_gains(x);
     multiply_with(mma, a_loader(x, first, int(k_extent)), b_loader(x, first, int(k_extent)),
                   k_extent);
+    remove_gains(mma, x, EvenRows{0});
   }
 
   template <typename AnyMma, typename Rows>

@@ -1,4 +1,4 @@
-"""The host's side of mx.h and mx_loader.h."""
+"""The host's side of encoded_loader.h."""
 
 from glasshost.core.problem import Problem
 from glasshost.core.recipe import Step
@@ -9,7 +9,7 @@ from glasshost.ops.gemm.problem import GemmProblem, MxProblem
 from glasshost.ops.quantize.encoded import Encoded
 from glasshost.ops.quantize.formats import BLOCK
 from glasshost.ops.quantize.kernels.candidates import dequantize
-from glasshost.ops.quantize.kernels.codes import codes_spec
+from glasshost.ops.quantize.kernels.codes import codes_spec, sides_refusal
 
 
 def encoded_operands(p: GemmProblem) -> dict[str, Encoded]:
@@ -18,26 +18,39 @@ def encoded_operands(p: GemmProblem) -> dict[str, Encoded]:
     return {name: x for name, x in both.items() if x}
 
 
-def decoding_spec(x: Encoded, target: Target, dtype: str) -> Config:
+def has_gains(p: GemmProblem) -> bool:
+    """Whether weights are decoded to float16. See gains.h."""
+    return p.dtype == "float16" and bool(p.encoded)
+
+
+def encoded_refusal(p: GemmProblem) -> str | None:
+    return next(filter(None, map(sides_refusal, p.encoded)), None)
+
+
+def _loader_spec(x: Encoded, target: Target, dtype: str, loading: str) -> Config:
     return {
         **codes_spec(x, target),
-        "kLoading": Enumerator("Loading::decoding"),
-        "To": TYPES[dtype],
+        "kLoading": Enumerator(f"Loading::{loading}"),
+        "kIsEncoded": True,
+        "kHasGains": dtype == "float16",
+        "kFlushes": "float16" in target.flushed_types,
         "kColumnMajor": x.codes.column_major,
         "kGathered": False,
     }
 
 
-def raw_spec(x: Encoded, depth: int) -> Config:
-    """For tiles of that depth."""
+def decoding_spec(x: Encoded, target: Target, dtype: str) -> Config:
+    return {**_loader_spec(x, target, dtype, "decoding"), "To": TYPES[dtype]}
+
+
+def raw_spec(x: Encoded, target: Target, dtype: str, depth: int) -> Config:
+    """For tiles of MX of that depth."""
     byte: Config = {"T": TYPES["uint8"], "kColumnMajor": False, "kGathered": False}
     run = 1 if x.scales.column_major else min(run_of(x.scales), depth // BLOCK)
     return {
-        "kLoading": Enumerator("Loading::raw"),
-        "Format": TYPES[x.format],
-        "Codes": {**byte, "kRun": 16, "kSwizzled": True},
-        "Scales": {**byte, "kRun": run, "kSwizzled": False},
-        "kGathered": False,
+        **_loader_spec(x, target, dtype, "raw"),
+        "CodeBytes": {**byte, "kRun": 16, "kSwizzled": True},
+        "ScaleBytes": {**byte, "kRun": run, "kSwizzled": False},
     }
 
 

@@ -6,12 +6,14 @@ from glasshost.core.kernel import Constant, Launch, Value
 from glasshost.core.matrices import Matrices
 from glasshost.kit import arguments as pack
 from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
-from glasshost.kit.structs import Fields, Struct
+from glasshost.kit.structs import Field, Fields, Struct
 from glasshost.ops.gemm.problem import GemmProblem
+from glasshost.ops.quantize.encoded import PARTS
 from glasshost.ops.quantize.formats import PLAIN_CODES
+from glasshost.ops.quantize.kernels.codes import blocks_struct, part_pointees, part_strides
 
-# The name and the type of the array behind each field of `Operands`.
-_Pointees = tuple[tuple[str | None, str], ...]
+# Each field of `Operands`, with the name and the type of the array behind it.
+_Pointees = tuple[tuple[str, str | None, str], ...]
 
 
 def launch(
@@ -54,39 +56,32 @@ def launch(
 
 def _pointees(p: GemmProblem) -> _Pointees:
     """`out` stands in for an absent `c` or `bias`, which is never read. `out` may also be `c`."""
-    operands = (*_stored(p), p.c or p.out, p.bias or p.out, p.out)
-    return tuple([(x.name, x.dtype) if x else (None, "uint8") for x in operands])
+    a, b = p.a_encoded, p.b_encoded
+    factors = ("a", a.codes if a else p.a), ("b", b.codes if b else p.b)
+    others = ("c", p.c or p.out), ("bias", p.bias or p.out), ("out", p.out)
+    parts = [
+        (f"{place}_{part}", *pointee)
+        for place, x in (("a", a), ("b", b))
+        if x
+        for part, pointee in zip(PARTS[1:], part_pointees(x), strict=True)
+    ]
+    if not b:  # Kernels that pick an expert move this pointer, whatever b is.
+        parts.append(("b_scales", None, "uint8"))
+    return (*parts, *[(field, x.name, x.dtype) for field, x in (*factors, *others)])
 
 
 def _operands(pointees: _Pointees, untyped: str | None = None) -> Fields:
-    a, b, a_scales, b_scales, c, bias, out = (
-        (name, None if name == untyped else dtype) for name, dtype in pointees
-    )
     return {
-        "a": pack.reads(*a),
-        "b": pack.reads(*b),
-        "a_scales": pack.reads(a_scales[0], "uint8"),
-        "b_scales": pack.reads(b_scales[0], "uint8"),
-        "c": pack.reads(*c),
-        "bias": pack.reads(*bias),
-        "out": pack.writes(*out),
+        field: (pack.writes if field == "out" else pack.reads)(
+            name, None if name and name == untyped else dtype
+        )
+        for field, name, dtype in pointees
     }
 
 
 @cache
 def _operands_struct(pointees: _Pointees) -> Struct:
     return Struct("Operands", _operands(pointees))
-
-
-def _stored(p: GemmProblem) -> tuple[Matrices, Matrices, Matrices | None, Matrices | None]:
-    """`a` and `b` or their codes, and their scales."""
-    a, b = p.a_encoded, p.b_encoded
-    return (
-        a.codes if a else p.a,
-        b.codes if b else p.b,
-        a.scales if a else None,
-        b.scales if b else None,
-    )
 
 
 def common_config(p: GemmProblem) -> Config:
@@ -106,24 +101,25 @@ def common_config(p: GemmProblem) -> Config:
 
 
 def gemm_params(p: GemmProblem) -> Struct:
-    """The strides of an MX operand are those of its codes, as they are stored."""
-    a, b, a_scales, b_scales = _stored(p)
-    rank = len(p.batch)
+    """The strides of an encoded operand are those of its codes, as they are stored."""
+    a, b, rank = p.a_encoded, p.b_encoded, len(p.batch)
     out = operand_strides(p.out, rank)
-    fields: Fields = {
+    fields: dict[str, Field] = {
         "scalars": _scalars(GemmProblem.scalars, p.epilogue_dtype),
         "batch": pack.batch(p.count, p.batch, rank),
         "m": Constant(p.m),
         "n": Constant(p.n),
         "k": Constant(p.k),
-        "a": operand_strides(a, rank),
-        "b": operand_strides(b, rank),
-        "a_scales": operand_strides(a_scales, rank) if a_scales else out,
-        "b_scales": operand_strides(b_scales, rank) if b_scales else out,
+        "a": operand_strides(a.codes if a else p.a, rank),
+        "b": operand_strides(b.codes if b else p.b, rank),
         "c": operand_strides(p.c, rank) if p.c else out,
         "bias": operand_strides(p.bias, rank) if p.bias else out,
         "out": out,
     }
+    if a:
+        fields |= {**part_strides("a", a, rank), "a_blocks": blocks_struct(a)}
+    if b:
+        fields |= {**part_strides("b", b, rank), "b_blocks": blocks_struct(b.T)}
     return Struct("GemmParams", fields)
 
 
@@ -134,5 +130,5 @@ def _scalars(names: tuple[str, ...], dtype: str) -> Struct:
 
 
 def operand_strides(x: Matrices | None, rank: int) -> Struct:
-    """MX codes and scales are read at any strides, so lazy ones need not be copied."""
+    """Codes are read at any strides, so lazy ones need not be copied."""
     return pack.strides(x, rank, is_lazy=x is not None and x.dtype in PLAIN_CODES)

@@ -13,7 +13,7 @@ from glasshost.ops.gemm.kernels.library_mx import Prepared, expanded
 from glasshost.ops.gemm.kernels.small_gemm import MAX_SIDE
 from glasshost.ops.gemm.kernels.tiling import Tiling, depth_refusal
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem
-from glasshost.ops.quantize.formats import MX_FEATURES
+from glasshost.ops.quantize.formats import MX_FEATURES, QUANTIZED_FEATURES
 
 FEW_ROWS = 64
 
@@ -23,12 +23,17 @@ def has_few_rows(p: GemmProblem) -> bool:
     return p.m * (p.count if p.b.is_shared else 1) <= FEW_ROWS
 
 
+def _with_weights_as_b(p: GemmProblem) -> GemmProblem:
+    """The narrow tiles have few rows, so a quantised matrix times a vector is transposed."""
+    return p.transposed() if p.a_encoded and not p.b_encoded and p.n == 1 else p
+
+
 class Tiled(GemmCandidate[GemmProblem]):
     """It ranks just behind the vendor's library, or just ahead where `beats_library` says so."""
 
     short_name = "tiled"
-    ops = frozenset({"gemm"})
-    features = GEMM_FEATURES | MX_FEATURES | {"materialised"}
+    ops = frozenset({"gemm", "gemv"})
+    features = GEMM_FEATURES | MX_FEATURES | QUANTIZED_FEATURES | {"materialised"}
     variants: tuple[str, ...] = ("units=plain",)
 
     def __init__(
@@ -38,17 +43,20 @@ class Tiled(GemmCandidate[GemmProblem]):
         self._beats_library = beats_library
 
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
+        if problem.op == "gemv" and not problem.encoded:
+            return "takes a Gemv only if its matrix is quantised"
         if problem.has_no_products and not problem.encoded:
             return "there is nothing to multiply"
         if refusal := depth_refusal(problem):
             return refusal
         if problem.encoded:  # With few rows, nothing else reads the weights only once.
-            return SPECIALISED if has_few_rows(problem) else GENERIC + 1
+            return SPECIALISED if has_few_rows(_with_weights_as_b(problem)) else GENERIC + 1
         ahead = self._beats_library and self._beats_library(problem, target)
         return GENERIC - 1 if ahead else GENERIC + 1
 
     def recipe(self, problem: GemmProblem, target: Target, settings: Mapping[str, str]) -> Recipe:
-        p = (problem.stacked() if problem.encoded else problem).with_row_major_out()
+        p = _with_weights_as_b(problem)
+        p = (p.stacked() if p.encoded else p).with_row_major_out()
         # With fewer rows the small kernel would run, and only the SIMT path gives the same bits.
         is_small = max(problem.n, problem.k) <= MAX_SIDE and not problem.encoded
         like_small = p.numerics.batch_invariant and is_small

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from glasshost.core.target import Target
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, round_up, run_of
 from glasshost.kit.source import Atom, Dialect, MxOperands, TileShape
-from glasshost.ops.gemm.kernels.encoded import encoded_operands
+from glasshost.ops.gemm.kernels.encoded import encoded_operands, has_gains
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.quantize.formats import BLOCK
-from glasshost.ops.quantize.kernels.codes import code_bits, has_vector_codes
+from glasshost.ops.quantize.kernels.codes import has_vector_codes
 
 # What a thread can have in flight: asynchronous copies, or bytes of registers for the others.
 # A narrow copy counts as 8, since its address and its bounds check need registers too.
@@ -110,7 +110,7 @@ def _possible_tiles(
             continue
         if not atom and size == 2 and part_m * part_n > 16:
             continue  # It would spill registers.
-        shared_memory = stages * (m + n) * k * size
+        shared_memory = stages * (m + n) * k * size + _gain_bytes(p, m, n)
         needs_more = p.encoded or (p.c and not dialect.has_registers_for_c(target))
         spare = dialect.sum_bytes_per_thread - 128 * bool(needs_more and atom)
         has_registers = part_m * part_n * sum_bytes <= lanes * spare
@@ -122,6 +122,8 @@ def _raw_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Til
     # They sum in another order than the other tiles do.
     a_format, b_format = (x.format if x else None for x in (p.a_encoded, p.b_encoded))
     operands = MxOperands(p.dtype, a_format, b_format, p.a.column_major)
+    if not all(x.is_mx for x in p.encoded):
+        return
     if p.numerics.batch_invariant or not (found := dialect.raw_tiles(target, operands)):
         return
     atom, raw, shapes, stages = found
@@ -131,12 +133,17 @@ def _raw_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Til
     for m, n, depth_bytes, part_m, part_n, speed, k_slices in shapes:
         k, warps = depth_bytes // p.a.itemsize, m // part_m * (n // part_n) * k_slices
         a_bytes, b_bytes = (
-            k * code_bits(codes[name]) // 8 + k // BLOCK if name in codes else depth_bytes
+            k * codes[name].bits // 8 + k // BLOCK if name in codes else depth_bytes
             for name in "ab"
         )
         threads, nbytes = warps * target.warp_size, stages * (m * a_bytes + n * b_bytes)
+        nbytes += (stages + 1) * _gain_bytes(p, m, n)  # Each stage has a copy.
         if nbytes <= target.shared_memory:
             yield Tile(m, n, k, part_m, part_n, threads, stages, nbytes, speed, atom, raw, k_slices)
+
+
+def _gain_bytes(p: GemmProblem, m: int, n: int) -> int:
+    return 4 * (m if p.a_encoded else n) if has_gains(p) else 0
 
 
 def _copy_load(p: GemmProblem, tile: Tile) -> float:
@@ -145,10 +152,12 @@ def _copy_load(p: GemmProblem, tile: Tile) -> float:
     for name, x, side in (("a", p.a, tile.m), ("b", p.b, tile.n)):
         run, run_bytes, is_staged = run_of(x), run_of(x) * x.itemsize, tile.stages == 2
         if name in tile.raw:
-            run, run_bytes = 8 * VECTOR_BYTES // code_bits(codes[name]), VECTOR_BYTES
+            run, run_bytes = 8 * VECTOR_BYTES // codes[name].bits, VECTOR_BYTES
         elif name in codes:  # A piece and its scale; or each of its bytes on its own.
             run, is_staged = 16, True
-            run_bytes = 2 * code_bits(codes[name]) * (1 if has_vector_codes(codes[name]) else 4) + 4
+            run_bytes = 2 * codes[name].bits * (1 if has_vector_codes(codes[name]) else 4) + 4
+            if not codes[name].is_mx:  # It has more terms, and their addresses.
+                run_bytes = max(run_bytes, 24)
         count = ceil_div(side * tile.k, run * tile.threads)
         copies += count
         if is_staged or run_bytes < 4:

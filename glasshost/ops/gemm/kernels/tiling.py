@@ -11,7 +11,12 @@ from glasshost.kit.candidate import choose_tile
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, run_of
 from glasshost.kit.source import TYPES, Atom, Config, Dialect, Enumerator, Type
 from glasshost.kit.structs import Fields
-from glasshost.ops.gemm.kernels.encoded import decoding_spec, encoded_operands, raw_spec
+from glasshost.ops.gemm.kernels.encoded import (
+    decoding_spec,
+    encoded_operands,
+    encoded_refusal,
+    raw_spec,
+)
 from glasshost.ops.gemm.kernels.launch import launch
 from glasshost.ops.gemm.kernels.tiles import Tile, usable_tiles
 from glasshost.ops.gemm.problem import GemmProblem
@@ -22,7 +27,7 @@ _DECODING_WARPS = 7
 
 
 def depth_refusal(p: GemmProblem) -> str | None:
-    return "k does not fit in 32 bits" if p.k > _MAX_DEPTH else None
+    return "k does not fit in 32 bits" if p.k > _MAX_DEPTH else encoded_refusal(p)
 
 
 @dataclass(frozen=True)
@@ -111,14 +116,13 @@ class Tiling:
 
     def _loader(self, name: str, x: Matrices, is_gathered: bool) -> Config:
         if codes := encoded_operands(self.product).get(name):
-            is_raw = name in self.tile.raw
-            return (
-                raw_spec(codes, self.tile.k)
-                if is_raw
-                else decoding_spec(codes, self.target, x.dtype)
-            )
+            if name in self.tile.raw:
+                return raw_spec(codes, self.target, x.dtype, self.tile.k)
+            return decoding_spec(codes, self.target, x.dtype)
         return {
             "kLoading": Enumerator("Loading::plain"),
+            "kIsEncoded": False,
+            "kHasGains": False,
             "T": TYPES[x.dtype],
             "kColumnMajor": x.column_major,
             "kRun": run_of(x),

@@ -1,6 +1,7 @@
-"""`<plugin>.mx`: launches of quantize.h and dequantize.h."""
+"""`<plugin>.mx`: launches of quantize.h, quantize_blocks.h and dequantize.h."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from glasshost.core.candidate import GENERIC
 from glasshost.core.kernel import Launch
@@ -11,8 +12,17 @@ from glasshost.kit.candidate import KitCandidate
 from glasshost.kit.sizes import ceil_div, has_vector_lines
 from glasshost.kit.source import TYPES, Config, Dialect
 from glasshost.kit.structs import Fields, Struct
-from glasshost.ops.quantize.formats import BLOCK, SCALING_FEATURES
-from glasshost.ops.quantize.kernels.codes import codes_spec
+from glasshost.ops.quantize.encoded import PARTS
+from glasshost.ops.quantize.formats import BLOCK, QUANTIZED_FEATURES, SCALING_FEATURES
+from glasshost.ops.quantize.kernels.blocks import quantize_blocks
+from glasshost.ops.quantize.kernels.codes import (
+    blocks_struct,
+    codes_spec,
+    part_pointees,
+    part_strides,
+    sides_refusal,
+    stored_strides,
+)
 from glasshost.ops.quantize.problem import DequantizeProblem, QuantizeProblem
 
 _THREADS, _PIECE, _ITEMS = 128, 8, 4
@@ -23,10 +33,10 @@ _RESIDENT = 8
 class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
     short_name = "mx"
     ops = frozenset({"quantize", "dequantize"})
-    features = SCALING_FEATURES
+    features = SCALING_FEATURES | QUANTIZED_FEATURES
 
     def priority(self, problem: QuantizeProblem | DequantizeProblem, target: Target) -> int | str:
-        return GENERIC
+        return sides_refusal(problem.encoded) or GENERIC
 
     def recipe(
         self,
@@ -36,7 +46,8 @@ class Scaling(KitCandidate[QuantizeProblem | DequantizeProblem]):
     ) -> Recipe:
         if isinstance(problem, DequantizeProblem):
             return Recipe(self.name, problem, (dequantize(self.dialect, problem, target),))
-        return Recipe(self.name, problem, (_quantize(self.dialect, problem, target),))
+        build = _quantize if problem.encoded.is_mx else quantize_blocks
+        return Recipe(self.name, problem, (build(self.dialect, problem, target),))
 
 
 def portable(dialect: Dialect) -> list[Scaling]:
@@ -61,9 +72,13 @@ def dequantize(
 
     If `is_awaited`, the next kernel is one of ours that waits for it, and so may start early.
     """
+    x = p.encoded
+    if not x.is_mx and x.codes_per_item == 1 and x.codes.column_major:  # Read along the codes.
+        p = replace(p, values=p.values.T, encoded=x.T)
+    others = zip(PARTS[1:], part_pointees(x), strict=True)
     arrays = {
-        "codes": pack.reads(p.encoded.codes.name, p.encoded.codes.dtype),
-        "scales": pack.reads(p.encoded.scales.name, "uint8"),
+        "a": pack.reads(x.codes.name, x.codes.dtype),
+        **{f"a_{part}": pack.reads(*pointee) for part, pointee in others},
         "out": pack.writes(p.values.name, p.values.dtype),
     }
     config = {"is_awaited": is_awaited}
@@ -81,20 +96,22 @@ def _launch(
     piece: int,
 ) -> Launch:
     values, count = p.values, p.count
-    lines, length = values.rows, values.columns // piece
+    lines, length = values.rows, ceil_div(values.columns, piece)
     if is_down := values.column_major:
         lines, length = length, lines
+    real = "float64" if values.dtype == "float64" else "float32"
     team = 32 if length > 8 * _ITEMS else 1
     params: Fields = {
         "batch": pack.batch(count, p.batch, len(p.batch)),
-        **pack.int64s(rows=values.rows, columns=values.columns),
+        **pack.int64s(rows=values.rows, k=values.columns),
         "values": pack.strides(values, len(p.batch)),
-        "codes": pack.strides(p.encoded.codes, len(p.batch)),
-        "scales": pack.strides(p.encoded.scales, len(p.batch)),
+        "a": stored_strides(p.encoded.codes, len(p.batch)),
+        **part_strides("a", p.encoded, len(p.batch)),
+        "a_blocks": blocks_struct(p.encoded),
     }
     common: Config = {
         "Values": TYPES[values.dtype],
-        "Codes": codes_spec(p.encoded, target),
+        "Codes": codes_spec(p.encoded, target, piece, real),
         "has_value_vectors": not is_down and has_vector_lines(values),
         "kRank": max(len(p.batch), 1),
         "kResident": _RESIDENT,

@@ -5,6 +5,8 @@ from glasshost.core.matrices import Matrices
 from glasshost.kit import arguments as pack
 from glasshost.kit.structs import Fields, Struct
 from glasshost.ops.gemm.kernels.launch import operand_strides
+from glasshost.ops.quantize.encoded import PARTS
+from glasshost.ops.quantize.kernels.codes import stored_strides
 from glasshost.ops.sparse.problem import GatherProblem, Masks, Pool, SegmentedProblem
 
 _NO_POOL, _MOST_IN_POOL = Pool((), ()), 2**30
@@ -49,7 +51,7 @@ def pool_struct(pool: Pool, rank: int) -> Struct:
     fields = {
         "batch": pack.batch(pool.count, pool.batch, rank),
         "matrices": operand_strides(by_name.get("a") or by_name.get("b"), rank),
-        "scales": operand_strides(by_name.get("b_scales"), rank),
+        **{x: stored_strides(by_name.get(f"b_{x}"), rank) for x in PARTS[1:]},
         "bias": operand_strides(by_name.get("bias"), rank),
     }
     return Struct(f"Pool<{rank}>", fields, header="pool.h")

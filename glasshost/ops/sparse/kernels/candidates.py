@@ -21,7 +21,7 @@ from glasshost.ops.gemm.kernels.launch import gemm_params
 from glasshost.ops.gemm.kernels.tiles import Tile
 from glasshost.ops.gemm.kernels.tiling import Tiling, depth_refusal
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem
-from glasshost.ops.quantize.formats import MX_FEATURES
+from glasshost.ops.quantize.formats import MX_FEATURES, QUANTIZED_FEATURES
 from glasshost.ops.sparse.kernels.arguments import (
     gather_arguments,
     mask_arguments,
@@ -52,7 +52,7 @@ _SORT_THREADS = 256
 
 class _Sparse(GemmCandidate[P]):
     variants: tuple[str, ...] = ("units=plain",)
-    features = GEMM_FEATURES | MX_FEATURES | {"materialised"}
+    features = GEMM_FEATURES | MX_FEATURES | QUANTIZED_FEATURES | {"materialised"}
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)

@@ -50,6 +50,8 @@ def placeholder(dtype: str) -> mx.array:
 def in_device_space(array: mx.array | None, dtype: str) -> mx.array:
     if array is None or array.size == 0:
         return placeholder(dtype)
+    if array.dtype in (mx.int8, mx.int32) and dtype == f"uint{8 * array.itemsize}":
+        array = array.view(mlx_type(dtype))  # Kernels read codes as unsigned. This makes no copy.
     if added_axes(array):  # A broadcast has enough elements, at the same address.
         return mx.broadcast_to(array, (_MIN_DEVICE_ELEMENTS, *array.shape))
     return array

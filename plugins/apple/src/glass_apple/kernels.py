@@ -46,6 +46,7 @@ class MetalKernel:
 
     def __init__(self, launch: Launch, frame: Frame) -> None:
         self._dtypes = frame.problem.dtypes | dict.fromkeys([*frame.scratch, ""], "uint8")
+        self._dtypes |= {name: "uint8" for name, x in self._dtypes.items() if x == "int8"}
         shapes = {name: x.shape for name, x in frame.problem.outputs.items()}
         shapes |= {name: shape_for_bytes(nbytes) for name, nbytes in frame.scratch.items()}
         arrays, written = launch.addresses, launch.output_indices

@@ -1,7 +1,8 @@
 // Values to MX codes and scales, at any strides. A thread takes a whole block.
 #pragma once
 
-#include "mx_sweep.h"
+#include "mx.h"
+#include "sweep.h"
 
 namespace glass {
 
@@ -47,8 +48,8 @@ struct Quantize {
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     const Sweep<Config, kMxBlock> sweep(worker, params);
     Walk<GLOBAL const In*> x = sweep.walk(arrays.x, params.values, kMxBlock);
-    Walk<GLOBAL Byte*> scales = sweep.walk(arrays.scales, params.scales, 1);
-    Walk<GLOBAL Byte*> codes = sweep.walk(arrays.codes, params.codes, kCodeBytes);
+    Walk<GLOBAL Byte*> scales = sweep.walk(arrays.scales, params.a_scales, 1);
+    Walk<GLOBAL Byte*> codes = sweep.walk(arrays.codes, params.a, kCodeBytes);
     const int count = sweep.count();
     UNROLL_BY(1)
     for (int i = 0; i < count; ++i) {
@@ -58,9 +59,9 @@ struct Quantize {
       const unsigned amax = largest(values), scale = scale_for(amax);
       *scales.next() = scale;
       if (scale < 24 && amax != 0) {
-        encode_tiny(block, params.values.column, scale, codes.next(), params.codes.column);
+        encode_tiny(block, params.values.column, scale, codes.next(), params.a.column);
       } else {
-        encode(values, scale, codes.next(), params.codes.column);
+        encode(values, scale, codes.next(), params.a.column);
       }
     }
   }

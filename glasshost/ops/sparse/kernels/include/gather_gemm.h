@@ -25,7 +25,7 @@ struct GatherGemm {
     }
 
     operands.a += params.a.pool.batch.offset(a, params.a.pool.matrices);
-    params.b.pool.pick_b(operands, b);
+    params.b.pool.template pick_b<typename Config::B>(operands, b);
     typename Config::Mma mma(worker.index);
     tile.multiply(mma, operands, 0, gemm.k);
     tile.store(mma, operands);

@@ -62,7 +62,7 @@ struct GroupedGemm {
                           THREAD const Params& params, Group group, Rows a_rows, Rows out_rows) {
     if (group.is_bad || group.index < 0 || group.index >= params.experts.batch.count)
       return tile.fill(group.is_bad ? not_a_number() : 0, operands, out_rows);
-    params.experts.pick_b(operands, group.index);
+    params.experts.template pick_b<typename Config::B>(operands, group.index);
     if (Config::has_short_mma && tile.gemm.m - tile.row <= Config::BM / 2) {
       multiply<typename Config::ShortMma>(tile, operands, a_rows, out_rows);
     } else {
@@ -74,10 +74,12 @@ struct GroupedGemm {
   static FUNC void multiply(THREAD const TileGemm<Config>& tile, Operands operands, Rows a_rows,
                             Rows out_rows) {
     const int k = int(tile.gemm.k);
+    tile.find_gains(operands);
     typename TileGemm<Config>::LoaderA a = tile.a_loader(operands, 0, k);
     if (kSorted) a.gather(a_rows, tile.row);
     Mma mma(tile.worker.index);
     tile.multiply_with(mma, a, tile.b_loader(operands, 0, k), k);
+    tile.remove_gains(mma, operands, a_rows);
     tile.store(mma, operands, out_rows);
   }
 };

@@ -10,13 +10,25 @@ namespace glass {
 template <int kRank>
 struct Pool {
   Batch<kRank> batch;
-  Strides<kRank> matrices, scales, bias;
+  Strides<kRank> matrices, scales, zeros, biases, factor, bias;
 
-  template <typename Pointers>
+  // Spec is that of b's loader.
+  template <typename Spec, typename Pointers>
   FUNC void pick_b(THREAD Pointers& operands, int index) const THREAD {
     operands.b += batch.offset(index, matrices);
-    operands.b_scales += batch.offset(index, scales);
     operands.bias += batch.offset(index, bias);
+    pick_scaling<Spec>(operands, index, Flag<Spec::kIsEncoded>{});
+  }
+
+  template <typename Spec, typename Pointers>
+  FUNC void pick_scaling(THREAD Pointers&, int, Flag<false>) const THREAD {}
+
+  template <typename Spec, typename Pointers>
+  FUNC void pick_scaling(THREAD Pointers& operands, int index, Flag<true>) const THREAD {
+    operands.b_scales += batch.offset(index, scales);
+    operands.b_zeros += batch.offset(index, zeros);
+    operands.b_biases += batch.offset(index, biases);
+    operands.b_factor += batch.offset(index, factor);
   }
 };
 

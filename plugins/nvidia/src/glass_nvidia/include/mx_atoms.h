@@ -2,7 +2,7 @@
 #pragma once
 
 #include "float8_atoms.h"
-#include "mx.h"
+#include "formats.h"
 
 namespace glass {
 
@@ -25,6 +25,23 @@ template <>
 FUNC unsigned bfloat_pair<E2M1>(const unsigned* words, int i) {
   return ptx::mul_bf16x2(tiny_pair(words, i), 0x7e807e80);
 }
+
+template <int kFractionBits, int kBias, Specials kSpecials>
+struct CodePair<Minifloat<kFractionBits, kBias, kSpecials>> {
+  static FUNC Pack<float, 2> decode(const unsigned* words, int first) {
+    using Format = Minifloat<kFractionBits, kBias, kSpecials>;
+    const unsigned pair = widen_pair<Format, false>(words[first / 4], first / 2 % 2);
+    return {{ptx::f32_from_f16(pair), ptx::f32_from_f16(pair >> 16)}};
+  }
+};
+
+template <>
+struct CodePair<E2M1> {
+  static FUNC Pack<float, 2> decode(const unsigned* words, int first) {
+    const unsigned pair = bfloat_pair<E2M1>(words, first / 2);
+    return {{bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000)}};
+  }
+};
 
 // It scales in bfloat16, which has float32's range. That is exact for all but subnormals.
 template <typename Format, typename To, bool kBfloat>
@@ -101,7 +118,7 @@ struct MmaMx {
     for (int lower = 0; lower < 2; ++lower) {
       const int line = column + 8 * lower;
       const Block block = load_block(tile.codes(), line, k, lane);
-      decode(block, *tile.scales().at(lane / 4, lane % 4, line, k / kMxBlock), b.pairs[lower]);
+      decode(block, tile.scale(lane / 4, lane % 4, line, k / kMxBlock), b.pairs[lower]);
     }
     return b;
   }

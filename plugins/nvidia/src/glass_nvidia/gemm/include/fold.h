@@ -2,8 +2,8 @@
 // folding.py launches it.
 #pragma once
 
+#include "encoded.h"
 #include "float8_atoms.h"
-#include "mx.h"
 
 namespace glass {
 
@@ -43,7 +43,7 @@ struct Shifter {
 template <typename Config>
 struct Fold {
   using Spec = typename Config::Codes;
-  using Piece = MxPiece<Spec, kVectorBytes>;
+  using Piece = glass::Piece<Spec, kVectorBytes>;
   CONST bool kFp4 = Spec::Format::kBits == 4;
   CONST int kRows = Config::kRows, kItems = Config::kItems, kTeam = Config::kThreads / kRows;
 
@@ -80,13 +80,13 @@ struct Fold {
 
   static FUNC void load(Piece (&pieces)[kItems], Arrays arrays, const Params& params, int64 row,
                         int first) {
-    const Lines<typename Spec::T> codes{arrays.codes, params.code_row, params.code_column};
-    const Lines<Byte> scales{arrays.scales, params.scale_row, params.scale_column};
+    const Encoded<Spec> x{{arrays.codes, params.code_row, params.code_column},
+                          {{arrays.scales, params.scale_row, params.scale_column}}};
     UNROLL
     for (int i = 0; i < kItems; ++i) {
       const unsigned piece = first + i * kTeam;
       pieces[i] = Piece{};
-      if (row < params.rows && piece < params.pieces) pieces[i].load(codes, scales, row, piece);
+      if (row < params.rows && piece < params.pieces) pieces[i].load(x, row, piece);
     }
   }
 
@@ -95,7 +95,8 @@ struct Fold {
     unsigned bits = 0;
     UNROLL
     for (int i = 0; i < Piece::Words::kSize; ++i) bits |= piece.words.at[i];
-    return bits & (kFp4 ? 0x77777777 : 0x7f7f7f7f) || piece.scale == 255 ? piece.scale : 0;
+    const unsigned scale = piece.block.scale;
+    return bits & (kFp4 ? 0x77777777 : 0x7f7f7f7f) || scale == 255 ? scale : 0;
   }
 
   static FUNC unsigned largest_of_row(Worker worker, unsigned largest) {
@@ -113,7 +114,7 @@ struct Fold {
 
   // FP4 goes to the top of E4M3's range, 64 times its value, where it has the most room to fall.
   static FUNC Pack<unsigned, 4> folded(const Piece& piece, unsigned largest) {
-    const int shift = smaller(int(piece.scale) - int(largest), 0);
+    const int shift = smaller(int(piece.block.scale) - int(largest), 0);
     const Shifter<typename Config::Folded> shifter(shift + (kFp4 ? 12 : 0));
     Pack<unsigned, 4> words;
     UNROLL

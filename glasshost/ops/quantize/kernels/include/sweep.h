@@ -3,7 +3,6 @@
 #pragma once
 
 #include "batch.h"
-#include "mx.h"
 
 namespace glass {
 
@@ -28,7 +27,7 @@ struct Sweep {
   int64 problem, outer, first, length;
 
   FUNC Sweep(Worker worker, THREAD const ScalingParams& all) THREAD : params(all) {
-    const int64 pieces = all.columns / kCount, lines = Config::kDown ? pieces : all.rows;
+    const int64 pieces = ceil_div<int64>(all.k, kCount), lines = Config::kDown ? pieces : all.rows;
     length = Config::kDown ? all.rows : pieces;
     const int64 teams_per_line = ceil_div<int64>(length, kItems * kTeam);
     const int64 team = worker.block * (Config::kThreads / kTeam) + worker.index / kTeam;
