@@ -68,6 +68,7 @@ OPS |= {
     "FP8 on both sides": gh.Gemm(ROWS, by_block(1000, 2880, **FP8)),
     "gemv": gh.Gemv(ROWS, gh.spec((2880,), "float16")),
     "grouped NVFP4": gh.GroupedGemm(X, by_block(32, 200, 2880, **NVFP4, factor="float32"), INDEX),
+    "grouped words": gh.GroupedGemm(X, by_block(32, 40, 2880, zeros="int32"), INDEX),
     "gather int8": gh.GatherGemm(
         gh.spec((33, 1, 2880)), by_block(8, 200, 2880, format="int8", factor=3), b_index=INDEX
     ),

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from glasshost.ops.gemm.op import Gemm
+from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.quantize.cases.operands import ONE, Storage
 from glasshost.ops.quantize.cases.schemes import CHECKPOINTS, Scheme, random_quantized
 from glasshost.ops.quantize.formats import BLOCK
@@ -43,10 +43,7 @@ def out_of_range(
     for shift in _SHIFTS:
         w = random_quantized(trial, scheme, like, -2, coarse=True)
         is_moved = np.arange(x.shape[-1]) // scheme.block[1] % 3 == 1
-        if scheme.factor is not None:  # E4M3 scales have little range, and the factor has the rest.
-            w.factor, is_moved = 2.0**shift, np.ones_like(is_moved)
-        else:
-            _move_blocks(w, shift)
+        _move_blocks(w, shift)
         # Even rows meet only the moved blocks, so that no other term hides those.
         moved = x * 2.0 ** np.clip(-shift, -12, 12)
         is_odd = np.arange(x.shape[-2])[:, None] % 2 == 1
@@ -58,6 +55,10 @@ def _move_blocks(w: Dequantize, shift: int) -> None:
     if w.scales.dtype == np.uint8:
         w.scales[at] = np.where(w.scales[at] == 255, 255, w.scales[at].astype(int) + shift)
         return
+    if w.factor is not None:  # E4M3 scales span 15 binades here, and the factor does the rest.
+        ordinary, moved = (8, -7) if shift < 0 else (-7, 8)
+        w.scales[...] = w.scales.astype(np.float64) * 2.0**ordinary
+        w.factor, shift = 2.0 ** (shift - moved), moved - ordinary
     # A float16 scale stays within its own range, subnormals included. Its weights do not.
     shift = int(np.clip(shift, -22, 15)) if w.scales.dtype == np.float16 else shift
     for x in (w.scales, w.biases):
@@ -68,6 +69,15 @@ def _move_blocks(w: Dequantize, shift: int) -> None:
 def _mixed(trial: Trial, scheme: Scheme, m: int, n: int, k: int) -> None:
     for x, w in out_of_range(trial, scheme, trial.integers((m, k), "float64"), np.ones((k, n))):
         trial.check(Gemm(x, w, out_dtype="float32"))
+
+
+def _matrix_of_gemv(trial: Trial, scheme: Scheme) -> None:
+    for x, w in out_of_range(
+        trial, scheme, trial.integers((2, 928), "float64"), np.ones((928, 264))
+    ):
+        rows = {name: y.T for name, y in w.arrays().items()}
+        a = w.replacing({**rows, "block": scheme.block, "axis": -1})
+        trial.check(Gemv(a, x, out_dtype="float32"))
 
 
 def _small_codes(trial: Trial, m: int) -> None:
@@ -90,5 +100,8 @@ def float16_range_cases() -> Iterator[Case]:
         kind = "mx" if name.startswith("MX") else "quantized"
         mixed = partial(_mixed, scheme=RANGE_SCHEMES[name], m=m, n=n, k=k)
         yield Case(f"{kind} {title}, among others: {m} rows by {name}", mixed, huge=m > 4)
+    for kind, name in (("mx", "MXFP4"), ("quantized", "block FP8")):
+        check = partial(_matrix_of_gemv, scheme=RANGE_SCHEMES[name])
+        yield Case(f"{kind} {title}: gemv of {name}", check, True, "gemv")
     for m in (6, 140):
         yield Case(f"quantized {title}: {m} rows by small codes", partial(_small_codes, m=m), True)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from glasshost.core.checks import INDICES
 from glasshost.ops.gemm.cases.inputs import ProductInputs
 from glasshost.verify.inputs import Synthetic
 
@@ -18,7 +17,7 @@ class SparseInputs(ProductInputs):
         self, op: Any, problem: Any, name: str, random: np.random.Generator, is_even: bool
     ) -> Synthetic:
         layout = op.operand(name)
-        if layout.dtype not in INDICES:
+        if name not in problem.index_layouts:
             return super().make(op, problem, name, random, is_even)
 
         def ends(total: int, shares: int) -> Any:
