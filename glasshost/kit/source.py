@@ -108,6 +108,16 @@ class RawTiles(NamedTuple):
     stages: int
 
 
+class Fp8Tiles(NamedTuple):
+    """An atom that multiplies block FP8 by block FP8, and the tiles that may use it."""
+
+    atom: Atom
+    # For each format that it takes, the `Recoder` of encoded_loader.h's BlockScaledLoader.
+    recoders: Mapping[str, Type]
+    # Each is one atom deep.
+    shapes: tuple[TileShape, ...]
+
+
 class Dialect(ABC):
     """What a plugin supplies so that the kit runs on its platform."""
 
@@ -146,6 +156,10 @@ class Dialect(ABC):
 
     def raw_tiles(self, target: Target, operands: MxOperands) -> RawTiles | None:
         """For a GEMM with an MX operand, if there is such an atom."""
+        return None
+
+    def fp8_tiles(self, target: Target) -> Fp8Tiles | None:
+        """For a GEMM of block FP8 on both sides under `precision="fast"`, if there is an atom."""
         return None
 
     def refusal(self, problem: Problem) -> str | None:

@@ -37,7 +37,7 @@ from glasshost.hookspecs import INTERFACE_VERSION, hookimpl
 from glasshost.ops.attention.problem import ATTENTION_FEATURES, AttentionProblem, WriteCacheProblem
 from glasshost.ops.gemm.problem import GEMM_FEATURES, GemmProblem, MxProblem
 from glasshost.ops.quantize.encoded import Encoded
-from glasshost.ops.quantize.formats import MX_FEATURES
+from glasshost.ops.quantize.formats import MX_FEATURES, QUANTIZED_FEATURES
 from glasshost.ops.quantize.problem import DequantizeProblem, QuantizeProblem, ScalingProblem
 from glasshost.ops.sparse.problem import (
     GatherProblem,
@@ -55,6 +55,7 @@ __all__ = [
     "INTERFACE_VERSION",
     "METAL",
     "MX_FEATURES",
+    "QUANTIZED_FEATURES",
     "SPECIALISED",
     "Absent",
     "Argument",

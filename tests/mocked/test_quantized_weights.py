@@ -3,6 +3,7 @@
 import importlib
 
 import ml_dtypes
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -220,6 +221,15 @@ def test_quantize_gives_the_cpus_bytes(vendor, device):
         op = gh.Quantize(np.asarray(x.astype(dtype), order=order), "e4m3", block=block)
         for ours, theirs in zip(gh.run(op, device=device), gh.run(op), strict=True):
             np.testing.assert_array_equal(ours.view("uint8"), theirs.view("uint8"))
+
+
+def test_lazy_signed_codes_on_metal():
+    k, w = layout("by_channel")
+    x = normal(2, k, dtype="float32")
+    lazy = w.replacing({name: mx.array(y.T.copy()).T for name, y in w.arrays().items()})
+    with mocked("apple", ARCHITECTURES["apple"]) as device:
+        device.trusted = True
+        assert_product(np.array(gh.run(gh.Gemm(mx.array(x), lazy))), x, w, "float32")
 
 
 def test_a_new_layer_size_or_block_or_factor_compiles_nothing():

@@ -36,6 +36,11 @@ def mx(*shape):
     return gh.Dequantize(spec(shape, "uint8").mT, scales.mT, format="e4m3")
 
 
+def w4a16(n, k):
+    codes, scales = indices((n, k // 8)).mT, halves((n, k // 128)).mT
+    return gh.Dequantize(codes, scales, "uint4", block=(128, 1), axis=-2, zeros=8)
+
+
 def attention(queries, keys):
     cache = halves((2, 2, keys, 64))
     return gh.Attention(halves((2, 8, queries, 64)), cache, cache, layout="bhld", causal=True)
@@ -59,6 +64,8 @@ OPS = {
     "batch": lambda n, few: gh.Gemm(spec((n, few + 5, 6)), spec((n, 6, 6))),
     "gemv": lambda n, _: gh.Gemv(spec((n, 512)), spec((512,))),
     "mx": lambda n, _: gh.Gemm(halves((n, 1024)), mx(1024, 1024)),
+    "quantized": lambda n, few: gh.Gemm(spec((n, 1024), "float16"), w4a16(512 * few, 1024)),
+    "quantize blocks": lambda n, _: gh.Quantize(halves((n, 256)), "e4m3", block=(1, 128)),
     "quantize": lambda n, _: gh.Quantize(halves((n, 256)), format="e4m3"),
     "grouped": lambda n, _: gh.GroupedGemm(halves((n, 512)), halves((8, 512, 512)), indices((9,))),
     "gather": lambda n, _: gh.GatherGemm(spec((n, 4, 4)), spec((9, 4, 4)), b_index=indices((n,))),

@@ -96,6 +96,28 @@ struct DecodingLoader {
   }
 };
 
+// A RawLoader's tile: codes indexed (line, byte), and scales indexed (line, block).
+template <typename Codes, typename Scales, bool kHasGains>
+struct RawTile {
+  SHARED Byte* data;
+  SHARED const float* gains;
+
+  FUNC typename Codes::Matrix codes() const THREAD { return {data}; }
+  FUNC typename Scales::Matrix scales() const THREAD { return {data + Codes::kBytes}; }
+
+  // The scale byte to decode with. The arguments are those of Tile::at.
+  FUNC unsigned scale(int line, int block, int down, int across) const THREAD {
+    const unsigned stored = *scales().at(line, block, down, across);
+    return kHasGains ? scale_times(stored, gains[line + down]) : stored;
+  }
+};
+
+template <typename Codes, typename Scales, bool kHasGains>
+FUNC RawTile<Codes, Scales, kHasGains> with_gains(RawTile<Codes, Scales, kHasGains> tile,
+                                                  SHARED const float* gains) {
+  return {tile.data, gains};
+}
+
 // Copies MX bytes as they are, for an atom that reads them. Spec also has the specs of a
 // BlockLoader for its CodeBytes and for its ScaleBytes.
 template <typename Spec, int kTileMN, int kTileK, int kThreads, bool kCheckMN, bool kCheckK>
@@ -106,43 +128,20 @@ struct RawLoader {
                             kCheckMN, kCheckK>;
   using Scales = BlockLoader<typename Spec::ScaleBytes, kTileMN, kTileK / kMxBlock, kThreads,
                              kCheckMN, kCheckK>;
-  CONST int kGainsAt = Codes::kBytes + Scales::kBytes;
-  CONST int kBytes = kGainsAt + (Spec::kHasGains ? kTileMN * sizeof(float) : 0);
+  using Matrix = RawTile<Codes, Scales, Spec::kHasGains>;
+  CONST int kBytes = Codes::kBytes + Scales::kBytes;
   static_assert(kBytes % 128 == 0, "the next tile would be misaligned");
-  static_assert(!Spec::kHasGains || kTileMN <= kThreads, "a thread copies one gain");
-
-  // Indexed (line, byte), and (line, block).
-  struct Matrix {
-    SHARED Byte* data;
-
-    FUNC typename Codes::Matrix codes() const THREAD { return {data}; }
-    FUNC typename Scales::Matrix scales() const THREAD { return {data + Codes::kBytes}; }
-    FUNC SHARED float* gains() const THREAD {
-      return reinterpret_cast<SHARED float*>(data + kGainsAt);
-    }
-
-    // The scale byte to decode with. The arguments are those of Tile::at.
-    FUNC unsigned scale(int line, int block, int down, int across) const THREAD {
-      const unsigned stored = *scales().at(line, block, down, across);
-      return Spec::kHasGains ? scale_times(stored, gains()[line + down]) : stored;
-    }
-  };
 
   Codes codes;
   Scales scales;
-  int line;
-  float gain;
 
   // Along k the stored codes must be neighbours.
-  FUNC RawLoader(int thread_id, Encoded<Spec> x, SHARED const float* gains, int64 mn_extent,
-                 int k_extent) THREAD
-      : codes(thread_id,
-              {reinterpret_cast<GLOBAL const Byte*>(x.codes.corner),
-               x.codes.mn_stride * int(sizeof(typename Spec::T)), 1},
-              mn_extent, k_extent / 8 * kBits),
-        scales(thread_id, x.scaling.scales, mn_extent, k_extent / kMxBlock),
-        line(thread_id),
-        gain(Spec::kHasGains ? gains[unsigned(thread_id) % kTileMN] : 1) {}
+  FUNC RawLoader(int thread_id, Encoded<Spec> x, SHARED const float*, int64 mn_extent, int k_extent)
+      THREAD : codes(thread_id,
+                     {reinterpret_cast<GLOBAL const Byte*>(x.codes.corner),
+                      x.codes.mn_stride * int(sizeof(typename Spec::T)), 1},
+                     mn_extent, k_extent / 8 * kBits),
+               scales(thread_id, x.scaling.scales, mn_extent, k_extent / kMxBlock) {}
 
   FUNC void begin(Matrix tile) THREAD {
     codes.begin(tile.codes());
@@ -152,13 +151,12 @@ struct RawLoader {
   FUNC void end(Matrix tile) const THREAD {
     codes.end(tile.codes());
     scales.end(tile.scales());
-    if (Spec::kHasGains && line < kTileMN) tile.gains()[line] = gain;
   }
 };
 
 // Leaves FP8 codes for FP8 matrix units, with one float for each line: its block's scale times the
 // factor. A tile must lie within one block along k. `Spec::Recoder::run` turns a word of codes into
-// the units' own format.
+// the units' own format, where they are worth `kRatio` times less.
 template <typename Spec, int kTileMN, int kTileK, int kThreads>
 struct BlockScaledLoader {
   using T = Byte;
@@ -192,7 +190,7 @@ struct BlockScaledLoader {
       store_pack(reinterpret_cast<SHARED unsigned*>(to), words);
       if (pieces.along(i) == 0) {
         const float scale = pieces.x.scaling.widen(pieces.at[i].block).scale;
-        tile.scales()[pieces.line(i)] = scale * pieces.factor;
+        tile.scales()[pieces.line(i)] = scale * pieces.factor * Spec::Recoder::kRatio;
       }
     }
   }

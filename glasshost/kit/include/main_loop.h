@@ -7,6 +7,12 @@
 
 namespace glass {
 
+// Only a tile that its atom decodes needs the gains of gains.h.
+template <typename Matrix>
+FUNC Matrix with_gains(Matrix tile, SHARED const float*) {
+  return tile;
+}
+
 // With kWaitsForA the previous kernel may still be writing a, so b's loads are issued first.
 template <int kStages, int kTileK, typename LoaderA, typename LoaderB, bool kWaitsForA = false>
 struct MainLoop {
@@ -19,8 +25,14 @@ struct MainLoop {
   }
 
   FUNC typename LoaderB::Matrix b_tile(int stage) const THREAD {
-    return {
+    const typename LoaderB::Matrix tile{
         worker.shared_at<typename LoaderB::T>(kStages * LoaderA::kBytes + stage * LoaderB::kBytes)};
+    return with_gains(tile, gains());
+  }
+
+  // They lie after the tiles.
+  FUNC SHARED float* gains() const THREAD {
+    return worker.shared_at<float>(kStages * (LoaderA::kBytes + LoaderB::kBytes));
   }
 
   template <typename Mma>

@@ -106,13 +106,13 @@ struct TileGemm {
   FUNC int height() const THREAD { return int(smaller<int64>(gemm.m - row, Config::BM)); }
   FUNC int width() const THREAD { return int(smaller<int64>(gemm.n - column, Config::BN)); }
 
-  // Weights that are decoded to float16 have gains, which lie after the tiles. See gains.h.
+  // Weights that are decoded to float16 have gains. See gains.h.
   using HasGainsA = Flag<SpecA::kHasGains>;
   using HasGainsB = Flag<SpecB::kHasGains>;
   using TileGains = Gains<(SpecA::kHasGains ? +Config::BM : +Config::BN), Config::kThreads>;
 
   FUNC SHARED float* gains() const THREAD {
-    return worker.shared_at<float>(Config::kStages * (LoaderA::kBytes + LoaderB::kBytes));
+    return MainLoop<Config::kStages, Config::BK, LoaderA, LoaderB>{worker}.gains();
   }
 
   // It comes before the loaders are made.

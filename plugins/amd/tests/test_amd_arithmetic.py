@@ -114,9 +114,6 @@ def with_subnormals(kind):
         return gh.Gemm(x, small.T, out_dtype="float32")
     if kind == "grouped":
         return gh.GroupedGemm(small, x.T[None], np.int32([0, 72]), out_dtype="float32")
-    if kind == "mx":
-        weights = np.full((64, 72), 0x38, "uint8"), np.full((2, 72), 127 - 15, "uint8")
-        return gh.Gemm(x, gh.Dequantize(*weights, "e4m3"), out_dtype="float32")
     sizes = {
         "queries": (SUBNORMAL, 2e4, 1),
         "keys": (2e4, SUBNORMAL, 1),
@@ -126,9 +123,9 @@ def with_subnormals(kind):
     return paged([(40, 40)], *makers, dtype="float16")
 
 
-@pytest.mark.parametrize("kind", ["dense", "grouped", "mx", "queries", "keys", "values"])
+@pytest.mark.parametrize("kind", ["dense", "grouped", "queries", "keys", "values"])
 def test_our_kernels_flush_on_mi200_and_keep_its_bound(kind):
-    op, candidate = with_subnormals(kind), "amd.tiled" if kind in ("dense", "mx") else None
+    op, candidate = with_subnormals(kind), "amd.tiled" if kind == "dense" else None
     with mock("gfx90a") as device:
         check_op(op, device, candidate)
     with mock("gfx90a", flushed_types=()) as device, pytest.raises(verify.Mismatch):

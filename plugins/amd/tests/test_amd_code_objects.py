@@ -21,6 +21,7 @@ from glasshost.testing.helpers import (
     typical_tiny_sides,
 )
 from glasshost.testing.native_build import find_clang
+from glasshost.testing.quantized import typical_quantized
 from glasshost.testing.tiers import typical_linalg
 
 INSTRUCTIONS = {
@@ -130,6 +131,35 @@ def test_the_scaled_instruction_spills_and_lds(inspect, tile, a_format, b_format
     assert set(re.findall(r"(?:cbsz|blgp):\d", listing)) == selectors
     assert facts["vgpr_spill_count"] == facts["private_segment_fixed_size"] == 0
     assert facts["group_segment_fixed_size"] + launch.shared_memory <= 160 * 1024
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"),
+    [
+        ("gfx942", "v_mfma_f32_16x16x32_fp8_fp8"),
+        ("gfx950", "v_mfma_scale_f32_16x16x128_f8f6f4"),
+        ("gfx1250", "v_wmma_f32_16x16x64_fp8_fp8"),
+    ],
+)
+def test_block_fp8_runs_on_fp8_units(inspect, arch, instruction):
+    def factor(rows, height):
+        return gh.spec((rows, 4096), "float8_e4m3fn"), gh.spec((rows // height, 32))
+
+    b = gh.Dequantize(*(x.mT for x in factor(14336, 128)), block=(128, 128))
+    for m in thinned([1, 32, 64, 4000], 2):
+        op = gh.Gemm(gh.Dequantize(*factor(m, 1), block=(1, 128)), b, out_dtype="bfloat16")
+        with gh.options(precision="fast"):
+            (launch,) = launches_for(op, arch, "amd")
+        facts, listing = inspect(launch, arch)
+        assert set(re.findall(r"v_(?:mfma|wmma)\w+", listing)) == {instruction}
+        assert facts["vgpr_spill_count"] == facts["private_segment_fixed_size"] == 0
+        assert launch.shared_memory <= typical_target(arch).shared_memory
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_quantised_weights(inspect, arch):
+    launches = distinct_launches(typical_quantized("amd"), arch)
+    assert_sound(inspect, thinned(launches, 8 if arch == "gfx942" else 30, len(arch)), arch)
 
 
 def test_a_real_card_never_gets_a_mocks_quick_code_object(mi300):

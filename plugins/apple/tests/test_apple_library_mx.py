@@ -1,7 +1,8 @@
-"""`apple.mlx` on MX operands."""
+"""`apple.mlx` on quantised operands."""
 
 from unittest import mock
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -90,6 +91,18 @@ def test_misaligned_rows_are_refused(m3):
     assert "misaligned" in gh.explain(op).refused["apple.mlx"]
 
 
+def scaled(x, exponent):
+    return x.replacing({"scales": (x.scales.astype(int) + exponent).astype("uint8")})
+
+
+def affine(*shape, bits=4, **rest):
+    """With MLX's own codes, but terms that keep every product exact."""
+    words = np.array(mx.quantize(mx.array(integers(*shape)), 64, bits)[0])
+    scales, biases = (integers(*shape[:-1], shape[-1] // 64, dtype="float16").mT for _ in "sb")
+    kind = {"block": (64, 1), "axis": -2, "biases": 3 - biases, **rest}
+    return gh.Dequantize(words.mT, scales, f"uint{bits}", **kind)
+
+
 _INDEX, _OFFSETS = np.array([2, -1, 0, 2]), np.array([1, 1, 4, 6])
 _HALF = {"dtype": "float16"}
 
@@ -111,6 +124,13 @@ OPS = {
     ),
     "gather of a": lambda: gh.GatherGemm(integers(3, 2, 64), weights(5, 64), a_index=_INDEX),
     "grouped": lambda: gh.GroupedGemm(integers(7, 64), weights(3, 5, 64, format="e4m3"), _OFFSETS),
+    "outside float16": lambda: gh.Gemm(
+        integers(3, 64, **_HALF) * 2**12, scaled(weights(5, 64), -26)
+    ),
+    "affine": lambda: gh.Gemm(integers(2, 3, 128, **_HALF), affine(5, 128)),
+    "affine grouped": lambda: gh.GroupedGemm(
+        integers(7, 128), affine(3, 5, 128, bits=8, factor=np.float32([1, 2, 4])), _OFFSETS
+    ),
     "dequantize": lambda: weights(2, 5, 64),
     "dequantize a vector": lambda: gh.Dequantize(
         *gh.run(gh.Quantize(integers(64), "e4m3")), "e4m3"
@@ -129,6 +149,32 @@ def test_the_results_are_the_cpus(m3, name):
         return gh.run(op.replacing(dict(zip(arrays, inputs, strict=True))), candidate="apple.mlx")
 
     np.testing.assert_array_equal(lazily(*map(mx.array, arrays.values())), expected, strict=True)
+
+
+@pytest.mark.parametrize("factor", [None, 0.375, np.float32([1, 2, 3])], ids=np.shape)
+def test_nvfp4_needs_no_fast_and_mlx_packs_it_as_we_read_it(m5, factor):
+    words, scales = mx.quantize(mx.array(integers(3, 8, 64)), mode="nvfp4")
+    values = np.array(mx.dequantize(words, scales, mode="nvfp4", dtype=mx.float32)).mT
+    stored = np.array(words).mT, np.array(scales).view(ml_dtypes.float8_e4m3fn).mT
+    b = gh.Dequantize(*stored, "e2m1", block=(16, 1), axis=-2, factor=factor)
+    x, factors = (
+        integers(3, 2, 64, **_HALF),
+        np.reshape(1 if factor is None else factor, (-1, 1, 1)),
+    )
+    with gh.options(precision="exact"):
+        result = gh.run(gh.Gemm(x, b), device=m5, candidate="apple.mlx")
+        assert "TF32" in gh.explain(gh.Gemm(x.astype("f4"), b), device=m5).refused["apple.mlx"]
+    np.testing.assert_array_equal(result, (x @ values * factors).astype("float16"))
+
+
+def test_affine_weights_need_fast_and_other_layouts_are_refused():
+    def refusal(b):
+        return gh.explain(gh.Gemm(integers(3, 128), b), arch=M3).refused.get("apple.mlx")
+
+    assert refusal(affine(5, 128)) is None
+    assert "reads only" in refusal(affine(5, 128, zeros=8))
+    with gh.options(precision="exact"):
+        assert "Inf into NaN" in refusal(affine(5, 128))
 
 
 @pytest.mark.parametrize("function", ["quantized_matmul", "gather_qmm"])

@@ -26,6 +26,7 @@ from glasshost.testing.helpers import (
     typical_ops,
     typical_tiny_sides,
 )
+from glasshost.testing.quantized import typical_quantized
 from glasshost.testing.tiers import typical_linalg
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -81,6 +82,12 @@ def test_the_gemm_family_runs_on_matrix_units_without_spills(inspect, arch):
     for kernel in (x.kernel for x in launches):
         on_matrix_units = kernel.entry.endswith("_gemm") and arch != "sm_75"
         assert ("HMMA" in inspect("nvdisasm", "-c", kernel, arch)) == on_matrix_units
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_120"])
+def test_quantised_weights_are_decoded_without_spills(inspect, arch):
+    launches = distinct_launches(typical_quantized("nvidia"), arch)
+    assert spilling(inspect, thinned(launches, 20, ARCHITECTURES.index(arch)), arch) == []
 
 
 def test_a_real_card_never_gets_a_mocks_quick_cubin(hopper):

@@ -65,13 +65,17 @@ def specs(m, n, k, a="e4m3", b="e4m3", batch=()):
         (specs(4096, 5760, 2880, "bfloat16", "e2m1"), LIBRARY),
         (specs(64, 14336, 4096), "nvidia.tiled"),
         (specs(128, 14336, 4096), "nvidia.tiled"),
+        (specs(1000, 14336, 4096, "float32", "e2m1"), "nvidia.tiled"),
+        (specs(4096, 40000, 4096, "bfloat16", "e2m1"), "nvidia.tiled"),
+        (specs(4096, 4096, 4096, "float16", "e2m1"), LIBRARY),
+        (specs(4096, 4096, 4096, "float16", "e5m2"), "nvidia.tiled"),
         (specs(8192, 32, 8192), "nvidia.tiled"),
         (specs(512, 512, 512), "nvidia.tiled"),
         (specs(512, 200000, 8192, "bfloat16", "e2m1"), "nvidia.tiled"),
     ],
 )
 def test_it_wins_where_the_copies_pay(op, winner):
-    assert gh.explain(op, arch="sm_90").candidate == winner
+    assert gh.explain(op, arch="sm_100").candidate == winner
 
 
 def test_few_rows_invariance_and_a_written_operand_are_refused():
@@ -118,6 +122,22 @@ def test_expanding_with_batches_orders_and_epilogues(hopper):
     check(hopper, EXPAND, a, b, c=normal(67, 40), activation="swish", out=normal(40, 67).T)
     check(hopper, EXPAND, mx(normal(2, 1, 65, 64), "e4m3"), mx(normal(3, 64, 9), "e5m2", axis=1))
     check(hopper, EXPAND, normal(5, 13, 96, dtype=BFLOAT16), b)
+
+
+@pytest.mark.parametrize("place", ["a", "b"])
+def test_columns_that_float16_cannot_hold_are_computed_again(hopper, place):
+    x, w = normal(150, 64, dtype="float16"), mx(normal(200, 64), "e2m1")
+    w.scales[3], w.scales[199, 1] = 127 - 40, 127 + 20
+    factors = (x, transposed(w)) if place == "b" else (w, x.T)
+    check(hopper, EXPAND, *factors, out_dtype="float32")
+    assert launches(hopper)[-2:] == ["cublasLtMatmul", "redo_gemm"]
+
+
+def test_expanding_codes_that_are_packed_across_k(hopper):
+    codes = np.random.default_rng(0).integers(0, 2**31, (72, 5), "int32")
+    scales = 2 ** np.rint(normal(3, 40))
+    w = gh.Dequantize(codes, scales, "uint4", block=(32, 1), axis=-1, zeros=8)
+    check(hopper, EXPAND, normal(65, 72, dtype=BFLOAT16), w, out_dtype="float32")
 
 
 def test_expanding_where_the_library_has_no_bfloat16():

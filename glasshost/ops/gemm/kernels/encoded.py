@@ -4,7 +4,7 @@ from glasshost.core.problem import Problem
 from glasshost.core.recipe import Step
 from glasshost.core.target import Target
 from glasshost.kit.sizes import run_of
-from glasshost.kit.source import TYPES, Config, Dialect, Enumerator
+from glasshost.kit.source import TYPES, Config, Dialect, Enumerator, Type
 from glasshost.ops.gemm.problem import GemmProblem, MxProblem
 from glasshost.ops.quantize.encoded import Encoded
 from glasshost.ops.quantize.formats import BLOCK
@@ -41,6 +41,10 @@ def _loader_spec(x: Encoded, target: Target, dtype: str, loading: str) -> Config
 
 def decoding_spec(x: Encoded, target: Target, dtype: str) -> Config:
     return {**_loader_spec(x, target, dtype, "decoding"), "To": TYPES[dtype]}
+
+
+def block_scaled_spec(x: Encoded, target: Target, dtype: str, recoder: Type) -> Config:
+    return {**_loader_spec(x, target, dtype, "block_scaled"), "Recoder": recoder}
 
 
 def raw_spec(x: Encoded, target: Target, dtype: str, depth: int) -> Config:

@@ -10,7 +10,7 @@ from glasshost.kit.source import Atom, Dialect, MxOperands, TileShape
 from glasshost.ops.gemm.kernels.encoded import encoded_operands, has_gains
 from glasshost.ops.gemm.problem import GemmProblem
 from glasshost.ops.quantize.formats import BLOCK
-from glasshost.ops.quantize.kernels.codes import has_vector_codes
+from glasshost.ops.quantize.kernels.codes import has_blocks_of, has_vector_codes
 
 # What a thread can have in flight: asynchronous copies, or bytes of registers for the others.
 # A narrow copy counts as 8, since its address and its bounds check need registers too.
@@ -56,9 +56,11 @@ class Tile:
     # The MX operands that the atom reads as they are stored.
     raw: str = ""
     k_slices: int = 1
+    # Whether the atom multiplies both operands' codes on FP8 units.
+    is_fp8: bool = False
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" + "raw" * bool(self.raw)
+        return f"{self.m}x{self.n}x{self.k}" + "raw" * bool(self.raw) + "fp8" * self.is_fp8
 
     @property
     def is_crowded(self) -> bool:
@@ -83,6 +85,7 @@ def usable_tiles(
     every = [
         *_possible_tiles(p, target, dialect, atom),
         *(_raw_tiles(p, target, dialect) if atom else ()),
+        *(_fp8_tiles(p, target, dialect) if atom else ()),
     ]
     possible = (x for x in every if time(x) < math.inf)
     # Those whose copies a thread can keep in flight, or else those that come nearest.
@@ -137,9 +140,25 @@ def _raw_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Til
             for name in "ab"
         )
         threads, nbytes = warps * target.warp_size, stages * (m * a_bytes + n * b_bytes)
-        nbytes += (stages + 1) * _gain_bytes(p, m, n)  # Each stage has a copy.
+        nbytes += _gain_bytes(p, m, n)
         if nbytes <= target.shared_memory:
             yield Tile(m, n, k, part_m, part_n, threads, stages, nbytes, speed, atom, raw, k_slices)
+
+
+def _fp8_tiles(p: GemmProblem, target: Target, dialect: Dialect) -> Iterator[Tile]:
+    is_allowed = p.numerics.precision == "fast" and not p.numerics.batch_invariant
+    if not (is_allowed and len(p.encoded) == 2 and (found := dialect.fp8_tiles(target))):
+        return
+    atom, recoders, shapes = found
+    for x in encoded_operands(p).values():
+        has_terms = x.zeros or x.zeros_scalar or x.biases
+        if x.format not in recoders or has_terms or x.is_mx or not has_blocks_of(x, atom.k):
+            return
+    stages = dialect.stages(target)
+    for m, n, k, part_m, part_n, speed, _ in shapes:
+        threads, nbytes = m // part_m * (n // part_n) * target.warp_size, stages * (m + n) * (k + 4)
+        if nbytes <= target.shared_memory:
+            yield Tile(m, n, k, part_m, part_n, threads, stages, nbytes, speed, atom, is_fp8=True)
 
 
 def _gain_bytes(p: GemmProblem, m: int, n: int) -> int:
@@ -156,7 +175,7 @@ def _copy_load(p: GemmProblem, tile: Tile) -> float:
         elif name in codes:  # A piece and its scale; or each of its bytes on its own.
             run, is_staged = 16, True
             run_bytes = 2 * codes[name].bits * (1 if has_vector_codes(codes[name]) else 4) + 4
-            if not codes[name].is_mx:  # It has more terms, and their addresses.
+            if not (codes[name].is_mx or tile.is_fp8):  # It has more terms, and their addresses.
                 run_bytes = max(run_bytes, 24)
         count = ceil_div(side * tile.k, run * tile.threads)
         copies += count

@@ -12,6 +12,7 @@ from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, run_of
 from glasshost.kit.source import TYPES, Atom, Config, Dialect, Enumerator, Type
 from glasshost.kit.structs import Fields
 from glasshost.ops.gemm.kernels.encoded import (
+    block_scaled_spec,
     decoding_spec,
     encoded_operands,
     encoded_refusal,
@@ -89,8 +90,8 @@ class Tiling:
             "BN": tile.n,
             "BK": tile.k,
             "kStages": tile.stages,
-            # Left to itself, the compiler would squeeze a decoding atom into too few registers.
-            "kResident": int(bool(tile.raw)),
+            # Left to itself, the compiler would squeeze the decoding into too few registers.
+            "kResident": int(bool(tile.raw) or "quantized" in p.features),
             "Mma": self.mma(tile),
             "A": self._loader("a", p.a, is_gathered),
             "B": self._loader("b", p.b.T, False),
@@ -118,6 +119,8 @@ class Tiling:
         if codes := encoded_operands(self.product).get(name):
             if name in self.tile.raw:
                 return raw_spec(codes, self.target, x.dtype, self.tile.k)
+            if self.tile.is_fp8 and (units := self.dialect.fp8_tiles(self.target)):
+                return block_scaled_spec(codes, self.target, x.dtype, units.recoders[codes.format])
             return decoding_spec(codes, self.target, x.dtype)
         return {
             "kLoading": Enumerator("Loading::plain"),
@@ -135,7 +138,9 @@ class Tiling:
 def _block_mma(tile: Tile, atom: Atom) -> Type:
     atoms = f"{tile.part_m // atom.m}, {tile.part_n // atom.n}"
     part = f"BlockMma<{atom.type}, {tile.m}, {tile.n}, {atoms}>"
-    return Type(part if tile.k_slices == 1 else f"SlicedKMma<{part}, {tile.k_slices}>")
+    # A tile that is one atom deep has no steps to overlap, so it takes the loop of a single slice.
+    is_sliced = tile.k == tile.k_slices * atom.k
+    return Type(f"SlicedKMma<{part}, {tile.k_slices}>" if is_sliced else part)
 
 
 def _simt_mma(tile: Tile, p: GemmProblem) -> Type:

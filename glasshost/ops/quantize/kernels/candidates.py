@@ -73,7 +73,8 @@ def dequantize(
     If `is_awaited`, the next kernel is one of ours that waits for it, and so may start early.
     """
     x = p.encoded
-    if not x.is_mx and x.codes_per_item == 1 and x.codes.column_major:  # Read along the codes.
+    is_across = x.codes.column_major if x.codes_per_item == 1 else x.packed_axis == 0
+    if is_across and not x.is_mx:  # A piece is read best along the axis that is packed.
         p = replace(p, values=p.values.T, encoded=x.T)
     others = zip(PARTS[1:], part_pointees(x), strict=True)
     arrays = {

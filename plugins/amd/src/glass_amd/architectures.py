@@ -3,7 +3,16 @@
 import re
 from dataclasses import replace
 
-from glasshost.kit.source import TYPES, Atom, Dialect, MxOperands, RawTiles, TileShape, Type
+from glasshost.kit.source import (
+    TYPES,
+    Atom,
+    Dialect,
+    Fp8Tiles,
+    MxOperands,
+    RawTiles,
+    TileShape,
+    Type,
+)
 from glasshost.plugin import Target
 
 # The compute units of a typical card, and the LDS that a workgroup can have, in KiB.
@@ -24,6 +33,19 @@ _SCALED_TILES = (
     TileShape(64, 64, 512, 32, 32, 1.4),
     TileShape(32, 32, 512, 16, 16, 0.7),
     TileShape(16, 64, 512, 16, 16, 0.44),
+)
+# For each architecture with FP8 units: how the formats that they can take reach them.
+_FP8_RECODERS = {
+    "gfx942": {"float8_e4m3fn": Type("OcpToFnuz"), "float8_e4m3fnuz": Type("SameCodes")},
+    "gfx950": {"float8_e4m3fn": Type("SameCodes")},
+    "gfx1250": {"float8_e4m3fn": Type("SameCodes")},
+}
+# These speeds are not measured either.
+_FP8_TILES = (
+    TileShape(128, 64, 128, 32, 32, 1.7),
+    TileShape(64, 64, 128, 32, 32, 1.4),
+    TileShape(32, 32, 128, 16, 16, 0.7),
+    TileShape(16, 64, 128, 16, 16, 0.44),
 )
 
 
@@ -93,6 +115,12 @@ class Hip(Dialect):
         name = Type(f"MmaScaled<{TYPES[a]}, {TYPES[b]}>")
         atom = Atom(name, m=16, n=16, k=128, pitches=(16, 16))
         return RawTiles(atom, "ab", _SCALED_TILES, self.stages(target))
+
+    def fp8_tiles(self, target: Target) -> Fp8Tiles | None:
+        if not (recoders := _FP8_RECODERS.get(target.arch)):
+            return None
+        atom = Atom(Type("MmaBlockFp8"), m=16, n=16, k=128, pitches=(16, 16))
+        return Fp8Tiles(atom, recoders, _FP8_TILES)
 
 
 HIP = Hip()

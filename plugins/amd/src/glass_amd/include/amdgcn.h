@@ -78,6 +78,14 @@ FUNC void mfma_16x16x16(float* d, const void* a, const void* b) {
   }
 }
 
+#if defined(__gfx942__)
+// Both operands are E4M3 FNUZ.
+FUNC void mfma_16x16x32_fp8(float* d, const void* a, const void* b) {
+  scatter(d, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(gather<long>(a), gather<long>(b),
+                                                        gather<Vector<float, 4>>(d), 0, 0, 0));
+}
+#endif
+
 #elif defined(__gfx950__)
 
 template <bool kBfloat>
@@ -118,6 +126,13 @@ FUNC void wmma_16x16x32(float* d, const void* a, const void* b) {
     scatter(d, __builtin_amdgcn_wmma_f32_16x16x32_f16(false, gather<Operand>(a), false,
                                                       gather<Operand>(b), 0, c, false, false));
   }
+}
+
+// Both operands are OCP E4M3.
+FUNC void wmma_16x16x64_fp8(float* d, const void* a, const void* b) {
+  using Operand = Vector<int, 8>;
+  scatter(d, __builtin_amdgcn_wmma_f32_16x16x64_fp8_fp8(gather<Operand>(a), gather<Operand>(b), 0,
+                                                        gather<Vector<float, 8>>(d), false, false));
 }
 
 #endif

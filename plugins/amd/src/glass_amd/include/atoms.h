@@ -6,6 +6,9 @@
 #if defined(__gfx950__)
 #include "mx_atoms.h"
 #endif
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1250__)
+#include "fp8_atoms.h"
+#endif
 
 namespace glass {
 

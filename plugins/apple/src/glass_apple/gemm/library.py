@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from glass_apple.architectures import METAL_DIALECT, chip
 from glass_apple.gemm.library_config import Algorithm, DenseConfig, SparseConfig
-from glass_apple.gemm.library_mx import MODES, mx_algorithm, require_mx_route
+from glass_apple.gemm.library_mx import FORMATS, mx_algorithm, needs_float32, require_mx_route
 from glass_apple.sparse.library import sparse_algorithm
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.plugin import (
@@ -52,15 +52,15 @@ class MlxMatmul(GemmCandidate[MlxProblem]):
     ops = GemmCandidate.ops | {"masked_gemm", "gather_gemm", "grouped_gemm", "segmented_gemm"}
     ops |= {"quantize", "dequantize"}
     # MLX's order of accumulation depends on the sizes.
-    features = GEMM_FEATURES - {"batch_invariant"} | {"mx", "rceil", *MODES}
+    features = GEMM_FEATURES - {"batch_invariant"} | {"mx", "quantized", "rceil", *FORMATS}
 
     def __init__(self) -> None:
         super().__init__(METAL_DIALECT)
         self.is_vendor_code = True
 
     def priority(self, problem: MlxProblem, target: Target) -> int | str:
-        if isinstance(problem, ScalingProblem) or "mx" in problem.features:
-            return _mx_priority(problem)
+        if isinstance(problem, ScalingProblem) or problem.features & {"mx", "quantized"}:
+            return _mx_priority(problem, target)
         if isinstance(problem, GemmProblem):
             return GENERIC
         p = problem.product
@@ -85,8 +85,11 @@ class MlxMatmul(GemmCandidate[MlxProblem]):
         copies = [f"{name}: made contiguous" for name in config.made_contiguous]
         if config.widens:
             copies += [f"{name}: widened to float32" for name in ("a" if p.encoded else "ab")]
-        if p.encoded:
-            copies += _mx_copies("b, b_scales", "[N, K]")
+        if x := p.b_encoded:
+            names = [y.name for y in (x.codes, x.scales, x.biases) if y]
+            copies += _mx_copies(", ".join(names), "[N, K]")
+            if x.biases and config.widens:
+                copies.append("b_scales, b_biases: MLX widens any that is not float32")
         details = {
             "algorithm": config.algorithm,
             "epilogue": "separate" if _needs_accumulators(p) or p.activation else "none",
@@ -94,8 +97,8 @@ class MlxMatmul(GemmCandidate[MlxProblem]):
         return Recipe(self.name, problem, (MlxStep(config),), details=details, copies=tuple(copies))
 
 
-def _mx_priority(problem: MlxProblem) -> int | str:
-    require_mx_route(problem)
+def _mx_priority(problem: MlxProblem, target: Target) -> int | str:
+    require_mx_route(problem, chip(target.arch).has_nax)
     if isinstance(problem, ScalingProblem):
         return GENERIC - 1
     p = problem if isinstance(problem, GemmProblem) else problem.product
@@ -130,7 +133,7 @@ def _sparse_config(problem: SparseProblem, target: Target) -> SparseConfig:
 
 def widens(p: GemmProblem) -> bool:
     """Whether float32 inputs are needed. MLX, `addmm` too, may round before the epilogue."""
-    return p.dtype != "float32" and _needs_accumulators(p)
+    return p.dtype != "float32" and (_needs_accumulators(p) or needs_float32(p))
 
 
 def _needs_accumulators(p: GemmProblem) -> bool:

@@ -1,10 +1,10 @@
-"""Which of MLX's operations takes an MX problem."""
+"""Which of MLX's operations takes a problem with quantised weights."""
 
 from typing import Literal
 
 from glasshost.plugin import (
     Declined,
-    DequantizeProblem,
+    Encoded,
     GemmProblem,
     GroupedProblem,
     QuantizeProblem,
@@ -14,32 +14,73 @@ from glasshost.plugin import (
 
 MxAlgorithm = Literal["quantized_matmul", "gather_qmm", "gather_qmm_sorted"]
 
-# MLX's name for each format that it has.
-MODES = {"float8_e4m3fn": "mxfp8", "float4_e2m1fn": "mxfp4"}
+_FP4, _FP8 = "float4_e2m1fn", "float8_e4m3fn"
+# MLX's name for each MX format that it has.
+_MX_MODES = {_FP8: "mxfp8", _FP4: "mxfp4"}
+_AFFINE_FORMATS, _AFFINE_GROUPS, _NVFP4_GROUP = ("uint4", "uint8"), (32, 64, 128), 16
+FORMATS = frozenset({*_MX_MODES, *_AFFINE_FORMATS})
 
 _VECTOR_BYTES = 16
-_NAX_TILE_K = 64
+_TILE_K, _NAX_TILE_K = 32, 64
 
 
-def require_mx_route(problem: ScalingProblem | GemmProblem | SparseProblem) -> None:
+def mode_of(x: Encoded) -> str | None:
+    """MLX's name for weights whose rows are K, if it has one. It leaves any factor to us."""
+    if x.is_mx:
+        return _MX_MODES.get(x.format)
+    (group, width), k = x.block, x.sides[0]
+    if x.packed_axis or width != 1 or k % max(group, _TILE_K) or x.zeros or x.zeros_scalar:
+        return None
+    if x.biases and x.format in _AFFINE_FORMATS and group in _AFFINE_GROUPS:
+        return "affine" if x.scales.dtype not in ("uint8", _FP8) else None
+    is_nvfp4 = (x.format, x.scales.dtype, group, x.biases) == (_FP4, _FP8, _NVFP4_GROUP, None)
+    return "nvfp4" if is_nvfp4 else None
+
+
+def needs_float32(p: GemmProblem) -> bool:
+    """Whether MLX would lose something if it decoded the weights to a's own 16-bit type."""
+    if not (x := p.b_encoded):
+        return False
+    if x.factor or x.factor_scalar:  # It multiplies the sums, which must not be rounded first.
+        return True
+    if mode_of(x) == "nvfp4":  # Its values are exact in either type.
+        return False
+    return p.dtype == "float16" or any(y.dtype != p.dtype for y in x.parts[1:] if not x.is_mx)
+
+
+def require_mx_route(problem: ScalingProblem | GemmProblem | SparseProblem, has_nax: bool) -> None:
     """Raises `Declined` unless MLX keeps the numerical contract at the problem's precision."""
     if isinstance(problem, QuantizeProblem):
         raise Declined("MLX's quantize has no floor rule, and its rceil gives other bytes for NaN")
-    if not isinstance(problem, ScalingProblem):
-        _require_readable(problem)
+    if isinstance(problem, ScalingProblem):
+        if not problem.encoded.is_mx:
+            raise Declined("is used to dequantize only MX")
+        fault: str | None = "MLX may misread scale byte 0"
+    else:
+        p = problem if isinstance(problem, GemmProblem) else problem.product
+        fault = _fault(_readable_mode(p), p.dtype, has_nax)
+    if fault and problem.numerics.precision != "fast":
+        raise Declined(f"{fault}, so it needs precision='fast'")
+
+
+def _fault(mode: str, dtype: str, has_nax: bool) -> str | None:
+    if mode == "affine":
+        return "MLX adds the biases' part of a sum on its own, which turns Inf into NaN"
+    if mode == "nvfp4":
+        return "MLX multiplies float32 as TF32" if has_nax and dtype == "float32" else None
     # The host cannot see the scales, and a fix-up kernel would have to read every expert's.
-    if problem.numerics.precision != "fast":
-        what = "" if isinstance(problem, DequantizeProblem) else ", the largest scales or NaN codes"
-        raise Declined(f"MLX may misread scale byte 0{what}, so it needs precision='fast'")
+    return "MLX may misread scale byte 0, the largest scales or NaN codes"
 
 
-def _require_readable(problem: GemmProblem | SparseProblem) -> None:
-    p = problem if isinstance(problem, GemmProblem) else problem.product
+def _readable_mode(p: GemmProblem) -> str:
     if p.a_encoded or not p.b_encoded:
-        raise Declined("MLX's products take MX only as b")
+        raise Declined("MLX's products take quantised weights only as b")
+    if not (mode := mode_of(p.b_encoded)):
+        raise Declined("MLX reads only MX, NVFP4 and its own affine weights, in whole groups")
     for x in (p.a, p.b_encoded.codes):
         if x.alignment < _VECTOR_BYTES:
             raise Declined(f"MLX reads {x.name} {_VECTOR_BYTES} bytes at a time; it is misaligned")
+    return mode
 
 
 def mx_algorithm(problem: GemmProblem | SparseProblem, has_nax: bool) -> MxAlgorithm:

@@ -1,11 +1,12 @@
 """The MLX operations of `apple.mlx`. They only build a graph."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
 from glass_apple.gemm.library_config import DenseConfig, SparseConfig
-from glass_apple.gemm.library_mx_ops import Quantized
+from glass_apple.gemm.library_mx_ops import Quantized, arguments_at, places_of
 from glass_apple.runtime import mlx_errors, on_gpu
 from glasshost.plugin import Frame, GemmProblem, Launcher, ScalingProblem, Values
 
@@ -16,15 +17,15 @@ def launcher(config: DenseConfig, frame: Frame) -> Launcher:
     p = config.problem
     names = ("a", "b", "c", "bias", "out", *GemmProblem.scalars)
     indices, out_dtype = [frame.index(name) for name in names], getattr(mx, p.out.dtype)
-    scales = frame.index("b_scales") if p.b_encoded else None
+    weights = places_of(p.b_encoded, frame)
 
     def build(values: Values, stream: int) -> None:
         a, b, c, bias, out, alpha, beta, low, high = (values[i] for i in indices)
         with mlx_errors, on_gpu():
-            if scales is None:
-                x = _matmul(config, a.array, b.array)
+            if weights:
+                x = _quantized_matmul(config, a.array, arguments_at(weights, values))
             else:
-                x = _mx_matmul(config, a.array, b.array, values[scales].array)
+                x = _matmul(config, a.array, b.array)
             if p.alpha != "one":
                 x = x * alpha
             if p.c:
@@ -39,14 +40,14 @@ def launcher(config: DenseConfig, frame: Frame) -> Launcher:
 
 
 def dequantize_launcher(p: ScalingProblem, frame: Frame) -> Launcher:
-    indices, dtype = [*map(frame.index, ("elements", "scales", "out"))], getattr(mx, p.dtype)
+    places, out, dtype = places_of(p.encoded, frame), frame.index("out"), getattr(mx, p.dtype)
 
     def build(values: Values, stream: int) -> None:
-        codes, scales, out = (values[i] for i in indices)
-        axis = next(i for i, n in enumerate(p.result.shape) if scales.array.shape[i] != n)
+        arrays = arguments_at(places, values)
+        axis = next(i for i, n in enumerate(p.result.shape) if arrays["scales"].shape[i] != n)
         with mlx_errors, on_gpu():
-            stored = Quantized.of(codes.array, scales.array, p.encoded.format, axis)
-            out.array = mx.moveaxis(stored.values(dtype), -1, axis)
+            stored = Quantized.of(p.encoded.T, arrays, axis)
+            values[out].array = mx.moveaxis(stored.values(dtype), -1, axis)
 
     return build
 
@@ -54,14 +55,15 @@ def dequantize_launcher(p: ScalingProblem, frame: Frame) -> Launcher:
 def prepared_inputs(
     config: DenseConfig | SparseConfig, a: mx.array, b: mx.array
 ) -> tuple[mx.array, mx.array]:
-    """`a` and `b`, made contiguous and widened as the config says. MX codes are not widened."""
+    """`a` and `b`, made contiguous and widened as the config says. Codes are not widened."""
     a, b = (
         mx.contiguous(x) if name in config.made_contiguous else x
         for name, x in (("a", a), ("b", b))
     )
     if not config.widens:
         return a, b
-    return a.astype(mx.float32), b if "mx" in config.problem.features else b.astype(mx.float32)
+    is_encoded = not config.problem.features.isdisjoint({"mx", "quantized"})
+    return a.astype(mx.float32), b if is_encoded else b.astype(mx.float32)
 
 
 def _matmul(config: DenseConfig, a: mx.array, b: mx.array) -> mx.array:
@@ -75,13 +77,13 @@ def _matmul(config: DenseConfig, a: mx.array, b: mx.array) -> mx.array:
     return mx.matmul(a, b)
 
 
-def _mx_matmul(config: DenseConfig, a: mx.array, codes: mx.array, scales: mx.array) -> mx.array:
+def _quantized_matmul(config: DenseConfig, a: mx.array, weights: dict[str, Any]) -> mx.array:
     p = config.problem
     assert p.b_encoded
     if p.has_no_products:
         return mx.zeros(p.result.shape)
-    a, codes = prepared_inputs(config, a, codes)
-    b = Quantized.of(codes, scales, p.b_encoded.format, -2)
+    a, _ = prepared_inputs(config, a, weights["b"])
+    b = Quantized.of(p.b_encoded, weights)
     return b.matmul(a) if config.algorithm == "quantized_matmul" else b.batched_matmul(a)
 
 

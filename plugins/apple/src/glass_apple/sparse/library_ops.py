@@ -11,7 +11,7 @@ from functools import reduce
 import mlx.core as mx
 
 from glass_apple.gemm.library_config import SparseConfig
-from glass_apple.gemm.library_mx_ops import Quantized
+from glass_apple.gemm.library_mx_ops import Quantized, arguments_at, places_of
 from glass_apple.gemm.library_ops import activate, prepared_inputs
 from glass_apple.runtime import mlx_errors, on_gpu
 from glasshost.plugin import (
@@ -32,10 +32,11 @@ Bounds = tuple[float, float]
 def launcher(config: SparseConfig, frame: Frame) -> Launcher:
     result = config.problem.result
     indices = {name: frame.index(name) for name in config.problem.layouts if name != "out"}
+    indices |= places_of(config.problem.product.b_encoded, frame)
     out, low, high = map(frame.index, ("out", "low", "high"))
 
     def build(values: Values, stream: int) -> None:
-        inputs = {name: values[i].array for name, i in indices.items()}
+        inputs = arguments_at(indices, values)
         with mlx_errors, on_gpu():
             inputs["a"], inputs["b"] = prepared_inputs(config, inputs["a"], inputs["b"])
             x = _matmul(config, inputs, (values[low], values[high])).reshape(result.shape)
@@ -117,11 +118,9 @@ def _gather_mm(
     *,
     is_sorted: bool = False,
 ) -> mx.array:
-    b = _with_batch(inputs["b"])
     if encoded := p.product.b_encoded:
-        weights = Quantized.of(b, _with_batch(inputs["b_scales"]), encoded.format, -2)
-        return weights.gather_matmul(a, a_index, b_index, is_sorted=is_sorted)
-    return mx.gather_mm(a, b, a_index, b_index, sorted_indices=is_sorted)
+        return Quantized.of(encoded, inputs).gather_matmul(a, a_index, b_index, is_sorted=is_sorted)
+    return mx.gather_mm(a, _with_batch(inputs["b"]), a_index, b_index, sorted_indices=is_sorted)
 
 
 def _with_batch(x: mx.array) -> mx.array:

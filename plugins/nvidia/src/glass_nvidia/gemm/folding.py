@@ -27,7 +27,7 @@ def fold_refusal(p: GemmProblem, target: Target) -> str | None:
         return "folding needs precision='fast'"
     if target.arch != "sm_90":
         return "cuBLASLt takes a scale for each row only on sm_90"
-    if len(formats) < 2:
+    if sum(x.is_mx for x in p.encoded) < 2:
         return "folding needs both operands to be MX"
     if not _FOLDED.keys() >= set(formats) or formats == [_E5M2, _E5M2]:
         return "cuBLASLt has no FP8 product of these formats"

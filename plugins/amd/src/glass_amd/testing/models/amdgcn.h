@@ -115,6 +115,36 @@ void wmma_16x16x32(float* d, const void* a, const void* b) {
   multiply<Wmma16x16x32, kBfloat>(d, a, b);
 }
 
+template <typename Layout>
+void multiply_fp8(float* d, const void* a, const void* b,
+                  double (*element)(const unsigned char*, int)) {
+  using Where = Slots<Layout>;
+  constexpr auto kFormat = emulator::Format::float64;
+  static constexpr emulator::MatrixInstruction kInstruction{
+      16, 16, Layout::kDepth, {kFormat, Where::a}, {kFormat, Where::b}, Where::sum};
+  double left[Layout::kElements], right[Layout::kElements], sums[Layout::kSums];
+  for (int e = 0; e < Layout::kElements; ++e) {
+    left[e] = element(static_cast<const unsigned char*>(a), e);
+    right[e] = element(static_cast<const unsigned char*>(b), e);
+  }
+  for (int r = 0; r < Layout::kSums; ++r) sums[r] = d[r];
+  emulator::multiply(kInstruction, sums, left, right);
+  for (int r = 0; r < Layout::kSums; ++r) d[r] = float(sums[r]);
+}
+
+// FNUZ's bias is one more than OCP's, and its only NaN is in place of minus zero.
+inline double fnuz_element(const unsigned char* bytes, int e) {
+  return bytes[e] == 0x80 ? __builtin_nan("") : number<4, 3>(bytes[e]) / 2;
+}
+
+inline void mfma_16x16x32_fp8(float* d, const void* a, const void* b) {
+  multiply_fp8<Mfma16x16x32>(d, a, b, fnuz_element);
+}
+
+inline void wmma_16x16x64_fp8(float* d, const void* a, const void* b) {
+  multiply_fp8<Wmma16x16x64Fp8>(d, a, b, ScaledOperand<0>::element);
+}
+
 template <typename T>
 FUNC void settle(T&) {}
 

@@ -34,4 +34,9 @@ struct Wmma16x16x32 : Mfma16x16x16 {
   static constexpr int row(int lane, int r) { return 8 * (lane / 16) + r; }
 };
 
+// Any order along k gives the same product, so only the lanes' indices and the sums count here.
+struct Wmma16x16x64Fp8 : Wmma16x16x32 {
+  static constexpr int kDepth = 64, kElements = 32;
+};
+
 }  // namespace amdgcn

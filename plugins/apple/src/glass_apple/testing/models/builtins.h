@@ -15,6 +15,7 @@
 
 using ushort = unsigned short;
 using uint = unsigned;
+using int8_t = signed char;
 using int64_t = long;
 using float16_t = half;
 using bfloat16_t = bfloat;
