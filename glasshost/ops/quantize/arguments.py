@@ -17,9 +17,9 @@ def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def is_integer_zero(number: float) -> bool:
-    """Whether a zero point is one that a byte holds, so that kernels can subtract it exactly."""
-    return number.is_integer() and -128 <= number <= 255
+def is_symmetric(zero: float) -> bool:
+    """Whether a zero point is that of symmetric codes. Its product with a scale is then exact."""
+    return zero in (0, 8, 128)
 
 
 def block_sides(value: Any) -> tuple[int, int]:
@@ -41,7 +41,7 @@ def _split_zeros(op: object, value: object) -> tuple[Hashable, float]:
     if value is None:
         return None, 0.0
     number = float(value) if type(value) is int and 0 <= value < 256 else finite("zeros", value)
-    return is_integer_zero(number), number
+    return is_symmetric(number), number
 
 
 def _split_factor(op: object, value: object) -> tuple[Hashable, float]:

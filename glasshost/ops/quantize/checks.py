@@ -8,7 +8,7 @@ from glasshost.arrays import Layout
 from glasshost.arrays.dtypes import E8M0
 from glasshost.core.checks import choice, is_array, require
 from glasshost.errors import OpError
-from glasshost.ops.quantize.arguments import block_sides, is_integer, is_integer_zero
+from glasshost.ops.quantize.arguments import block_sides, is_integer, is_symmetric
 from glasshost.ops.quantize.formats import (
     ALL_FORMATS,
     BLOCK,
@@ -125,11 +125,8 @@ def _with_extras(
             parts[part] = require(
                 layouts, own, shape, ZERO_TYPES if part == "zeros" else QUANTIZED_TYPES
             )
-    if "zeros" in numbers:
-        has_integer_zeros = is_integer_zero(float(op.zeros))
-    else:
-        has_integer_zeros = "zeros" not in parts or parts["zeros"].itemsize == 1
-    return stored._replace(parts=parts, numbers=numbers, has_integer_zeros=has_integer_zeros)
+    symmetric = is_symmetric(float(op.zeros)) if "zeros" in numbers else "zeros" not in parts
+    return stored._replace(parts=parts, numbers=numbers, is_symmetric=symmetric)
 
 
 def _factor(layouts: Mapping[str, Layout], name: str, batch: tuple[int, ...]) -> Layout:

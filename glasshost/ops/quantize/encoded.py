@@ -37,8 +37,8 @@ class Encoded:
     # Where a number stands for one of those arrays: the name of its run-time scalar.
     zeros_scalar: str | None = None
     factor_scalar: str | None = None
-    # Whether every zero point is sure to be an integer from -128 to 255, as it is if there is none.
-    has_integer_zeros: bool = True
+    # Whether there is no zero point, or one number that is 0, 8 or 128.
+    is_symmetric: bool = True
 
     @property
     def T(self) -> "Encoded":
@@ -88,7 +88,7 @@ class Encoded:
             words += [f"{self.block[0]}x{self.block[1]}/{self.packed_axis}"]
             words += [f"{x.name}={x.dtype}" for x in self.parts[1:]]
             words += self.scalars.values()
-            words += [] if self.has_integer_zeros else ["any_zeros"]
+            words += [] if self.is_symmetric else ["any_zeros"]
         return " ".join(words)
 
     def map(self, change: Callable[[Matrices], Matrices]) -> "Encoded":

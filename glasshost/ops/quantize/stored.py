@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     block: tuple[int, int] | None = None
     # Which of "zeros" and "factor" are numbers.
     numbers: tuple[str, ...] = ()
-    has_integer_zeros: bool = True
+    is_symmetric: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ class Stored(NamedTuple):
             block=block or mx_block(packed_axis),
             packed_axis=packed_axis,
             is_mx=not block,
-            has_integer_zeros=self.has_integer_zeros,
+            is_symmetric=self.is_symmetric,
             **parts,  # type: ignore[arg-type]
             **scalars,  # type: ignore[arg-type]
         )

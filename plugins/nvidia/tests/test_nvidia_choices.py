@@ -92,7 +92,9 @@ def test_refusals(selector, side, reason):
     assert reason in explanation.refused[selector.partition(":")[0]]
 
 
-@pytest.mark.parametrize(("batch", "winner"), [(4, "nvidia.tiled"), (512, "nvidia.cublaslt_mx")])
+@pytest.mark.parametrize(
+    ("batch", "winner"), [(4, "nvidia.mx_stream"), (512, "nvidia.cublaslt_mx")]
+)
 def test_a_batchs_rows_count_together_against_shared_mx_weights(batch, winner):
     codes, scales = gh.spec((4096, 2048), "uint8"), gh.spec((4096, 128), "uint8")
     op = gh.Gemm(gh.spec((batch, 16, 4096), "bfloat16"), gh.Dequantize(codes.mT, scales.mT, "e2m1"))

@@ -18,6 +18,7 @@ from glass_nvidia.testing.hopper_ops import (
     mx_weights,
     typical_hopper,
     unpaged,
+    weights,
 )
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import Frame
@@ -69,7 +70,11 @@ def under_a_name(cases):
         "larger blocks of the result": (masked(64, "mask_out"), "block_sparse"),
         "segments": (gh.SegmentedGemm(A, A, gh.spec((8, 2), "int32")), "segmented_wgmma"),
         "FP4": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096)), "mx_stream"),
-        "FP8": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096, "e4m3")), "tiled"),
+        "FP8": (gh.Gemm(halves(16, 4096), mx_weights(4096, 4096, "e4m3")), "mx_stream"),
+        "small FP4": (gh.Gemm(halves(4, 896), mx_weights(4864, 896)), "tiled"),
+        "AWQ": (gh.Gemm(halves(200, 4096), weights("AWQ", 4096, 4096)), "mx_stream"),
+        "a wide layer": (gh.Gemm(A, weights("W4A16", 28672, 4096)), "mx_stream"),
+        "a narrow layer": (gh.Gemm(A, weights("W4A16", 4096, 4096)), "cublaslt_mx"),
     }
 )
 def test_the_winner(op, expected):
@@ -140,10 +145,8 @@ def test_lengths_and_tokens_compile_nothing_new():
     ]
     assert len(kernels(*layers)) == 1
     experts = mx_weights(768, 2048, "e2m1", 8)
-    assert (
-        len(kernels(*(gh.GroupedGemm(halves(n, 2048), experts, OFFSETS) for n in range(1, 20))))
-        == 1
-    )
+    decodes = [gh.GroupedGemm(halves(n, 2048), experts, OFFSETS) for n in range(1, 20)]
+    assert kernels(*decodes) == kernels(decodes[0])
 
 
 @under_a_name(
@@ -184,11 +187,18 @@ def test_they_use_the_units_without_spills_or_stalls(inspect, part):
         assert 2 * listing.count("WARPGROUP.DEPBAR") <= products, kernel.source
 
 
-@pytest.mark.parametrize(("op", "candidate"), list(typical_hopper()))
-def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, candidate):
+def mapped_launch(op, candidate):
     (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
     frame = Frame(Operands(op, allow_specs=True).problem, capturing=False)
-    maps, places = EncodedMaps(launch.flat_maps, frame, 0, hopper.call), [*range(20)]
+    for scratch in {x.operand for x in launch.maps} - set(frame.names):
+        frame.reserve(scratch, 0)
+    return launch, frame
+
+
+@pytest.mark.parametrize(("op", "candidate"), list(typical_hopper()))
+def test_each_map_keeps_the_drivers_rules_and_follows_its_array(hopper, op, candidate):
+    launch, frame = mapped_launch(op, candidate)
+    maps, places = EncodedMaps(launch.flat_maps, frame, 0, hopper.call), range(len(frame.names))
     for base in (1 << 20, 1 << 20, 1 << 30):
         maps.fill(tuple(base + 256 * place for place in places))
         # The fake's map starts with its array's address.
@@ -208,10 +218,9 @@ def test_the_driver_gets_each_maps_own_numbers(hopper, op, candidate, monkeypatc
         return 0
 
     monkeypatch.setattr(encoding, "_encoder", lambda: encode)
-    (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
-    frame, seen = Frame(Operands(op, allow_specs=True).problem, capturing=False), []
+    (launch, frame), seen = mapped_launch(op, candidate), []
     maps = EncodedMaps(launch.flat_maps, frame, 4096, hopper.call)
-    maps.fill((1 << 20,) * 20)
+    maps.fill((1 << 20,) * len(frame.names))
     assert seen == [[x.sizes, x.byte_strides, x.box, [1] * 4] for x in launch.maps]
     first, second, rest = (ctypes.c_void_p * 3).from_address(maps.parameters)
     assert (first % 128, second - first, rest) == (0, 128, 4096)

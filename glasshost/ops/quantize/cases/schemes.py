@@ -40,7 +40,7 @@ class Scheme(NamedTuple):
     def of(cls, x: Encoded) -> "Scheme":
         """Of an operand whose columns are K. Its numbers are such as to show a fault."""
         format = Storage.of(x).format
-        zero = (127 if format == "uint8" else 7) + (0 if x.has_integer_zeros else 0.5)
+        zero = (128 if format == "uint8" else 8) - (not x.is_symmetric)
         return cls(
             format,
             x.block,

@@ -15,10 +15,6 @@ _MAX_SIDE = 2**31 - 2**12
 _BYTE_FORMATS = {"uint8": Type("Uint8"), "int8": Type("Int8"), "uint4": Type("Uint4")}
 
 
-def code_bits(x: Encoded) -> int:
-    return x.bits
-
-
 def format_type(name: str) -> Type:
     """The C++ format of codes, or of an array of zero points or biases. See formats.h."""
     if name in _BYTE_FORMATS:

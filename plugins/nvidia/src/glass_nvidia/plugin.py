@@ -13,8 +13,8 @@ from glass_nvidia.gemm.cublaslt import CublasLt, tiled_beats_cublaslt
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.device_launch import DeviceLaunch
 from glass_nvidia.gemm.gemv import gemv_trails_cublaslt
-from glass_nvidia.gemm.mx_stream import MxStream
 from glass_nvidia.gemm.wgmma import WgmmaGemm
+from glass_nvidia.quantized.candidate import MxStream
 from glass_nvidia.sparse.block_sparse import WgmmaBlockSparse
 from glass_nvidia.sparse.wgmma import WgmmaGrouped, WgmmaMasked, WgmmaSegmented
 from glasshost.ops.attention.kernels.candidates import unified_attention

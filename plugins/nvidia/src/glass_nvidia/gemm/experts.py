@@ -5,23 +5,30 @@ from typing import NamedTuple
 
 from glasshost.kit import arguments as pack
 from glasshost.kit.structs import Fields
+from glasshost.ops.sparse.kernels.arguments import pool_struct
+from glasshost.ops.sparse.problem import Pool
 from glasshost.plugin import GemmProblem, GroupedProblem, Layout
 
 
 class Experts(NamedTuple):
     """The matrices of weights. A plain GEMM has one, and no offsets."""
 
-    number: int
-    # From one to the next, by operand.
-    strides: Mapping[str, int]
+    pool: Pool
     layouts: Mapping[str, Layout]
 
     @classmethod
     def of(cls, problem: GemmProblem | GroupedProblem) -> "Experts":
         if isinstance(problem, GemmProblem):
-            return cls(1, {}, {})
-        strides = {x.name: sum(x.batch_strides) for x in problem.experts.members}
-        return cls(problem.experts.count, strides, problem.index_layouts)
+            return cls(Pool((), ()), {})
+        return cls(problem.experts, problem.index_layouts)
+
+    @property
+    def number(self) -> int:
+        return self.pool.count
+
+    def stride(self, name: str) -> int:
+        """From one expert's part of that operand to the next's."""
+        return sum(sum(x.batch_strides) for x in self.pool.members if x.name == name)
 
     @property
     def arrays(self) -> Fields:
@@ -31,10 +38,6 @@ class Experts(NamedTuple):
     def params(self) -> Fields:
         return {
             "offsets": pack.indices(self.layouts.get("offsets")),
-            **pack.int64s(
-                experts=self.number,
-                scales_stride=self.strides.get("b_scales", 0),
-                bias_stride=self.strides.get("bias", 0),
-            ),
+            "pool": pool_struct(self.pool, 1),
             "error": pack.errors("grouped_gemm" if self.layouts else None, kBadOffset="offsets"),
         }

@@ -5,7 +5,12 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from glass_nvidia.architectures import Cuda
-from glass_nvidia.hopper.tensor_maps import HopperKernel, MappedLaunch, TensorMap
+from glass_nvidia.hopper.tensor_maps import (
+    HopperKernel,
+    MappedClusterLaunch,
+    MappedLaunch,
+    TensorMap,
+)
 from glasshost.kit.source import Config
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.plugin import Kernel, Launch, Problem, Target
@@ -30,7 +35,7 @@ class Hopper(Cuda):
     def sources(self) -> tuple[str, ...]:
         families = "glasshost.ops.{}.kernels", "glass_nvidia.{}"
         own = (x.format(name) for x in families for name in ("attention", "sparse"))
-        return *super().sources, *own, "glass_nvidia.hopper"
+        return *super().sources, *own, "glass_nvidia.quantized", "glass_nvidia.hopper"
 
     def kernel(self, name: str, config: Config) -> Kernel:
         return HopperKernel(**vars(super().kernel(name, config)))
@@ -59,6 +64,8 @@ def threads_for(rows: int) -> int:
     return WARPGROUP_THREADS * (1 + rows // WARPGROUP_ROWS)
 
 
-def with_maps(launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False) -> Launch:
+def with_maps(
+    launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False, cluster: int = 1
+) -> Launch:
     fields: dict[str, Any] = vars(launch) | {"starts_early": starts_early, "maps": tuple(maps)}
-    return MappedLaunch(**fields)
+    return MappedClusterLaunch(**fields, cluster=cluster) if cluster > 1 else MappedLaunch(**fields)

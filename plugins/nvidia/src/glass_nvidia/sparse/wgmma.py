@@ -31,7 +31,7 @@ class WgmmaGrouped(WgmmaCandidate[GroupedProblem]):
         return Work(
             p,
             p.m // BLOCK + min(experts.number, p.m),
-            experts=Axis(experts.number, experts.strides["b"] * ELEMENT_BYTES),
+            experts=Axis(experts.number, experts.stride("b") * ELEMENT_BYTES),
             arrays=experts.arrays,
             params=experts.params,
             # With few rows, reading the weights is all the work, and small work tiles share it out

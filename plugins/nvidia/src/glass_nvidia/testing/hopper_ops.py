@@ -1,6 +1,7 @@
 """Ops on specs that between them reach Hopper's own kernels."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import glasshost as gh
@@ -15,6 +16,28 @@ def halves(*shape: int) -> Any:
 def mx_weights(n: int, k: int, format: str = "e2m1", *batch: int) -> gh.Dequantize:
     codes, scales = (gh.spec((*batch, n, k // x), "uint8") for x in (1 + (format == "e2m1"), 32))
     return gh.Dequantize(codes.mT, scales.mT, format)
+
+
+def weights(checkpoint: str, n: int, k: int, *batch: int) -> gh.Dequantize:
+    """Stored as a checkpoint of that layout has them."""
+
+    def stored(rows: int, columns: int, dtype: str) -> Any:
+        return gh.spec((*batch, rows, columns), dtype).mT
+
+    codes = stored(n, k // 8, "int32")
+    integers = partial(gh.Dequantize, codes, format="uint4", block=(128, 1), axis=-2)
+    match checkpoint:
+        case "W4A16":
+            return integers(stored(n, k // 128, "bfloat16"), zeros=8)
+        case "AWQ":
+            return integers(stored(n, k // 128, "float16"), zeros=stored(n, k // 128, "uint8"))
+        case "NVFP4":
+            scales = stored(n, k // 16, "float8_e4m3fn")
+            return gh.Dequantize(codes, scales, "e2m1", block=(16, 1), axis=-2, factor=0.5)
+        case "block FP8":
+            scales = stored(n // 128, k // 128, "float32")
+            return gh.Dequantize(stored(n, k, "float8_e4m3fn"), scales, block=(128, 128))
+    return mx_weights(n, k, {"MXFP4": "e2m1", "MXFP8": "e4m3"}[checkpoint], *batch)
 
 
 def masked(block_size: int, *names: str) -> gh.MaskedGemm:
@@ -63,7 +86,9 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
     for names in ("mask_out", "mask_a"), ("mask_b",):
         yield masked(128, *names), "nvidia.masked_wgmma"
     yield gh.SegmentedGemm(a, a, gh.spec((8, 2), "int32")), "nvidia.segmented_wgmma"
-    for rows, columns in (16, 14336), (1, 4096):
-        yield gh.Gemm(halves(rows, 4096), mx_weights(columns, 4096)), "nvidia.mx_stream"
-    experts = mx_weights(5760, 2880, "e2m1", 8)
-    yield gh.GroupedGemm(halves(64, 2880), experts, offsets), "nvidia.mx_stream"
+    for layer in (
+        gh.Gemm(halves(16, 4096), mx_weights(14336, 4096)),
+        gh.Gemm(halves(256, 4096), weights("block FP8", 14336, 4096), activation="gelu"),
+        gh.GroupedGemm(halves(900, 2048), weights("AWQ", 2048, 2048, 8), offsets),
+    ):
+        yield layer, "nvidia.mx_stream"

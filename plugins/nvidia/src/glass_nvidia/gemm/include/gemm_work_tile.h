@@ -26,12 +26,10 @@ struct alignas(kVectorBytes) GemmWorkTile {
   FUNC int k_of(int step) const { return k_range.first / kWgmmaK * kWgmmaK + step * kStepK; }
 };
 
-// The tiles, BM x BN, of some rows of a result.
-template <int BN, int BM = kBlockSize>
+// The tiles, BM x BN, of some rows of a result. They are ordered down kBand M tiles before moving
+// right, so that they share a and b in L2.
+template <int BN, int BM = kBlockSize, int kBand = 16>
 struct TileGrid {
-  // Tiles are ordered down this many M tiles before moving right, so that they share a and b in L2.
-  CONST int kBand = 16;
-
   Span rows;
   int n;
   Span k_range;

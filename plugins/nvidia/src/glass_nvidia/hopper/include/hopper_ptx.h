@@ -81,9 +81,31 @@ FUNC void cp_async_bulk_tensor(void* to, const TensorMap* map, uint64* barrier, 
       : "memory");
 }
 
-// A barrier for all threads of the cluster, which also orders their accesses to memory.
+FUNC void st_release_gpu(uint64* to, uint64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+FUNC uint64 ld_acquire_gpu(const uint64* from) {
+  uint64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// A barrier for all threads of the cluster that have not exited. It also orders their accesses to
+// memory.
+FUNC void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+FUNC void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 FUNC void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
+}
+
+// It is 1 for a launch without clusters.
+FUNC int cluster_blocks() {
+  int blocks;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
 }
 
 // The same place in the shared memory of another block of the cluster.

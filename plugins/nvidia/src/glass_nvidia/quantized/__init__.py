@@ -1,0 +1,1 @@
+"""Hopper's products with quantised weights."""

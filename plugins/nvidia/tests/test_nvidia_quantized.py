@@ -1,0 +1,87 @@
+"""`nvidia.mx_stream` without a card: its choices, its refusals and its machine code."""
+
+import os
+import random
+
+import pytest
+
+import glasshost as gh
+from glass_nvidia.quantized.tiles import TILES
+from glass_nvidia.testing.hopper_ops import halves, weights
+from glasshost.testing.helpers import launches_for
+
+NAME = "nvidia.mx_stream"
+CHECKPOINTS = ("W4A16", "AWQ", "NVFP4", "block FP8", "MXFP4", "MXFP8")
+
+
+def knobs(op):
+    return gh.explain(op, arch="sm_90", candidate=NAME).knobs
+
+
+def fp8_rows(m, k):
+    codes, scales = gh.spec((m, k), "float8_e4m3fn"), gh.spec((m, k // 128))
+    return gh.Dequantize(codes, scales, block=(1, 128))
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_no_layer_under_1024_rows_copies_its_weights(checkpoint):
+    for rows in (1, 17, 65, 300, 1023):
+        op = gh.Gemm(halves(rows, 4096), weights(checkpoint, 4096, 4096))
+        explanation = gh.explain(op, arch="sm_90")
+        assert explanation.candidate == NAME
+        assert [x.split(":")[0] for x in explanation.copies] == ["a"]
+
+
+def test_a_narrow_layer_splits_k_and_a_wide_one_does_not():
+    narrow, wide = (gh.Gemm(halves(16, 8192), weights("W4A16", n, 8192)) for n in (2048, 16384))
+    assert knobs(narrow)["splits"] > 1
+    assert knobs(wide)["splits"] == 1
+
+
+def test_the_fp8_units_are_used_only_under_fast_precision():
+    op = gh.Gemm(fp8_rows(16, 4096), weights("block FP8", 4096, 4096))
+    assert gh.explain(op, arch="sm_90").details["algorithm"] == "streamed"
+    with gh.options(precision="fast"):
+        assert gh.explain(op, arch="sm_90").details["algorithm"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("codes", "block", "reason"),
+    [
+        (gh.spec((4096, 4096), "uint8"), (128, 1), "contiguous along k"),
+        (gh.spec((4096, 4096), "uint8", (1, 4100)), (128, 1), "not aligned"),
+        (gh.spec((4096, 4096), "uint8").mT, (8, 1), "multiple of 16"),
+    ],
+)
+def test_weights_that_it_refuses_go_to_the_portable_kernel(codes, block, reason):
+    b = gh.Dequantize(codes, halves(4096 // block[0], 4096), "uint8", block=block, zeros=128)
+    explanation = gh.explain(gh.Gemm(halves(16, 4096), b), arch="sm_90")
+    assert explanation.candidate == "nvidia.tiled"
+    assert reason in explanation.refused[NAME]
+
+
+def variants():
+    """Each tile with each way to decode. A run takes two of them."""
+    forms = [*CHECKPOINTS, "both sides"]
+    every = [(form, str(tile)) for form in forms for tile in TILES]
+    if os.environ.get("GLASSHOST_TEST_ALL"):
+        return every
+    return random.Random(os.environ["GLASSHOST_TEST_SEED"]).sample(every, 2)
+
+
+@pytest.mark.parametrize(("form", "tile"), variants())
+def test_a_tile_has_no_spills_and_keeps_its_products_in_flight(inspect, form, tile):
+    is_fp8 = form == "both sides"
+    a = fp8_rows(512, 4096) if is_fp8 else halves(512, 4096)
+    op = gh.Gemm(a, weights("block FP8" if is_fp8 else form, 4096, 4096), out_dtype="bfloat16")
+    with gh.options(precision="fast"):
+        launches = launches_for(op, "sm_90", f"{NAME}:tile={tile}")
+        if not launches:
+            refused = gh.explain(op, arch="sm_90", candidate=f"{NAME}:tile={tile}").refused
+            assert f"has no tile {tile}" in refused[NAME]
+            return
+    kernel = launches[-1].kernel
+    assert "STACK:0 " in inspect("cuobjdump", "-res-usage", kernel, "sm_90")
+    listing = inspect("nvdisasm", "-c", kernel, "sm_90")
+    products = listing.count("QGMMA" if is_fp8 else "HGMMA")
+    assert 0 < 2 * listing.count("WARPGROUP.DEPBAR") <= products
