@@ -7,7 +7,7 @@ import pytest
 import glasshost as gh
 from glass_nvidia.quantized.tiles import TILES
 
-NAME = "nvidia.mx_stream"
+NAME, INF = "nvidia.mx_stream", float("inf")
 SPLITS = ("share=9999", "share=1", "share=5", "splits=2", "splits=3", "splits=8")
 
 pytestmark = pytest.mark.usefixtures("hopper_card")
@@ -62,6 +62,20 @@ def test_uneven_groups_with_a_split_last_wave(torch, tile, experts):
     for split in SPLITS[:2]:
         op = gh.GroupedGemm(x, w, offsets, out_dtype="float32")
         assert torch.equal(gh.run(op, candidate=f"{NAME}:tile={tile},{split}"), expected), split
+
+
+@pytest.mark.parametrize(
+    ("scale", "bias", "zeros", "first"),
+    [(INF, 0, 0, 1), (1, INF, 0, -1), (1, 0, 7.25, INF), (1, 0, 0.5, -INF), (2**14, 3, 0, INF)],
+)
+def test_infinities_spread_as_they_do_on_the_cpu(torch, scale, bias, zeros, first):
+    x, codes = torch.ones(1, 128).half(), torch.ones(16, 128, dtype=torch.uint8)
+    x[0, 0], codes[:, 0] = first, torch.arange(16)
+    scales, biases = (torch.full((1, 16), value).half() for value in (scale, bias))
+    b = gh.Dequantize(codes.T, scales, "uint8", block=(128, 1), zeros=zeros, biases=biases)
+    op = gh.Gemm(x, b, out_dtype="float32")
+    on_card = op.replacing({name: array.cuda() for name, array in op.arrays().items()})
+    torch.testing.assert_close(gh.run(on_card, candidate=NAME).cpu(), gh.run(op), equal_nan=True)
 
 
 def test_streams_that_split_k_at_once_do_not_mix_their_sums(torch):

@@ -121,15 +121,16 @@ struct DecodingMainloop {
         const int vector = panel / Order::kSpan * 4 + place, code = panel % Order::kSpan / 4;
         const int k = first + vector * Order::kLaneCodes + code;
         if (k >= depth) continue;
-        unsigned a[4];
+        unsigned a[4], signs[4];
         BlockScale<float> blocks[2];
         UNROLL
         for (int h = 0; h < 2; ++h) {
           const Byte* codes = reinterpret_cast<const Byte*>(stages.codes(column + h, vector));
           blocks[h] = scales.at(left + column + h, k);
-          bare_codes(a + h, codes + code * Format::kBits / 8, blocks[h]);
+          bare_codes(a + h, signs + h, codes + code * Format::kBits / 8, blocks[h]);
         }
-        add_scaled(accum, a, blocks, stages.rows_tile(), within + lane() % 4 * kWgmmaK, place);
+        add_scaled(accum, a, signs, blocks, stages.rows_tile(), within + lane() % 4 * kWgmmaK,
+                   place);
       }
       if (within + kSwizzleWidth == Config::kRowsDepth || panel + kSwizzleWidth == end)
         stages.release_rows();
@@ -137,20 +138,30 @@ struct DecodingMainloop {
   }
 
   // This lane's two pairs of 16 codes. The zero point's fraction moves into the block's bias.
-  static FUNC void bare_codes(unsigned* a, const Byte* codes, BlockScale<float>& block) {
+  // `signs` has a small number of each weight's sign, or the weight if that is 0 or not finite.
+  static FUNC void bare_codes(unsigned* a, unsigned* signs, const Byte* codes,
+                              BlockScale<float>& block) {
     const float zero = Table::whole_zero(block.zero);
-    if (zero != block.zero) block.bias = math::fma(zero - block.zero, block.scale, block.bias);
-    const auto value = [&](int p, int e) {
-      const int bit = Order::code_of(lane() % 4 * 2 + p, e) * Format::kBits;
-      return Format::decode(codes[bit / 8] >> bit % 8 & (1 << Format::kBits) - 1) - zero;
-    };
     UNROLL
-    for (int p = 0; p < 2; ++p) a[2 * p] = Pairs<kIsBfloat<In>>::of(value(p, 0), value(p, 1));
+    for (int p = 0; p < 2; ++p) {
+      float bare[2], sign[2];
+      UNROLL
+      for (int e = 0; e < 2; ++e) {
+        const int bit = Order::code_of(lane() % 4 * 2 + p, e) * Format::kBits;
+        const float code = Format::decode(codes[bit / 8] >> bit % 8 & (1 << Format::kBits) - 1);
+        const float weight = (code - block.zero) * block.scale + block.bias;
+        bare[e] = code - zero;
+        sign[e] = weight != 0 && ::isfinite(weight) ? ::copysignf(kPowerOfTwo<-8>, weight) : weight;
+      }
+      a[2 * p] = Pairs<kIsBfloat<In>>::of(bare[0], bare[1]);
+      signs[2 * p] = Pairs<kIsBfloat<In>>::of(sign[0], sign[1]);
+    }
+    if (zero != block.zero) block.bias = math::fma(zero - block.zero, block.scale, block.bias);
   }
 
   // This lane's pairs of activations are word `place` of the two vectors that start at k.
   template <typename Rows>
-  static FUNC void add_scaled(Accum& accum, const unsigned (&a)[4],
+  static FUNC void add_scaled(Accum& accum, const unsigned (&a)[4], const unsigned (&signs)[4],
                               const BlockScale<float> (&blocks)[2], Rows& rows, int k, int place) {
     constexpr bool kBfloat = kIsBfloat<In>;
     UNROLL
@@ -162,7 +173,8 @@ struct DecodingMainloop {
             rows.at(lane() / 4, k + p * kVectorElements) + 8 * j * Rows::kRowVectors;
         b[p] = reinterpret_cast<const unsigned*>(vector)[place];
       }
-      float sums[4] = {}, row_sums[4] = {};
+      float sums[4] = {}, row_sums[4] = {}, of_signs[4] = {};
+      ptx::mma_m16n8k16<kBfloat>(of_signs, signs, b);
       ptx::mma_m16n8k16<kBfloat>(sums, a, b);
       if constexpr (Config::is_integer) {
         const unsigned one = Pairs<kBfloat>::power(0), ones[] = {one, one, one, one};
@@ -170,10 +182,10 @@ struct DecodingMainloop {
       }
       UNROLL
       for (int e = 0; e < 4; ++e) {
-        float& sum = accum[4 * j + e];
-        sum = math::fma(sums[e], blocks[e / 2].scale, sum);
-        if (Config::is_integer && blocks[e / 2].bias != 0)
-          sum = math::fma(row_sums[e], blocks[e / 2].bias, sum);
+        float term = sums[e] * blocks[e / 2].scale;
+        if (Config::is_integer) term = math::fma(row_sums[e], blocks[e / 2].bias, term);
+        // Scaling afterwards would put Inf and NaN where the weights themselves do not.
+        accum[4 * j + e] += ::isfinite(of_signs[e]) ? term : of_signs[e];
       }
     }
   }

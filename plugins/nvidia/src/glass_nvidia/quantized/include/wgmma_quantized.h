@@ -137,6 +137,8 @@ struct WgmmaQuantized {
       }
     }
     shared.scheduler_pipeline.post(iteration, [] { return QuantizedWorkTile{}; });
+    // Even without a tile this kernel must outlast the previous one, whose scratch is then reused.
+    wait_for_previous_kernel();
   }
 
   template <typename Tile>
