@@ -32,10 +32,11 @@ def test_no_layer_under_1024_rows_copies_its_weights(checkpoint):
         assert [x.split(":")[0] for x in explanation.copies] == ["a"]
 
 
-def test_a_narrow_layer_splits_k_and_a_wide_one_does_not():
-    narrow, wide = (gh.Gemm(halves(16, 8192), weights("W4A16", n, 8192)) for n in (2048, 16384))
-    assert knobs(narrow)["splits"] > 1
-    assert knobs(wide)["splits"] == 1
+def test_the_tile_follows_the_rows_and_the_width():
+    def tile(m, n):
+        return knobs(gh.Gemm(halves(m, 4096), weights("W4A16", n, 4096)))["tile"]
+
+    assert [tile(1, 4096), tile(1, 14336), tile(256, 14336)] == ["8x64x2", "8x128x2", "256x128"]
 
 
 def test_the_fp8_units_are_used_only_under_fast_precision():

@@ -8,7 +8,7 @@ import glasshost as gh
 from glass_nvidia.quantized.tiles import TILES
 
 NAME, INF = "nvidia.mx_stream", float("inf")
-SPLITS = ("share=9999", "share=1", "share=5", "splits=2", "splits=3", "splits=8")
+SPLITS = ("share=9999", "share=1", "share=5")
 
 pytestmark = pytest.mark.usefixtures("hopper_card")
 

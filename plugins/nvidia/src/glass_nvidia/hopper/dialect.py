@@ -5,12 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from glass_nvidia.architectures import Cuda
-from glass_nvidia.hopper.tensor_maps import (
-    HopperKernel,
-    MappedClusterLaunch,
-    MappedLaunch,
-    TensorMap,
-)
+from glass_nvidia.hopper.tensor_maps import HopperKernel, MappedLaunch, TensorMap
 from glasshost.kit.source import Config
 from glasshost.ops.gemm.kernels.candidate import GemmCandidate
 from glasshost.plugin import Kernel, Launch, Problem, Target
@@ -64,8 +59,6 @@ def threads_for(rows: int) -> int:
     return WARPGROUP_THREADS * (1 + rows // WARPGROUP_ROWS)
 
 
-def with_maps(
-    launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False, cluster: int = 1
-) -> Launch:
+def with_maps(launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False) -> Launch:
     fields: dict[str, Any] = vars(launch) | {"starts_early": starts_early, "maps": tuple(maps)}
-    return MappedClusterLaunch(**fields, cluster=cluster) if cluster > 1 else MappedLaunch(**fields)
+    return MappedLaunch(**fields)

@@ -98,11 +98,6 @@ class ClusterLaunch(Launch):
     cluster: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class MappedClusterLaunch(MappedLaunch, ClusterLaunch):
-    pass
-
-
 def first_refusal(maps: Iterable[TensorMap]) -> str | None:
     return next(filter(None, (x.refusal for x in maps)), None)
 

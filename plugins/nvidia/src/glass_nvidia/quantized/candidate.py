@@ -34,8 +34,6 @@ from glasshost.plugin import (
 
 _E4M3 = "float8_e4m3fn"
 _MAX_COUNT = 2**29
-# CUDA promises no larger cluster.
-_MOST_BLOCKS = 8
 # Fitted on an H200. With fewer columns for each row than this, by the weights' bits, expanding the
 # weights for cuBLASLt is faster.
 _COLUMNS_PER_ROW, _LIBRARY = {4: 3.4, 8: 10}, CublasLtMx()
@@ -54,7 +52,7 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         "float64",
         "batch_invariant",
     }
-    variants = (f"tile={_SQUARE},share=1", "splits=3")
+    variants = (f"tile={_SQUARE},share=1", "share=2")
 
     def priority(self, problem: GemmProblem | GroupedProblem, target: Target) -> int | str:
         p, experts = _parts(problem)
@@ -79,15 +77,12 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         work = choice.Work(p.m, p.n, ceil_div(p.k, operands.step_depth), groups)
         usable = choice.usable_tiles(operands, target.shared_memory, bool(groups))
         wanted = settings.get("tile")
-        allowed = (choose_tile(usable, wanted),) if wanted else usable
-        tile, cluster = choice.fastest(work, operands, target, allowed)
+        tile = choose_tile(usable, wanted) if wanted else choice.fastest(work, operands, target)
         costs = choice.costs(tile, operands)
         least_share, split_cost = costs.least_share(work.steps), costs.split_steps
         if share := count_setting(settings, "share"):
-            least_share, split_cost, cluster = share, 0, 1
-        cluster = min(count_setting(settings, "splits") or cluster, work.steps, _MOST_BLOCKS)
-        cluster = 1 if groups else cluster
-        may_split = cluster == 1 and least_share + split_cost <= work.steps
+            least_share, split_cost = share, 0
+        may_split = least_share + split_cost <= work.steps
 
         if p.a_encoded:
             rows = _codes_map(p.a_encoded.T, p.k, Axis(1, 0), tile.rows)
@@ -99,7 +94,7 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
             "wgmma_quantized",
             p,
             config,
-            blocks=cluster * choice.tile_count(work, tile) if cluster > 1 else target.cores,
+            blocks=target.cores,
             threads=tile.threads,
             shared_memory=_rings(tile, operands, target).shared_memory,
             arrays={**experts.arrays, "partial": pack.writes(_PARTIAL if may_split else None)},
@@ -114,10 +109,10 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         return Recipe(
             self.name,
             problem,
-            (*first.steps, dialect.with_maps(launch, maps, starts_early=True, cluster=cluster)),
+            (*first.steps, dialect.with_maps(launch, maps, starts_early=True)),
             {**first.scratch, **({_PARTIAL: partial} if may_split else {})},
             {"algorithm": "fp8" if operands.has_fp8_rows else "streamed"},
-            {"tile": str(tile), "splits": cluster, "share": least_share},
+            {"tile": str(tile), "share": least_share},
             first.copies,
             alternatives={
                 "tile": [

@@ -91,21 +91,9 @@ FUNC uint64 ld_acquire_gpu(const uint64* from) {
   return value;
 }
 
-// A barrier for all threads of the cluster that have not exited. It also orders their accesses to
-// memory.
-FUNC void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-FUNC void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
+// A barrier for all threads of the cluster, which also orders their accesses to memory.
 FUNC void cluster_sync() {
-  cluster_arrive();
-  cluster_wait();
-}
-
-// It is 1 for a launch without clusters.
-FUNC int cluster_blocks() {
-  int blocks;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
-  return blocks;
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // The same place in the shared memory of another block of the cluster.

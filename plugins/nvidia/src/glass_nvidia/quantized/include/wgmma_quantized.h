@@ -2,7 +2,6 @@
 // loader and the epilogue. Each consumer warpgroup computes 64 columns of all the tile's rows.
 #pragma once
 
-#include "cluster_sums.h"
 #include "decoding_mainloop.h"
 #include "fp8_mainloop.h"
 #include "pipeline.h"
@@ -96,8 +95,6 @@ struct WgmmaQuantized {
     Warps::run(set_up, produce, [&](int warp) { consume(shared, arrays, params, warp); });
   }
 
-  static FUNC bool is_clustered() { return !Config::has_groups && ptx::cluster_blocks() > 1; }
-
   static FUNC int steps_of(const Params& params) {
     return ceil_div(int(params.gemm.k), Config::BK);
   }
@@ -110,8 +107,8 @@ struct WgmmaQuantized {
     const StreamK stream_k(work.tiles, steps_of(params), params.least_share, params.split_cost);
     unsigned iteration = 0;
     UNROLL_BY(1)
-    for (int i = 0; i < (is_clustered() ? 1 : stream_k.parts()); ++i) {
-      const TilePart part = is_clustered() ? cluster_part(steps_of(params)) : stream_k.part(i);
+    for (int i = 0; i < stream_k.parts(); ++i) {
+      const TilePart part = stream_k.part(i);
       if (part.is_empty()) continue;
       const QuantizedWorkTile work_tile = work.at(part);
       shared.scheduler_pipeline.post(iteration++, [&] { return work_tile; });
@@ -190,15 +187,9 @@ struct WgmmaQuantized {
         shared.slice_sums[own].add_up(accum, slice, 1 + own);
         if (slice > 0) return;
       }
-      if (is_clustered()) {
-        using Sums = ClusterSums<BM / 2, kSliceWarps>;
-        static_assert(sizeof(Sums) <= sizeof(shared.codes) + sizeof(shared.rows), "no room");
-        if (!reinterpret_cast<Sums&>(shared).add_up(accum, own)) return;
-      } else {
-        const PartialSums<BM / 2, kSliceWarps> partial{arrays.partial, own};
-        if (all.end < steps_of(params)) return partial.publish(accum);
-        if (all.first > 0) partial.add_to(accum, uniform(work_tile.first_peer));
-      }
+      const PartialSums<BM / 2, kSliceWarps> partial{arrays.partial, own};
+      if (all.end < steps_of(params)) return partial.publish(accum);
+      if (all.first > 0) partial.add_to(accum, uniform(work_tile.first_peer));
       const Operands operands =
           expert_operands<typename Config::B>(arrays, params, work_tile.expert);
       const Output<Config> output(params.gemm, operands, 0);
@@ -209,7 +200,6 @@ struct WgmmaQuantized {
         return store<false>(accum, factor, output, work_tile, column);
       store<true>(accum, factor, output, work_tile, column);
     });
-    if (is_clustered() && slice == 0) ptx::cluster_wait();
   }
 
   // A lane has two neighbouring columns, so each store of a warp fills whole sectors of four rows.
