@@ -121,10 +121,12 @@ def gptq_words(values, bits, axis):
 def test_gptq(convert, bits, v2, group):
     g_idx = np.arange(K) // (K if group == -1 else group)
     codes, zeros = (RANDOM.integers(0, 2**bits, (rows, N)) for rows in (K, g_idx[-1] + 1))
-    zeros[0, 0], scales = 2**bits - 1, RANDOM.random(zeros.shape).astype("float16")
-    stored = gptq_words(codes, bits, 0), scales, gptq_words(zeros, bits, 1), g_idx
+    zeros[0, :3], scales = (0, 0, 2**bits - 1), RANDOM.random(zeros.shape).astype("float16")
+    # GPTQModel writes the first format so, and lets a zero point of 0 borrow from its neighbour.
+    qzeros = gptq_words(zeros, bits, 1) - (0 if v2 else {4: 0x11111111, 8: 0x01010101}[bits])
+    stored = gptq_words(codes, bits, 0), scales, qzeros, g_idx
     op = gh.from_gptq(*map(convert, stored), group_size=group, bits=bits, v2=v2)
-    np.testing.assert_array_equal(gh.run(op), (codes - zeros[g_idx] - (not v2)) * scales[g_idx])
+    np.testing.assert_array_equal(gh.run(op), (codes - zeros[g_idx]) * scales[g_idx])
     assert np.asarray(op.elements).T.flags.c_contiguous
 
 
@@ -140,6 +142,7 @@ def test_symmetric_gptq_needs_no_array_of_zeros():
     ("convert", "arrays", "options", "message"),
     [
         (gh.from_awq, (words(64, 2), SCALES.T, words(2, 2)), {}, r"scales: .* expected \(2, 16\)"),
+        (gh.from_awq, (words(8, 16), SCALES, words(2, 2)), {}, "holds 8 inputs by 128 outputs"),
         (gh.from_awq, (words(64, 2), SCALES, None), {}, "qzeros: expected a NumPy array or"),
         (gh.from_awq, (words(60, 2), SCALES, words(2, 2)), {}, "qweight: .* multiple of 8"),
         (gh.from_awq, (SCALES, SCALES, words(2, 2)), {}, "qweight: is float16"),

@@ -40,6 +40,8 @@ def _split_block(op: object, value: object) -> tuple[Hashable]:
 def _split_zeros(op: object, value: object) -> tuple[Hashable, float]:
     if value is None:
         return None, 0.0
+    if isinstance(value, bool):  # A config's `zero_point` only says whether there are any.
+        raise OpError(f"zeros: expected a number or an array; got {value}")
     number = float(value) if type(value) is int and 0 <= value < 256 else finite("zeros", value)
     return is_symmetric(number), number
 

@@ -28,7 +28,7 @@ def from_awq(qweight: Array, scales: Array, qzeros: Array, *, group_size: int) -
     if k % 8:
         raise OpError(f"qweight: has {k} rows; expected a multiple of 8")
     group, groups = _groups(group_size, k)
-    _require("scales", scales, (*batch, groups, 8 * words))
+    _require("scales", scales, (*batch, groups, 8 * words), _since("qweight", k, 8 * words, group))
     _require_words("qzeros", qzeros, (*batch, groups, words))
 
     # Each 8 x 8 tile of nibbles is transposed, without ever holding a word for each code.
@@ -59,7 +59,7 @@ def from_gptq(
     count = _WORD_BITS // one_of("bits", bits, (4, 8))
     *batch, words, n = _shape_of_words("qweight", qweight)
     group, groups = _groups(group_size, k := count * words)
-    _require("scales", scales, (*batch, groups, n))
+    _require("scales", scales, (*batch, groups, n), _since("qweight", k, n, group))
     _require_words("qzeros", qzeros, (*batch, groups, -(-n // count)))
     if g_idx is not None:
         _require("g_idx", g_idx, (*batch, k))
@@ -68,7 +68,10 @@ def from_gptq(
                 f"g_idx: expected groups of {group} inputs in order; "
                 "a checkpoint made with desc_act=True is not supported"
             )
-    zeros = _unpacked(qzeros, bits, range(count))[..., :n] + (0 if flag("v2", v2) else 1)
+    if not flag("v2", v2):
+        # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from the next.
+        qzeros = qzeros + sum(1 << bits * place for place in range(count))
+    zeros = _unpacked(qzeros, bits, range(count))[..., :n]
     return _weights(qweight, scales, zeros, bits, group)
 
 
@@ -83,8 +86,10 @@ def from_compressed_tensors(
     """The format "pack-quantized". Only the zero points, which are packed along N, are copied."""
     count = _WORD_BITS // one_of("bits", bits, (4, 8))
     *batch, n, words = _shape_of_words("weight_packed", weight_packed)
-    group, groups = _groups(group_size, count * words)
-    _require("weight_scale", weight_scale, (*batch, n, groups))
+    group, groups = _groups(group_size, k := count * words)
+    _require(
+        "weight_scale", weight_scale, (*batch, n, groups), _since("weight_packed", k, n, group)
+    )
     zeros = None
     if weight_zero_point is not None:
         _require_words("weight_zero_point", weight_zero_point, (*batch, -(-n // count), groups))
@@ -100,8 +105,7 @@ def _weights(codes: Array, scales: Array, zeros: Array, bits: int, group: int) -
         zeros = middle
     else:
         library = _library(zeros)
-        is_byte = (zeros < 256).all()  # GPTQ's offset can take 8 bits to 256.
-        zeros = _along_k(library.asarray(zeros, dtype=library.uint8) if is_byte else zeros)
+        zeros = _along_k(library.asarray(zeros, dtype=library.uint8))
     return Dequantize(
         _along_k(codes), _along_k(scales), f"uint{bits}", block=(group, 1), axis=-2, zeros=zeros
     )
@@ -137,10 +141,14 @@ def _library(x: Array, name: str = "array") -> Any:
     raise OpError(f"{name}: expected a NumPy array or a torch tensor; got {type(x).__name__}")
 
 
-def _require(name: str, x: Array, shape: tuple[int, ...]) -> None:
+def _since(name: str, k: int, n: int, group: int) -> str:
+    return f", since {name} holds {k} inputs by {n} outputs, in groups of {group} inputs"
+
+
+def _require(name: str, x: Array, shape: tuple[int, ...], reason: str = "") -> None:
     _library(x, name)
     if tuple(x.shape) != shape:
-        raise OpError(f"{name}: has shape {tuple(x.shape)}; expected {shape}")
+        raise OpError(f"{name}: has shape {tuple(x.shape)}; expected {shape}{reason}")
 
 
 def _shape_of_words(name: str, x: Array) -> tuple[int, ...]:

@@ -72,6 +72,7 @@ def require_stored(
             raise OpError(
                 f"{names[1]}: has shape {scales.shape}; expected {expected}, since {name} "
                 f"{codes.shape} holds {stored.shape} values, in blocks of {block}"
+                + _likely_slip(names, codes.shape, scales.shape, block, axis, count)
             )
         has_mx_blocks = block == mx_block(axis + 2) and stored.shape[axis] % BLOCK == 0
         if can_be_mx and has_mx_blocks and depth in (None, axis):
@@ -110,6 +111,30 @@ def packed_axis(axis: Any, count: int, codes: Shape, scales: Shape, block: tuple
             f"the scales then have shape {wanted[-1]} or {wanted[-2]}, and these have {scales}"
         )
     return fitting[0]
+
+
+def _likely_slip(
+    names: tuple[str, str],
+    codes: Shape,
+    scales: Shape,
+    block: tuple[int, int],
+    axis: int,
+    count: int,
+) -> str:
+    """The end of an error's message, if a transpose would make the scales fit."""
+
+    def transposed(shape: Shape) -> Shape:
+        return (*shape[:-2], *shape[-2:][::-1])
+
+    for slip, (items, blocks, sides) in {
+        f"{names[1]} were transposed": (codes, transposed(scales), block),
+        f"{names[0]} were transposed": (transposed(codes), scales, block),
+        "both were transposed": (transposed(codes), transposed(scales), block),
+        f"block were {block[::-1]}": (codes, scales, (block[1], block[0])),
+    }.items():
+        if blocks == scales_shape(resized(items, axis % len(items), count * items[axis]), sides):
+            return f"; they would fit if {slip}"
+    return ""
 
 
 def _with_extras(
