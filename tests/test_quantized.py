@@ -123,7 +123,7 @@ each_op = pytest.mark.parametrize("make", OPS.values(), ids=OPS)
 
 @each_op
 def test_new_numbers_count_without_a_new_dispatch(make, monkeypatch):
-    gh.run(make(weights(zeros=8, factor=1)))
+    gh.run(make(weights(zeros=5, factor=1)))
     monkeypatch.setattr(running, "_run_uncached", None)
     op = make(weights(zeros=3, factor=-0.37))
     verify.reference(op)(gh.run(op))
