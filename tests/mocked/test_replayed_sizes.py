@@ -128,6 +128,18 @@ def test_on_the_cpu(name, rng, replays, monkeypatch):
     assert replays or name in ("grouped", "gather")
 
 
+def test_fp8_on_both_sides(device, rng, replays, monkeypatch):
+    def product(rows, _):
+        a = gh.Dequantize(spec((rows, 4096), "uint8"), spec((rows, 32)), "e4m3", block=(1, 128))
+        b = spec((14336, 4096), "uint8").mT, spec((112, 32)).mT
+        return gh.Gemm(a, gh.Dequantize(*b, "e4m3", block=(128, 128)), out_dtype="bfloat16")
+
+    monkeypatch.setattr(device, "lacks", lambda library: None)
+    with gh.options(precision="fast"):
+        assert_replays_are_fresh_dispatches(product, device, rng, replays, monkeypatch)
+    assert replays
+
+
 def make_hot(op_of, **more):
     """Leaves a trace that covers 200 rows, among others."""
     for rows in range(130, 131 + HOT):

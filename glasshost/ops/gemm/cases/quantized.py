@@ -31,8 +31,13 @@ from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial, guarded
 
 HALVES = ("bfloat16", "float16")
-_FP8_ROWS, _MX = "FP8 by 128 inputs", "MXFP4"
-_FACTORS: dict[str, Scheme | Storage] = {**SCHEMES, _FP8_ROWS: FP8_ACTIVATIONS, _MX: FP4}
+_FP8_ROWS, _E5M2_ROWS, _MX = "FP8 by 128 inputs", "E5M2 by 128 inputs", "MXFP4"
+_FACTORS: dict[str, Scheme | Storage] = {
+    **SCHEMES,
+    _FP8_ROWS: FP8_ACTIVATIONS,
+    _E5M2_ROWS: FP8_ACTIVATIONS._replace(format="e5m2"),
+    _MX: FP4,
+}
 # How many values of each line along K are not zero, where single weights are tested.
 _FEW_TERMS = 3
 
@@ -97,6 +102,14 @@ def _gemv(m: int, k: int, batch: tuple[int, ...] = (), *, bias: bool = False) ->
     return "x".join(map(str, (*batch, m, k))), build
 
 
+def _biased(m: int, n: int, k: int, dtype: str) -> tuple[str, Build]:
+    def build(make: Callable[..., Values]) -> Gemm:
+        bias = make((n,), dtype=dtype)
+        return Gemm(make((m, k)), make((k, n)), alpha=0.75, bias=bias, out_dtype=dtype)
+
+    return f"{m}x{n}x{k}, bias, to {dtype}", build
+
+
 def _small_sweeps() -> Iterator[QuantizedSweep]:
     sweep, dense = QuantizedSweep, dense_build
     yield sweep(*dense(5, 200, 300), "bfloat16", "block FP8")
@@ -106,6 +119,7 @@ def _small_sweeps() -> Iterator[QuantizedSweep]:
     yield sweep(*dense(3, 24, 192), "float16", "MLX affine")
     yield sweep(*dense(9, 21, 70, ((2, 1), (3,)), epilogue="relu"), "float32", "odd blocks")
     yield sweep(*dense(33, 136, 272), _FP8_ROWS, "block FP8")
+    yield sweep(*dense(70, 144, 272), _FP8_ROWS, "block FP8", precision="fast")
     yield sweep(*_gemv(40, 160, bias=True), "int8 by channel", "bfloat16", op="gemv")
 
 
@@ -141,6 +155,18 @@ def _huge_sweeps() -> Iterator[QuantizedSweep]:
         yield both(*dense(130, 200, 300))
         yield both(*dense(260, 136, 528, epilogue="relu"), a="block FP8")
         yield both(*dense(70, 136, 1040), a="FP8 by channel", b="FP8 by tensor")
+    # With N a multiple of 16 a vendor's library may take them, though M is no multiple of 4.
+    fast = partial(sweep, a=_FP8_ROWS, b="block FP8", precision="fast")
+    yield fast(*dense(1031, 400, 656, out_dtype="bfloat16"))
+    yield fast(*dense(131, 272, 1168, out_dtype="float16"), b="block FP8 with E8M0 scales")
+    yield fast(*dense(133, 144, 528, epilogue="swish", out_dtype="bfloat16"), a="block FP8")
+    yield fast(*dense(134, 208, 1040), a="FP8 by channel", b="FP8 by channel")
+    yield fast(*dense(136, 208, 528), b="FP8 by channel")
+    yield fast(*_biased(67, 144, 2064, "bfloat16"), a="FP8 by channel", b="FP8 by tensor")
+    yield fast(*dense(44, 144, 384, ((3,), ())), b="FP8 by tensor")
+    yield fast(*dense(132, 256, 512), layouts={"a_scales": transposed})
+    yield fast(*_biased(262, 272, 400, "bfloat16"), a=_E5M2_ROWS)
+    yield fast(*_biased(68, 144, 256, "float16"))
     gemv = partial(sweep, op="gemv")
     for place, name in enumerate(("block FP8", "AWQ", "NVFP4", "MLX affine", _MX)):
         yield gemv(*_gemv(520, 2880, bias=bool(place % 2)), name, HALVES[place % 2])
@@ -162,6 +188,16 @@ def _nans(trial: Trial, m: int) -> None:
         b = random_quantized(trial, scheme, np.ones((416, 72)), -2, coarse=True)
         b.scales[-1, 71] = b.scales[len(b.scales) // 3, 8] = np.nan
         trial.check(Gemm(a, b), exact=True)
+
+
+def _nans_on_both_sides(trial: Trial) -> None:
+    """K ends in a partial block, past which lies the next row's first code."""
+    a = random_quantized(trial, FP8_ACTIVATIONS, np.ones((70, 400)), -1, coarse=True)
+    b = random_quantized(trial, FP8_BLOCK, np.ones((400, 272)), -2, coarse=True)
+    a.elements[5, 0], a.scales[69, 3], a.scales[8, 1] = 0x7F, np.nan, 0
+    b.elements[0, 3], b.scales[0, 1] = 0xFF, np.nan
+    with options(precision="fast"):
+        trial.check(Gemm(a, b))
 
 
 def _new_numbers(trial: Trial) -> None:
@@ -195,5 +231,6 @@ def quantized_product_cases() -> Iterator[Case]:
     yield Case("quantized batch invariance", _invariance, huge=True)
     for m in (4, 140):
         yield Case(f"quantized NaN codes and scales, {m} rows", partial(_nans, m=m), huge=True)
+    yield Case("quantized NaN codes and scales on both sides, fast", _nans_on_both_sides, huge=True)
     yield from (x.case() for x in _small_sweeps())
     yield from (x._replace(huge=True).case() for x in _huge_sweeps())

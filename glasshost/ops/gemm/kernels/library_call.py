@@ -123,14 +123,18 @@ class Matmul:
 
     call: type[LibraryCall]
     problem: GemmProblem
+    # The row of the arrays `a`, `c` and `out` at which the problem begins.
+    first_row: int = 0
 
     @cached_property
     def parts(self) -> list[tuple[int, list[int]]]:
         """For each call of the library: its number of products, and its operands' offsets."""
         p, parts, first = self.problem, [], 0
         steps = [(x.flat_stride(p.batch) or 0) * x.itemsize for x in library_operands(p)]
+        starts = [0, *(self.first_row * x.row_stride * x.itemsize for x in library_operands(p)[1:])]
         while first < p.count:  # A `range` would confine a trace to this very count.
-            parts.append((min(p.count - first, _MAX_BATCH), [first * step for step in steps]))
+            offsets = [start + first * step for start, step in zip(starts, steps, strict=True)]
+            parts.append((min(p.count - first, _MAX_BATCH), offsets))
             first += _MAX_BATCH
         return parts
 

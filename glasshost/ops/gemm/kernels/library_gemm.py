@@ -28,6 +28,8 @@ class LibraryRules:
     fuses: Callable[[GemmProblem, bool], bool]
     # Inputs of these types are widened first.
     lacking: tuple[str, ...] = ()
+    # Where sides are padded, m becomes a multiple of this.
+    row_unit: int = 1
 
 
 def library_refusal(problem: GemmProblem) -> str | None:
@@ -69,7 +71,7 @@ def library_recipe(
 def makes_copies(rules: LibraryRules, problem: GemmProblem) -> bool:
     """Whether `library_recipe` has any `copies`, without making its launches."""
     p = library_form(problem)
-    return not (_can_fuse(p, rules) and _Sides.of(p).fit_all(p))
+    return not (_can_fuse(p, rules) and _Sides.of(p, rules).fit_all(p))
 
 
 def most_scratch(p: GemmProblem) -> int:
@@ -157,12 +159,12 @@ class _Sides(NamedTuple):
     are_padded: bool
 
     @classmethod
-    def of(cls, p: GemmProblem) -> "_Sides":
+    def of(cls, p: GemmProblem, rules: LibraryRules) -> "_Sides":
         if not _is_worth_padding(p):
             return cls(p.m, p.n, p.k, False)
         # Only a side along which some operand's lines run needs padding.
         unit = VECTOR_BYTES // p.a.itemsize
-        m = round_up(p.m, unit if p.a.column_major else 1)
+        m = round_up(p.m, unit if p.a.column_major else rules.row_unit)
         k = round_up(p.k, 1 if p.a.column_major and not p.b.column_major else unit)
         return cls(m, round_up(p.n, unit), k, True)
 
@@ -190,7 +192,7 @@ class _Builder:
         self._steps: list[Step] = []
         self._scratch: dict[str, int] = {}
         self._copies: list[str] = []
-        self._sides = _Sides.of(problem)
+        self._sides = _Sides.of(problem, rules)
         self._m, self._n, self._k, _ = self._sides
 
     def fused(self, name: str, original: GemmProblem, fallback: Callable[[], Recipe]) -> Recipe:

@@ -10,6 +10,7 @@ from glass_nvidia.attention.wgmma import WgmmaAttention
 from glass_nvidia.discovery import find_devices
 from glass_nvidia.gemm.cublasdx import CublasDx
 from glass_nvidia.gemm.cublaslt import CublasLt, tiled_beats_cublaslt
+from glass_nvidia.gemm.cublaslt_fp8 import CublasLtFp8
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.device_launch import DeviceLaunch
 from glass_nvidia.gemm.gemv import gemv_trails_cublaslt
@@ -29,6 +30,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     Tiled(CUDA, tiled_beats_cublaslt),
     CublasLt(),
     CublasLtMx(),
+    CublasLtFp8(),
     *unified_attention(CUDA, select_path),
     DeviceLaunch(),
     WgmmaAttention(),

@@ -222,10 +222,14 @@ class ScaledCall(CublasLtCall):
     """An FP8 product, with a float32 scale for each row and each column of the result."""
 
     scales = ("column_scales", "row_scales")
+    # The names of their cublasLtMatmulMatrixScale_t.
+    modes = ("OUTER_VEC_32F", "OUTER_VEC_32F")
 
     def __init__(self, device: GpuDevice, problem: GemmProblem, count: int) -> None:
         if _bindings().get_version() < _FIRST_WITH_ROW_SCALES:
-            raise Declined("cuBLASLt takes a scale for each row only from version 12.9")
+            raise Declined(
+                "cuBLASLt takes scales for rows or for blocks of 128 only from version 12.9"
+            )
         try:
             super().__init__(device, problem, count)
         except DeviceError as error:
@@ -235,10 +239,10 @@ class ScaledCall(CublasLtCall):
     def describe(self) -> int:
         lt, names = self._lt, self._lt.MatmulDescAttribute
         descriptor = super().describe()
-        mode = ctypes.c_int32(lt.MatmulMatrixScale.OUTER_VEC_32F)
+        a_mode, b_mode = (ctypes.c_int32(lt.MatmulMatrixScale[x]) for x in self.modes)
         for name, value in (
-            (names.A_SCALE_MODE, mode),
-            (names.B_SCALE_MODE, mode),
+            (names.A_SCALE_MODE, a_mode),
+            (names.B_SCALE_MODE, b_mode),
             # The heuristic refuses those modes unless it sees aligned pointers.
             (names.A_SCALE_POINTER, ctypes.c_void_p(256)),
             (names.B_SCALE_POINTER, ctypes.c_void_p(256)),
@@ -253,3 +257,13 @@ class ScaledCall(CublasLtCall):
         pointers = names.A_SCALE_POINTER, names.B_SCALE_POINTER
         for name, address in zip(pointers, addresses, strict=True):
             _set(lt.matmul_desc_set_attribute, self.descriptor, name, ctypes.c_void_p(address))
+
+
+@cache
+def block_scaled_call(names: tuple[str, str], kinds: tuple[str, str]) -> type[ScaledCall]:
+    """A call with scales for blocks instead: b's and then a's, in those buffers and modes."""
+
+    class BlockScaledCall(ScaledCall):
+        scales, modes = names, kinds
+
+    return BlockScaledCall

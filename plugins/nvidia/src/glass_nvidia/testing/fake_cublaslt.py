@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from glass_nvidia.architectures import capability
-from glass_nvidia.testing import fake_row_scales
+from glass_nvidia.testing import fake_block_scales, fake_row_scales
 from glasshost.testing.fake_blas import FP8_KINDS, TYPES, FakeBlas, Matrix, Product, Record
 from glasshost.testing.fake_gpu import FakeGpu
 from glasshost.testing.fake_library import Int, Refusal, Word, put, put_word
@@ -135,9 +135,7 @@ class FakeCublasLt(FakeBlas):
             a, b = (((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) for x in (a, b))
         half = a.shape[2] // 2 if rounds_parts else 0
         if is_fp8 := product.a.itemsize == 1:
-            sums = fake_row_scales.sums(a, b, product.call.get("fast_accumulation", 0))
-            sums *= self._scales(product.call["a_scales"], a.shape[1])
-            sums *= self._scales(product.call["b_scales"], b.shape[2]).swapaxes(1, 2)
+            sums = self._scaled_sums(product.call, a, b)
         else:
             sums = rounded(a[:, :, :half] @ b[:, :half]) + a[:, :, half:] @ b[:, half:]
         sums = product.alpha * sums if product.alpha else np.zeros_like(sums)  # BLAS reads neither.
@@ -146,6 +144,21 @@ class FakeCublasLt(FakeBlas):
         kinds = {name: kind for kind, name in TYPES.items()}
         bias = "bfloat16" if is_fp8 and product.d.itemsize == 4 else str(product.d.dtype)
         return self.finish(sums, product, kinds[bias])
+
+    def _scaled_sums(self, call: Record, a: Matrix, b: Matrix) -> Matrix:
+        if (call["a_scale_mode"], call["b_scale_mode"]) not in fake_block_scales.MODES:
+            sums = fake_row_scales.sums(a, b, call.get("fast_accumulation", 0))
+            sums *= self._scales(call["a_scales"], a.shape[1])
+            return sums * self._scales(call["b_scales"], b.shape[2]).swapaxes(1, 2)
+        left, right = (
+            fake_block_scales.scales(self.view, call[f"{x}_scales"], call[f"{x}_scale_mode"], lines)
+            for x, lines in (("a", a), ("b", b.swapaxes(1, 2)))
+        )
+        sums, side = np.zeros((1, a.shape[1], b.shape[2]), np.float32), fake_block_scales.SIDE
+        for block, k in enumerate(range(0, a.shape[2], side)):
+            part = fake_row_scales.sums(a[:, :, k : k + side], b[:, k : k + side], False)
+            sums += part * (left[:, :, None, block] * right[:, None, :, block])
+        return sums
 
     def _scales(self, address: int, count: int) -> Matrix:
         column = {"kind": 0, "rows": count, "columns": 1, "ld": count, "count": 1, "stride": 0}

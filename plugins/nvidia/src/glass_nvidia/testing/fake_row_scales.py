@@ -1,9 +1,10 @@
-"""The fake cuBLASLt's FP8 products. Of the scale modes it knows only the outer vectors."""
+"""The fake cuBLASLt's FP8 products: their rules, and their sums."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from glass_nvidia.testing import fake_block_scales
 from glasshost.testing.fake_blas import FP8_KINDS, Matrix, Record
 
 Faults = Mapping[str, object]
@@ -19,14 +20,15 @@ def broken_rules(
 ) -> tuple[Faults, Faults]:
     """What would make the call invalid, and what unsupported; each with whether it applies."""
     a, b, _, d = layouts
-    modes = {call.get(f"{x}_scale_mode", 0) for x in "ab"}
+    modes = tuple(call.get(f"{x}_scale_mode", 0) for x in "ab")
+    has_blocks = modes in fake_block_scales.MODES
     pointers = [call.get(f"{x}_scales", 0) for x in "ab"]
     if a["kind"] not in FP8_KINDS:
         return {"scales are only for narrow types": any(modes) or any(pointers)}, {}
     result_unit = 4 if d["kind"] == _FLOAT32 else 8
     invalid = {
         "no such scale mode before 12.9": version < 120900,
-        "A and B must both have outer vectors": modes != {_OUTER_VECTOR},
+        "no such pair of scale modes": set(modes) != {_OUTER_VECTOR} and not has_blocks,
         "a scale pointer is not set, or is misaligned": any(not x or x % 16 for x in pointers),
         "a line is not a multiple of 16 bytes": any(
             x[side] % unit
@@ -35,10 +37,12 @@ def broken_rules(
         ),
     }
     unsupported = {
-        "outer vectors on this architecture": arch != "sm_90",
+        "these scale modes on this architecture": arch != "sm_90",
         "FP8 in any layout but TN": not call.get("trans_a") or call.get("trans_b"),
         "E5M2 times E5M2": a["kind"] == b["kind"] == _E5M2,
-        "outer vectors for a batch": a["count"] > 1,
+        "these scale modes for a batch": a["count"] > 1,
+        "blocks, unless M and N are multiples of 4": has_blocks and (d["rows"] | d["columns"]) % 4,
+        "blocks with fast accumulation": has_blocks and call.get("fast_accumulation"),
     }
     return invalid, unsupported
 
