@@ -1,6 +1,7 @@
 """Quantised weights in the portable kernels, against float64 products of the CPU's values."""
 
 import importlib
+import itertools
 
 import ml_dtypes
 import mlx.core as mx
@@ -123,7 +124,7 @@ def some(vendor, items, stride):
 
 
 def test_dequantize_gives_the_cpus_bits(vendor, device):
-    for name, dtype in some(vendor, zip(LAYOUTS, 3 * list(ROUNDOFF), strict=False), 3):
+    for name, dtype in some(vendor, zip(LAYOUTS, 3 * list(ROUNDOFF), strict=False), 8):
         _, w = layout(name, 2)
         for op in (w, transposed(w)):
             op.out_dtype = dtype
@@ -132,17 +133,17 @@ def test_dequantize_gives_the_cpus_bits(vendor, device):
 
 
 def test_gemm(vendor, device):
-    for name, dtype in some(vendor, zip(LAYOUTS, 3 * list(ROUNDOFF), strict=False), 3):
+    for name, dtype in some(vendor, zip(LAYOUTS, 3 * list(ROUNDOFF), strict=False), 8):
         k, w = layout(name, n=136)
         x = normal(5, k, dtype=dtype)
         op = gh.Gemm(x, w, out_dtype="float32")
         assert_product(gh.run(op, device=device, candidate=f"{vendor}.tiled"), x, w, dtype)
 
 
-@pytest.mark.parametrize("kind", ["gemv", "as_a", "both", "grouped", "gather", "sorted"])
-def test_the_other_products(vendor, device, kind):
-    pairs = list(zip(LAYOUTS, 4 * ["float16", "bfloat16"], strict=False))
-    for name, dtype in thinned(pairs, 8, len(kind) + 3 * list(ARCHITECTURES).index(vendor)):
+def test_the_other_products(vendor, device):
+    kinds = ["gemv", "as_a", "both", "grouped", "gather", "sorted"]
+    pairs = zip(LAYOUTS, 4 * ["float16", "bfloat16"], strict=True)
+    for (name, dtype), kind in some(vendor, itertools.product(pairs, kinds), 47):
         k, w = layout(name, 3)
         x, how = normal(3, 4, k, dtype=dtype), {"out_dtype": "float32"}
         values, picks = gh.run(w), np.array([2, 0, 2], "int32")
@@ -180,7 +181,7 @@ def spread_out(format, block, scales):
 
 def test_weights_outside_float16s_range(vendor, device):
     kinds = [("e4m3", "uint8"), ("uint4", "float32"), ("e2m1", "uint8"), ("e4m3", "float32")]
-    for format, scales in some(vendor, kinds, 2):
+    for format, scales in some(vendor, kinds, 4):
         w, x = spread_out(format, (32, 1), scales), normal(9, 128, dtype="float16")
         x[0, 32:] = 0  # This row meets only the first block.
         op = gh.Gemm(x, w, out_dtype="float32")
@@ -215,7 +216,7 @@ def test_quantize_gives_the_cpus_bytes(vendor, device):
         ((3, 5), (10, 13), "float16", "C"),
         ((1, 128), (9, 200), "float32", "F"),
     ]
-    for block, shape, dtype, order in some(vendor, kinds, 2):
+    for block, shape, dtype, order in some(vendor, kinds, 4):
         x = normal(*shape, dtype="float32")
         x[..., 0, :], x[..., 1, 0], x[..., 2, :], x[..., -1, -1] = 0, np.inf, 3e-39, -0.0
         op = gh.Quantize(np.asarray(x.astype(dtype), order=order), "e4m3", block=block)

@@ -47,7 +47,7 @@ def test_it_is_chosen_only_where_it_is_allowed():
 
 def test_ragged_sides_and_unequal_scales():
     kinds = [("gfx942", "128x64", 272), ("gfx950", "32x32", 300), ("gfx1250", "128x64", 384)]
-    for arch, tile, k in thinned(kinds, 2):
+    for arch, tile, k in thinned(kinds, 3):
         with mock_device(arch) as device:
             device.trusted = True
             check_op(product(131, 140, k, factor=0.3), device, f"amd.tiled:tile={tile}x128fp8")

@@ -146,7 +146,7 @@ def test_block_fp8_runs_on_fp8_units(inspect, arch, instruction):
         return gh.spec((rows, 4096), "float8_e4m3fn"), gh.spec((rows // height, 32))
 
     b = gh.Dequantize(*(x.mT for x in factor(14336, 128)), block=(128, 128))
-    for m in thinned([1, 32, 64, 4000], 2):
+    for m in thinned([1, 32, 64, 4000], 4):
         op = gh.Gemm(gh.Dequantize(*factor(m, 1), block=(1, 128)), b, out_dtype="bfloat16")
         with gh.options(precision="fast"):
             (launch,) = launches_for(op, arch, "amd")
@@ -159,7 +159,7 @@ def test_block_fp8_runs_on_fp8_units(inspect, arch, instruction):
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_quantised_weights(inspect, arch):
     launches = distinct_launches(typical_quantized("amd"), arch)
-    assert_sound(inspect, thinned(launches, 8 if arch == "gfx942" else 30, len(arch)), arch)
+    assert_sound(inspect, thinned(launches, 19 if arch == "gfx942" else 57, len(arch)), arch)
 
 
 def test_a_real_card_never_gets_a_mocks_quick_code_object(mi300):

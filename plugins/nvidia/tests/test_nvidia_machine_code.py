@@ -87,7 +87,14 @@ def test_the_gemm_family_runs_on_matrix_units_without_spills(inspect, arch):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_quantised_weights_are_decoded_without_spills(inspect, arch):
     launches = distinct_launches(typical_quantized("nvidia"), arch)
-    assert spilling(inspect, thinned(launches, 20, ARCHITECTURES.index(arch)), arch) == []
+    assert spilling(inspect, thinned(launches, 59, ARCHITECTURES.index(arch)), arch) == []
+
+
+def test_the_kernels_around_a_float16_expansion_do_not_spill(inspect):
+    w = gh.Dequantize(*(gh.spec((4096, k), "uint8").mT for k in (2048, 128)), "e2m1")
+    launches = launches_for(gh.Gemm(gh.spec((4096, 4096), "float16"), w), "sm_80", "nvidia")
+    assert [x.kernel.entry for x in launches] == ["dequantize", "redo_gemm"]
+    assert spilling(inspect, launches, "sm_80") == []
 
 
 def test_a_real_card_never_gets_a_mocks_quick_cubin(hopper):

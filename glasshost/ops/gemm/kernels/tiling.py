@@ -16,6 +16,7 @@ from glasshost.ops.gemm.kernels.encoded import (
     decoding_spec,
     encoded_operands,
     encoded_refusal,
+    has_gains,
     raw_spec,
 )
 from glasshost.ops.gemm.kernels.launch import launch
@@ -91,7 +92,7 @@ class Tiling:
             "BK": tile.k,
             "kStages": tile.stages,
             # Left to itself, the compiler would squeeze the decoding into too few registers.
-            "kResident": int(bool(tile.raw) or "quantized" in p.features),
+            "kResident": int(bool(tile.raw) or has_gains(p) or "quantized" in p.features),
             "Mma": self.mma(tile),
             "A": self._loader("a", p.a, is_gathered),
             "B": self._loader("b", p.b.T, False),
