@@ -1,24 +1,17 @@
-"""`nvidia.mx_stream`: launches of wgmma_quantized.h."""
+"""`nvidia.mx_stream`: which products with quantised weights it takes, and is preferred for."""
 
 from collections.abc import Mapping
 
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.experts import Experts
-from glass_nvidia.hopper import dialect
-from glass_nvidia.hopper.dialect import HOPPER, MAPPED, HopperCandidate
-from glass_nvidia.hopper.tensor_maps import ELEMENT_BYTES, Axis, TensorMap
-from glass_nvidia.quantized import choice, scales
-from glass_nvidia.quantized.decoders import CODES, decoder
-from glass_nvidia.quantized.rows import permuted
-from glass_nvidia.quantized.tiles import STEP_BYTES, Operands, Rings, Tile, rings
-from glasshost.kit import arguments as pack
-from glasshost.kit.candidate import choose_tile, count_setting
-from glasshost.kit.sizes import ceil_div, run_of
-from glasshost.kit.source import Config
-from glasshost.ops.gemm.kernels.launch import launch as product_launch
+from glass_nvidia.hopper.dialect import HOPPER, HopperCandidate
+from glass_nvidia.hopper.tensor_maps import Axis
+from glass_nvidia.quantized import launch, scales
+from glass_nvidia.quantized.decoders import CODES
+from glass_nvidia.quantized.tiles import STEP_BYTES
+from glasshost.kit.sizes import ceil_div
 from glasshost.ops.gemm.kernels.library_mx import Prepared, expanded
 from glasshost.ops.gemm.kernels.tiled import FEW_ROWS
-from glasshost.ops.quantize.kernels.codes import scaling_spec
 from glasshost.plugin import (
     GEMM_FEATURES,
     GENERIC,
@@ -38,10 +31,6 @@ _MAX_COUNT = 2**29
 # weights for cuBLASLt is faster.
 _COLUMNS_PER_ROW, _LIBRARY = {4: 3.4, 8: 10}, CublasLtMx()
 _RAW_ROWS, _SMALL_WEIGHTS = 16, 6 << 20
-_SQUARE = Tile(128, 128)
-_PARTIAL = "partial_sums"
-# As in stream_k.h: a warp's record has its sums, and a line for the flag.
-_WARP_COLUMNS, _FLAG_BYTES = 16, 128
 
 
 class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
@@ -52,7 +41,7 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
         "float64",
         "batch_invariant",
     }
-    variants = (f"tile={_SQUARE},share=1", "share=2")
+    variants = (f"tile={launch.SQUARE},share=1", "share=2")
 
     def priority(self, problem: GemmProblem | GroupedProblem, target: Target) -> int | str:
         p, experts = _parts(problem)
@@ -70,87 +59,7 @@ class MxStream(HopperCandidate[GemmProblem | GroupedProblem]):
     ) -> Recipe:
         given, experts = _parts(problem)
         first = _with_usable_rows(given, target)
-        p = first.plain
-        assert p.b_encoded
-        operands = _operands(p, p.b_encoded)
-        groups = experts.number if experts.layouts else None
-        work = choice.Work(p.m, p.n, ceil_div(p.k, operands.step_depth), groups)
-        usable = choice.usable_tiles(operands, target.shared_memory, bool(groups))
-        wanted = settings.get("tile")
-        tile = choose_tile(usable, wanted) if wanted else choice.fastest(work, operands, target)
-        costs = choice.costs(tile, operands)
-        least_share, split_cost = costs.least_share(work.steps), costs.split_steps
-        if share := count_setting(settings, "share"):
-            least_share, split_cost = share, 0
-        may_split = least_share + split_cost <= work.steps
-
-        if p.a_encoded:
-            rows = _codes_map(p.a_encoded.T, p.k, Axis(1, 0), tile.rows)
-        else:
-            first, rows = permuted(first, operands.bits, tile.rows)
-        config = _config(p, experts, tile, operands, target)
-        launch = product_launch(
-            MAPPED,
-            "wgmma_quantized",
-            p,
-            config,
-            blocks=target.cores,
-            threads=tile.threads,
-            shared_memory=_rings(tile, operands, target).shared_memory,
-            arrays={**experts.arrays, "partial": pack.writes(_PARTIAL if may_split else None)},
-            params={
-                **experts.params,
-                **pack.int32s(least_share=least_share, split_cost=split_cost),
-            },
-        )
-        maps = rows, _weights_map(p, experts, tile.columns)
-        warps = target.cores * tile.columns // _WARP_COLUMNS
-        partial = warps * (4 * tile.rows * _WARP_COLUMNS + _FLAG_BYTES)
-        return Recipe(
-            self.name,
-            problem,
-            (*first.steps, dialect.with_maps(launch, maps, starts_early=True)),
-            {**first.scratch, **({_PARTIAL: partial} if may_split else {})},
-            {"algorithm": "fp8" if operands.has_fp8_rows else "streamed"},
-            {"tile": str(tile), "share": least_share},
-            first.copies,
-            alternatives={
-                "tile": [
-                    x for x in usable if tile.rows <= 2 * x.rows <= 3 * tile.rows or x == _SQUARE
-                ]
-            },
-        )
-
-
-def _rings(tile: Tile, operands: Operands, target: Target) -> Rings:
-    fitted = rings(tile, operands, target.shared_memory)
-    assert fitted
-    return fitted
-
-
-def _config(
-    p: GemmProblem, experts: Experts, tile: Tile, operands: Operands, target: Target
-) -> Config:
-    assert p.b_encoded
-    fitted = _rings(tile, operands, target)
-    return {
-        **({"A": scaling_spec(p.a_encoded)} if p.a_encoded else {}),
-        "BM": tile.rows,
-        "BN": tile.columns,
-        "BK": operands.step_depth,
-        "kSlicesK": tile.k_slices,
-        "kRowsDepth": fitted.rows_depth,
-        "kStages": fitted.stages,
-        "kRowStages": fitted.row_stages,
-        "kSharedBytes": fitted.shared_memory,
-        "kProducerRegisters": tile.producer_registers(operands),
-        "kOutRun": 1 if p.out.column_major else min(run_of(p.out), 2),
-        "has_groups": bool(experts.layouts),
-        "has_fp8_rows": operands.has_fp8_rows,
-        "shares_scales": operands.has_fp8_rows and p.b_encoded.block[1] % _WARP_COLUMNS == 0,
-        **scales.scales_config(p.b_encoded, experts, operands.step_depth),
-        **decoder(p.b_encoded, p.dtype).config,
-    }
+        return launch.recipe(self.name, problem, first, experts, target, settings)
 
 
 def _parts(problem: GemmProblem | GroupedProblem) -> tuple[GemmProblem, Experts]:
@@ -181,7 +90,7 @@ def _refusal(p: GemmProblem, experts: Experts) -> str | None:
         return "takes codes that are contiguous along k"
     if experts.layouts and (p.out.column_major or not p.out.has_dense_lines):
         return "takes a result whose rows are dense"
-    return scales.scales_refusal(b, p.dtype) or _weights_map(p, experts, 8).refusal
+    return scales.scales_refusal(b, p.dtype) or launch.weights_map(p, experts, 8).refusal
 
 
 def _trails_tiled(p: GemmProblem, experts: Experts) -> bool:
@@ -220,27 +129,5 @@ def _suits_fp8_units(p: GemmProblem, a: Encoded) -> bool:
             x.format == _E4M3 and _is_along_k(x) and scales.group_of(x) == STEP_BYTES
             for x in (a.T, p.b_encoded)
         )
-        and not _codes_map(a.T, p.k, Axis(1, 0), 8).refusal
+        and not launch.codes_map(a.T, p.k, Axis(1, 0), 8).refusal
     )
-
-
-def _operands(p: GemmProblem, b: Encoded) -> Operands:
-    if p.a_encoded:
-        return Operands(b.bits, True, table_bytes=4, instructions=0)
-    own, groups = decoder(b, p.dtype), 8 * STEP_BYTES // b.bits // scales.group_of(b)
-    return Operands(b.bits, False, own.term_bytes * groups, own.instructions)
-
-
-def _weights_map(p: GemmProblem, experts: Experts, box_rows: int) -> TensorMap:
-    assert p.b_encoded
-    codes = p.b_encoded.codes
-    between = Axis(experts.number, experts.stride(codes.name) * codes.itemsize)
-    return _codes_map(p.b_encoded, p.k, between, box_rows)
-
-
-def _codes_map(x: Encoded, k: int, experts: Axis, box_rows: int) -> TensorMap:
-    """Of an operand whose rows are k. TMA takes its bytes for 16-bit elements."""
-    codes = x.codes
-    along_k = Axis(k * x.bits // (8 * ELEMENT_BYTES), ELEMENT_BYTES)
-    lines = Axis(codes.columns, codes.column_stride * codes.itemsize)
-    return TensorMap(codes.name, codes.alignment, (along_k, lines, experts), box_rows)

@@ -1,7 +1,8 @@
 """The host's side of weight_scales.h and block_terms.h."""
 
+import math
+
 from glass_nvidia.gemm.experts import Experts
-from glasshost.arrays.layout import common_power_of_two
 from glasshost.kit.sizes import run_of
 from glasshost.kit.source import Config
 from glasshost.ops.quantize.formats import INTEGER_BITS
@@ -22,7 +23,7 @@ def block_arrays(x: Encoded) -> list[Matrices]:
 def group_of(b: Encoded) -> int:
     """How many codes along k get one entry in shared memory. It divides the blocks' depth."""
     is_whole = b.scales.rows == 1
-    return _LONGEST_GROUP if is_whole else common_power_of_two(b.block[0], _LONGEST_GROUP)
+    return _LONGEST_GROUP if is_whole else math.gcd(b.block[0], _LONGEST_GROUP)
 
 
 def scales_refusal(b: Encoded, dtype: str) -> str | None:
@@ -43,10 +44,11 @@ def scales_config(b: Encoded, experts: Experts, step_depth: int) -> Config:
     group = group_of(b)
     runs = [step_depth // group if group == b.block[0] else 1, _WORD_BYTES // b.scales.itemsize]
     for x in block_arrays(b):
-        runs += [run_of(x) if x.column_major else 1, *filter(None, [experts.stride(x.name)])]
+        between = experts.stride(x.name)
+        runs += [run_of(x) if x.column_major else 1, between & -between or _WORD_BYTES]
     return {
         "B": {**scaling_spec(b), "kIsEncoded": True},
         "kGroup": group,
-        "kScaleRun": common_power_of_two(*runs),
+        "kScaleRun": min(runs),
         "has_wide_blocks": b.block[1] > 1,
     }

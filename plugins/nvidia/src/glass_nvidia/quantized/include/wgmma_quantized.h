@@ -1,5 +1,5 @@
-// A product with quantised weights, straight from their stored layout: the warps' roles, the TMA
-// loader and the epilogue. Each consumer warpgroup computes 64 columns of all the tile's rows.
+// A product with quantised weights, straight from their stored layout: the warps' roles and the TMA
+// loader. Each consumer warpgroup computes 64 columns of all the tile's rows.
 #pragma once
 
 #include "decoding_mainloop.h"
@@ -7,6 +7,7 @@
 #include "pipeline.h"
 #include "scheduler_pipeline.h"
 #include "slice_sums.h"
+#include "transposed_output.h"
 #include "warp_specialization.h"
 
 namespace glass {
@@ -192,57 +193,16 @@ struct WgmmaQuantized {
       if (all.first > 0) partial.add_to(accum, uniform(work_tile.first_peer));
       const Operands operands =
           expert_operands<typename Config::B>(arrays, params, work_tile.expert);
-      const Output<Config> output(params.gemm, operands, 0);
-      const int column = work_tile.column + Mainloop::own_column(own);
+      const TransposedOutput<Config> output{{params.gemm, operands, 0},
+                                            factor,
+                                            work_tile.row,
+                                            work_tile.end_row,
+                                            work_tile.column + Mainloop::own_column(own)};
       const bool is_whole = work_tile.row + BM == work_tile.end_row &&
                             work_tile.column + Config::BN <= int(params.gemm.n);
-      if (BM > 64 && uniform(is_whole))
-        return store<false>(accum, factor, output, work_tile, column);
-      store<true>(accum, factor, output, work_tile, column);
+      if (BM > 64 && uniform(is_whole)) return output.template store<false>(accum);
+      output.template store<true>(accum);
     });
-  }
-
-  // A lane has two neighbouring columns, so each store of a warp fills whole sectors of four rows.
-  template <bool kChecks>
-  static FUNC void store(const float (&accum)[BM / 2], float factor, const Output<Config>& output,
-                         const QuantizedWorkTile& work_tile, int column) {
-    constexpr int kSums = BM % 32 == 0 ? 16 : BM % 16 == 0 ? 8 : 4, kPasses = BM / 2 / kSums;
-    // Not unrolled, or a long activation would outgrow the instruction cache.
-    UNROLL_BY((Config::kActivation == Activation::none ? kPasses : 1))
-    for (int pass = 0; pass < kPasses; ++pass) {
-      float sums[kSums];
-      UNROLL
-      for (int i = 0; i < BM / 2; ++i) {
-        if (i / kSums == pass || i < kSums) sums[i % kSums] = accum[i];
-      }
-      store_rows<kChecks>(sums, factor, output, work_tile.row + pass * 2 * kSums + lane() % 4 * 2,
-                          work_tile.end_row, column);
-    }
-  }
-
-  template <bool kChecks, int kSums>
-  static FUNC void store_rows(const float (&sums)[kSums], float factor,
-                              const Output<Config>& output, int top, int end_row, int column) {
-    using Results = Pack<typename Config::Out, Config::kOutRun>;
-    const int n = int(output.gemm.n);
-    // All loads of c come before the stores, which could alias them.
-    Results results[kSums / Results::kSize];
-    UNROLL
-    for (int i = 0; i < kSums; ++i) {
-      const int row = top + i / 4 * 8 + i / 2 % 2;
-      results[i / Results::kSize].at[i % Results::kSize] =
-          output.finish(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] * factor,
-                        kChecks ? smaller(row, end_row - 1) : row,
-                        kChecks ? smaller(column + i % 2, n - 1) : column + i % 2);
-    }
-    typename Config::Out* corner = output.at(top, column);
-    UNROLL
-    for (int i = 0; i < kSums; i += Results::kSize) {
-      const int down = i / 4 * 8 + i / 2 % 2;
-      if (!kChecks || (top + down < end_row && column + i % 2 < n))
-        write_pack(corner + down * output.gemm.out.row + i % 2 * output.gemm.out.column,
-                   results[i / Results::kSize]);
-    }
   }
 };
 
