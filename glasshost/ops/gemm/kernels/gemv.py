@@ -6,7 +6,7 @@ from typing import NamedTuple
 from glasshost.core.matrices import Matrices
 from glasshost.core.recipe import Recipe
 from glasshost.core.target import Target
-from glasshost.kit.arguments import int64s
+from glasshost.kit.arguments import divisor, int64s
 from glasshost.kit.sizes import VECTOR_BYTES, ceil_div, next_power_of_two
 from glasshost.kit.source import Dialect
 from glasshost.ops.gemm.kernels.launch import launch
@@ -16,8 +16,12 @@ from glasshost.ops.gemm.problem import GemmProblem
 _SECTOR_BYTES = 32
 # With this many on each SM there are enough loads in flight to keep the memory busy.
 _THREADS_PER_SM = 768
+# An SM holds at least this many.
+_RESIDENT_THREADS = 1024
 # With fewer 16-byte loads each, threads spend longer finding their rows than reading them.
 _RUNS_PER_THREAD = 12
+# A team of several warps needs so many for each thread to pay for its barriers.
+_LONG_RUNS = 16
 # Below this the launch costs more than the reading, however few threads do it.
 _SMALL_BYTES = 4 << 20
 
@@ -64,6 +68,7 @@ def gemv_recipe(
     team = sizes.get(settings.get("tier", "")) or _team(p, target, geometry)
     if p.numerics.batch_invariant:
         team = _invariant_team(p)
+    teams = geometry.threads // team
     step = launch(
         dialect,
         f"{__package__}:gemv",
@@ -71,17 +76,28 @@ def gemv_recipe(
         {
             "kColumnMajor": geometry.column_major,
             "kVectorA": geometry.vector,
+            "kUnroll": _unroll(p, geometry),
             "kVectorX": _vector(p.b),
         },
-        blocks=ceil_div(geometry.teams, geometry.threads // team),
+        blocks=ceil_div(geometry.teams, teams),
         threads=geometry.threads,
         shared_memory=geometry.threads * geometry.rows * max(p.a.itemsize, 4),
-        params=int64s(team=team),  # A power of two.
+        params={
+            **int64s(team=team, teams=teams),  # Powers of two.
+            "by_across": divisor(teams if geometry.column_major else team),
+        },
     )
     tier = next(tier for tier, size in sizes.items() if team <= size)
     return Recipe(
         name, p, (step,), details={"algorithm": "gemv", "tier": tier}, knobs={"team": team}
     )
+
+
+def _unroll(p: GemmProblem, geometry: _Geometry) -> int:
+    """The runs that a thread has in flight. With fewer, an SM holds more threads."""
+    if geometry.column_major:
+        return 2
+    return 8 if p.batch and (p.a.itemsize != 4 or _runs(p) <= 8) else 4
 
 
 def _runs(p: GemmProblem) -> int:
@@ -90,12 +106,23 @@ def _runs(p: GemmProblem) -> int:
 
 def _team(p: GemmProblem, target: Target, geometry: _Geometry) -> int:
     """How many threads share one sum."""
-    to_fill = next_power_of_two(ceil_div(target.cores * _THREADS_PER_SM, geometry.teams))
+    runs = _runs(p)
+    if geometry.column_major:
+        team = next_power_of_two(ceil_div(target.cores * _THREADS_PER_SM, geometry.teams))
+        return min(team, next_power_of_two(runs), geometry.largest_team)
     # Two threads read a whole sector, which is worth it unless the row is very short.
-    along_row = max(ceil_div(_runs(p), _RUNS_PER_THREAD), 1 if _runs(p) <= 4 else 2)
-    to_coalesce = 1 if geometry.column_major else min(along_row, target.warp_size)
-    team = max(to_fill, next_power_of_two(to_coalesce))
-    return min(team, next_power_of_two(_runs(p)), geometry.largest_team)
+    along_row = next_power_of_two(max(ceil_div(runs, _RUNS_PER_THREAD), 1 if runs <= 4 else 2))
+    to_coalesce = min(along_row, target.warp_size)
+    in_one_wave = _power_of_two_within(target.cores * _RESIDENT_THREADS // geometry.teams)
+    if in_one_wave >= to_coalesce:
+        team = min(in_one_wave, next_power_of_two(ceil_div(runs, 2)))
+    else:  # The last wave leaves SMs idle, so long rows get larger teams, which end sooner.
+        team = _power_of_two_within(runs // _LONG_RUNS)
+    return min(max(team, to_coalesce), geometry.largest_team)
+
+
+def _power_of_two_within(count: int) -> int:
+    return next_power_of_two(count // 2 + 1)
 
 
 def _invariant_team(p: GemmProblem) -> int:

@@ -1,6 +1,6 @@
 """`<plugin>.splitk`: a deep GEMM with a small result, summed in ranges of k."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from glasshost.arrays.dtypes import ITEMSIZE
@@ -32,15 +32,27 @@ _SUM_THREADS, _TEAM = 256, 16
 
 
 class SplitK(GemmCandidate[GemmProblem]):
+    """`beats_library` overrules its own ranking, where that gives a verdict."""
+
     short_name = "splitk"
     ops = frozenset({"gemm"})
     # Where the splits end depends on the sizes, so it cannot be batch invariant.
     features = GEMM_FEATURES - {"batch_invariant"}
 
+    def __init__(
+        self,
+        dialect: Dialect,
+        beats_library: Callable[[GemmProblem, Target], bool | None] | None = None,
+    ) -> None:
+        super().__init__(dialect)
+        self._beats_library = beats_library
+
     def priority(self, problem: GemmProblem, target: Target) -> int | str:
         p = problem
         if p.has_no_products or p.k < _SHALLOWEST:
             return f"splits a k of at least {_SHALLOWEST}"
+        if self._beats_library and (beats := self._beats_library(p, target)) is not None:
+            return depth_refusal(p) or (GENERIC - 2 if beats else GENERIC + 3)
         tiles = p.count * ceil_div(p.m, _SIDE) * ceil_div(p.n, _SIDE)
         if p.k < _DEEP or 2 * tiles > target.cores:
             return depth_refusal(p) or GENERIC + 3

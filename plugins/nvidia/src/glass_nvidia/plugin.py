@@ -9,7 +9,7 @@ from glass_nvidia.attention.paths import select_path
 from glass_nvidia.attention.wgmma import WgmmaAttention
 from glass_nvidia.discovery import find_devices
 from glass_nvidia.gemm.cublasdx import CublasDx
-from glass_nvidia.gemm.cublaslt import CublasLt, tiled_beats_cublaslt
+from glass_nvidia.gemm.cublaslt import CublasLt, splitk_beats_cublaslt, tiled_beats_cublaslt
 from glass_nvidia.gemm.cublaslt_fp8 import CublasLtFp8
 from glass_nvidia.gemm.cublaslt_mx import CublasLtMx
 from glass_nvidia.gemm.device_launch import DeviceLaunch
@@ -20,6 +20,7 @@ from glass_nvidia.sparse.block_sparse import WgmmaBlockSparse
 from glass_nvidia.sparse.wgmma import WgmmaGrouped, WgmmaMasked, WgmmaSegmented
 from glasshost.ops.attention.kernels.candidates import unified_attention
 from glasshost.ops.gemm.kernels.simt import Simt
+from glasshost.ops.gemm.kernels.splitk import SplitK
 from glasshost.ops.gemm.kernels.tiled import Tiled
 from glasshost.plugin import Candidate, VendorPlugin
 
@@ -42,6 +43,7 @@ _CANDIDATES: list[Candidate[Any]] = [
     WgmmaBlockSparse(),
     WgmmaSegmented(),
     MxStream(),
+    SplitK(CUDA, splitk_beats_cublaslt),
 ]
 
 plugin = VendorPlugin(

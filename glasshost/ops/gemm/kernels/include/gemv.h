@@ -7,6 +7,7 @@
 
 #include "epilogue.h"
 #include "strided.h"
+#include "vectors.h"
 
 namespace glass {
 
@@ -18,6 +19,7 @@ struct Gemv {
   using In = typename Config::In;
   using Sum = typename Config::Sum;
   CONST int kRun = kVectorBytes / sizeof(In);
+  CONST int kUnroll = Config::kUnroll;
   // Down a column, a vector load serves several rows at once.
   CONST int kRows = Config::kColumnMajor ? Config::kVectorA : 1;
 
@@ -69,13 +71,16 @@ struct Gemv {
   static FUNC void run(Worker worker, Arrays operands, THREAD const Params& params) {
     THREAD const GemmParams& gemm = params.gemm;
     // Neighbouring threads are neighbours in memory: along k, or down the columns.
-    const int team = int(params.team), teams = Config::kThreads / team;
-    const int member = Config::kColumnMajor ? worker.index / teams : worker.index % team;
-    const int local_team = Config::kColumnMajor ? worker.index % teams : worker.index / team;
+    const int team = int(params.team), teams = int(params.teams);
+    const int across = Config::kColumnMajor ? teams : team;
+    const int slow = params.by_across.quotient(worker.index), fast = worker.index - slow * across;
+    const int member = Config::kColumnMajor ? slow : fast;
+    const int64 global_team = worker.block * teams + (Config::kColumnMajor ? fast : slow);
     const int64 teams_per_matrix = ceil_div<int64>(gemm.m, kRows);
-    const int64 global_team = worker.block * teams + local_team;
-    const int64 problem = global_team / teams_per_matrix;
-    const int64 row = global_team % teams_per_matrix * kRows;
+    // A division takes as long as a load, and a lone matrix needs none.
+    const int64 problem = gemm.batch.count > 1 ? global_team / teams_per_matrix
+                                               : int64(global_team >= teams_per_matrix);
+    const int64 row = (global_team - problem * teams_per_matrix) * kRows;
     const bool has_rows = problem < gemm.batch.count;
 
     Rows rows{operands.a + gemm.batch.offset(problem, gemm.a) + row * gemm.a.row,
@@ -87,7 +92,6 @@ struct Gemv {
               {}};
     if (has_rows) {
       const int64 whole = rows.count == kRows ? gemm.k / kRun * kRun : 0;
-      constexpr int kUnroll = Config::kColumnMajor ? 2 : 8;
       int64 k = member * kRun;
       const int step = team * kRun;
       UNROLL_BY(1)
@@ -122,6 +126,13 @@ struct Gemv {
                             int spacing) {
     SHARED Sum* partial = worker.shared_at<Sum>(0) + worker.index;
     for (int kept = team / 2; kept > 0; kept /= 2) {
+      // Partners in one warp need no barrier.
+      if (sizeof(Sum) == sizeof(float) && kept * spacing < kWarp) {
+        UNROLL
+        for (int i = 0; i < kRows; ++i)
+          accum[i] += shuffle(float(accum[i]), worker.index % kWarp ^ kept * spacing);
+        continue;
+      }
       UNROLL
       for (int i = 0; i < kRows; ++i) {
         if (kept <= member && member < 2 * kept) partial[i * Config::kThreads] = accum[i];

@@ -28,6 +28,9 @@ FEW_ROWS, _FEW_ROWS_BYTES = 16, 8192
 SPLITS_K_PAST = 1024
 # A float32 product needs sides of this, and twice the depth, for matrix units to pay.
 _TILE = 64
+# Float32 weights with sides from the first were measured. With as many elements as the second, we
+# lead from two rows on.
+_LAYER_SIDE, _LARGE_WEIGHTS = 384, 1 << 24
 # Scratch below this never counts against the library.
 AMPLE_SCRATCH = 1 << 30
 # Here the library has matrix instructions that `nvidia.tiled` does not use.
@@ -89,11 +92,38 @@ def fuses(target: Target, p: GemmProblem, aligned: bool) -> bool:
     return not may_round_twice(p) or (target.arch == "sm_90" and aligned and not p.c)
 
 
+def _is_float32_layer(p: GemmProblem, target: Target) -> bool:
+    """With few rows or few tiles, which our float64 tensor cores can take.
+
+    The library's fastest kernels for those add with atomics, in no fixed order, so we have only
+    its slower ones.
+    """
+    if p.dtype != "float32" or p.numerics.precision != "exact" or p.batch or p.encoded:
+        return False
+    if not CUDA.atom(target, p.dtype) or not all(map(has_vector_lines, (p.a, p.b, p.out))):
+        return False
+    tiles = ceil_div(p.m, _TILE) * ceil_div(p.n, _TILE)
+    return (p.m < _TILE or 2 * tiles < target.cores) and min(p.n, p.k) >= _LAYER_SIDE
+
+
+def _outgrows_gemv(p: GemmProblem) -> bool:
+    """Whether it has too many rows for the library's GEMV kernels."""
+    return p.m >= (2 if p.n * p.k >= _LARGE_WEIGHTS else 5 if p.b.column_major else 3)
+
+
+def splitk_beats_cublaslt(p: GemmProblem, target: Target) -> bool | None:
+    if not _is_float32_layer(p, target):
+        return None
+    return p.k > SPLITS_K_PAST and _outgrows_gemv(p)
+
+
 def tiled_beats_cublaslt(p: GemmProblem, target: Target) -> bool:
     if not CUDA.atom(target, p.dtype) or not all(map(has_vector_lines, (p.a, p.b, p.out))):
         return False
     tiles = p.count * ceil_div(p.m, _TILE) * ceil_div(p.n, _TILE)
     fills_device = 2 * tiles >= target.cores
+    if p.k <= SPLITS_K_PAST and _is_float32_layer(p, target) and _outgrows_gemv(p):
+        return True
     if p.count * p.m <= FEW_ROWS and p.a.itemsize < 8:
         deepest = 2 * _FEW_ROWS_BYTES if fills_device else _FEW_ROWS_BYTES
         return p.k * p.a.itemsize <= deepest and cublaslt_copies(p, target)

@@ -6,8 +6,10 @@ from glasshost.plugin import GemmProblem, Target
 
 # Fitted on an H200. With a smaller matrix our short launch outweighs the library's deeper pipeline.
 _LARGE_BYTES = 16 << 20
-# More rows than this need a second wave of our blocks.
+# More rows than this need a second wave of our blocks; if they are long, twice as many do.
 _ONE_WAVE_ROWS = 2048
+# Up to this length, a float32 row is too little work for a warp.
+_SHORT_ROW = 1024
 
 
 def gemv_trails_cublaslt(gemv: GemmProblem, target: Target) -> bool:
@@ -18,6 +20,8 @@ def gemv_trails_cublaslt(gemv: GemmProblem, target: Target) -> bool:
         return False
     if a.column_major:
         is_slow = is_large or a.itemsize == 2
+    elif a.itemsize == 2:
+        is_slow = gemv.m > min(gemv.k, 2 * _ONE_WAVE_ROWS) and (is_large or gemv.m > _ONE_WAVE_ROWS)
     else:
-        is_slow = gemv.m > gemv.k and (is_large or (a.itemsize == 2 and gemv.m > _ONE_WAVE_ROWS))
+        is_slow = gemv.m > gemv.k and is_large and (a.itemsize == 8 or gemv.k <= _SHORT_ROW)
     return is_slow and not cublaslt_copies(gemv, target)
