@@ -26,7 +26,7 @@ from glasshost.testing.helpers import distinct_launches, launches_for, paged_spe
 from glasshost.tuning.configs import tuning_configs
 
 A, MASK = halves(4096, 4096), gh.spec((32, 32), "bool")
-OFFSETS = gh.spec((9,), "int32")
+OFFSETS, FP8 = gh.spec((9,), "int32"), "float8_e4m3fn"
 
 
 def under_a_name(cases):
@@ -130,7 +130,8 @@ def test_the_tuner_tries_each_tile_once(hopper, monkeypatch, op, candidate):
     entered = tuning_configs(Operands(op, allow_specs=True).problem, hopper, [candidate])
     tiles = map(str, entered[0].recipe.alternatives["tile"])
     knobs = [x.recipe.knobs for x in entered]
-    assert {x["tile"] for x in knobs} == set(tiles)
+    # A copy of the cache has other tiles.
+    assert {x["tile"] for x in knobs if x.get("cache") != "copied"} == set(tiles)
     assert len({str(x) for x in knobs}) == len(knobs)
 
 
@@ -154,17 +155,46 @@ def test_lengths_and_tokens_compile_nothing_new():
         "one short prompt": (paged_spec(1, 512, 512), ["wgmma_attention"]),
         "short decodes": (paged_spec(7, 1, 700), ["attention_cluster"]),
         "one long decode": (paged_spec(1, 1, 32768), ["attention_split", "attention_combine"]),
+        "latent decodes": (latent(128), ["wgmma_latent", "latent_merge"]),
     }
 )
 def test_work_that_needs_no_balancing_has_no_launch_for_it(op, expected):
     assert [x.kernel.entry for x in launches_for(op, "sm_90", "nvidia")] == expected
 
 
-def test_attentions_scratch_does_not_grow_with_the_keys():
+@under_a_name(
+    {
+        "long prompts": (paged_spec(4, 4096, 4096, cache_dtype=FP8), "copied"),
+        "a short prompt": (paged_spec(1, 512, 512, cache_dtype=FP8), "in_place"),
+        "many short prompts": (paged_spec(999, 128, 128, cache_dtype=FP8), "in_place"),
+        "a chunk of a long prompt": (paged_spec(1, 2048, 65536, cache_dtype=FP8), "in_place"),
+        "a short window": (paged_spec(4, 4096, 4096, cache_dtype=FP8, window=128), "in_place"),
+        "16 bits": (paged_spec(4, 4096, 4096, page_size=1), "in_place"),
+    }
+)
+def test_an_fp8_cache_is_copied_where_many_rows_read_each_key(op, expected):
+    assert gh.explain(op, arch="sm_90").knobs["cache"] == expected
+
+
+def test_tma_reads_the_copy_and_the_other_requests_are_gathered():
+    launches = launches_for(paged_spec(4, 4096, 4096, cache_dtype=FP8), "sm_90", "nvidia")
+    copied, gathered = (x for x in launches if isinstance(x, MappedLaunch))
+    cache = {"k", "v", "block_table"}
+    assert [x.operand for x in copied.maps] == ["k_copy", "v_copy"]
+    assert not cache & set(copied.addresses)
+    assert cache <= set(gathered.addresses)
+
+
+@pytest.mark.parametrize(("cache_dtype", "results"), [("bfloat16", 0), (FP8, 2)])
+def test_attentions_scratch_does_not_grow_with_the_keys(cache_dtype, results):
     def scratch(keys):
-        problem = Operands(paged_spec(4, 4096, keys), allow_specs=True).problem
+        op = paged_spec(4, 4096, keys, cache_dtype=cache_dtype)
+        problem = Operands(op, allow_specs=True).problem
         (candidate,) = (x for x in gh.candidates() if x.name == "nvidia.attention_wgmma")
-        return sum(candidate.recipe(problem, typical_target("sm_90"), {}).scratch.values())
+        buffers = candidate.recipe(problem, typical_target("sm_90"), {}).scratch
+        table = buffers.get("block_table_copy", 0)
+        assert table <= op.block_table.nbytes
+        return sum(buffers.values()) - table - results * problem.result.nbytes
 
     assert scratch(4096) == scratch(1 << 20) < 32 << 20
 
@@ -172,7 +202,8 @@ def test_attentions_scratch_does_not_grow_with_the_keys():
 @pytest.mark.parametrize("part", range(2))
 def test_they_use_the_units_without_spills_or_stalls(inspect, part):
     cluster = paged_spec(7, 1, 700), "nvidia.attention_cluster"
-    for launch in distinct_launches([*typical_hopper(), cluster], "sm_90")[part::2]:
+    copy = paged_spec(4, 4096, 4096, cache_dtype=FP8), "nvidia.attention_wgmma"
+    for launch in distinct_launches([*typical_hopper(), cluster, copy], "sm_90")[part::2]:
         kernel = launch.kernel
         usage = inspect("cuobjdump", "-res-usage", kernel, "sm_90")
         assert "STACK:0 " in usage, kernel.source

@@ -81,4 +81,6 @@ def latent_cases() -> Iterator[Case]:
     yield case(
         "prefill, 320 and 264", _paged, True, lengths=LONG, heads=3, sizes=(320, 264), **features
     )
+    crowd = [(i % 3, 2 + 53 * i % 90) for i in range(450)]
+    yield case("450 requests", _paged, True, lengths=crowd, heads=8, padding=70)
     yield case("wild indices", _wild, True, lengths=DECODE)

@@ -38,6 +38,8 @@ _PLAIN = (
 )
 # Query tiles with many KV tiles, of which the longest are worth splitting; and more than SMs.
 LONG = [(300, 300), (1, 2500), (70, 5003), (0, 9), (200, 1101), (3, 2)]
+# Prefills whose keys are few, and many, for their queries. A kernel may copy the first kind's.
+_PROMPTS = [(1, 40), (1030, 1300), (0, 9), (345, 345), (3, 200), (350, 1200), (384, 768)]
 _CROWD = [(1 + 7 * i % 41, 1 + 53 * i % 290) for i in range(600)]
 # Each has a head size, a page size, the heads and what else it asks for.
 _LARGE: tuple[tuple[int, int, tuple[int, int], dict[str, Any]], ...] = (
@@ -340,6 +342,23 @@ def _large_sweeps() -> Iterator[Case]:
     yield _case("paged with lse, long: wild indices", _wild_indices, **rest)
     rest |= {"page_size": 1, "cache_dtype": FP8[0], "dtype": "bfloat16"}
     yield _case("paged with lse, long, FP8 on pages of 1: wild indices", _wild_indices, **rest)
+    rest["lengths"] = _PROMPTS
+    yield _case("paged prompts, FP8 on pages of 1: wild indices", _wild_indices, **rest)
+    for title, own in (
+        (
+            "FP8 on pages of 3",
+            {
+                "cache_dtype": FP8[2],
+                "page_size": 3,
+                "heads": (2, 2),
+                "head_size": 80,
+                "causal": False,
+            },
+        ),
+        ("FP8", {"cache_dtype": FP8[1], "head_size": 192, "value_size": 128, "k_scale": 0.7}),
+        ("FP8 and every feature", {"cache_dtype": FP8[0], **EVERY_FEATURE, "window": 203}),
+    ):
+        yield _case(f"paged prompts: {title}", _paged, lengths=_PROMPTS, **own)
     yield _case("paged: 600 requests, bfloat16", _paged, lengths=_CROWD, dtype="bfloat16")
     for dtype in ATTENTION_TYPES:
         yield _case(f"paged, long: same sign, {dtype}", _same_sign, dtype=dtype)

@@ -33,8 +33,8 @@ _PARTIAL_HEADER = Struct(
 ).type
 SCRATCH_RECORDS: Config = {"PlanEntry": _PLAN_ENTRY, "PartialHeader": _PARTIAL_HEADER}
 _PLAN_THREADS, _COMBINE_THREADS, _SCAN_THREADS = 512, 128, 512
-# As in attention_call.h's MaskSummary, and attention_scan.h's Extent.
-_KEYS_PER_WORD, _EXTENT_BYTES = 16, 12
+# As in attention_call.h's MaskSummary, and attention_scan.h's two Extents.
+_KEYS_PER_WORD, _MOST_SCAN_PARTS, _EXTENT_BYTES = 16, 8, 24
 # In keys: the shortest worthwhile segment, and the fixed cost of starting a query tile.
 _LEAST_SHARE, _Q_TILE_OVERHEAD = 128, 64
 # Under batch invariance, keys are split at the multiples of this. Changing it changes results.
@@ -50,7 +50,7 @@ def scan_launch(dialect: Dialect, g: Geometry) -> Steps:
     """The first pass over a mask, if there is one."""
     if not g.scans_mask:
         return (), {}
-    p, mask = g.problem, g.problem.layouts["mask"]
+    p, mask, sizes = g.problem, g.problem.layouts["mask"], _summary_sizes(g)
     # A packed request may start at any key.
     run = 1 if "packed" in p.uses else head_run(mask)
     config: Config = {"BM": g.tile.rows, "BN": g.tile.keys, "Mask": _mask_type(p), "kRun": run}
@@ -58,24 +58,29 @@ def scan_launch(dialect: Dialect, g: Geometry) -> Steps:
         f"{__package__}:attention_scan",
         {**config, "marks_keys": g.marks_keys, "has_dense_mask_rows": _has_dense_mask_rows(p)},
         *attention_arguments(g, p.layouts.keys() & {*LENGTHS, "mask"}, "summaries"),
-        blocks=g.q_tiles,
+        blocks=g.q_tiles * sizes["scan_parts"],
         threads=_SCAN_THREADS,
         shared_memory=_EXTENT_BYTES * _SCAN_THREADS,
     )
-    return (step,), {"summaries": g.q_tiles * _summary_sizes(g)["summary_bytes"]}
+    return (step,), {"summaries": g.q_tiles * sizes["summary_bytes"]}
 
 
 def _summary_sizes(g: Geometry) -> dict[str, int]:
-    """Those of attention_call.h's MaskSummary, and how many threads scan a row of the mask."""
+    """Those of attention_call.h's MaskSummary, and how the scan divides the keys."""
     tiles, words = (
         ceil_div(most_keys(g.problem), g.tile.keys),
         ceil_div(g.tile.keys, _KEYS_PER_WORD),
     )
     tile_map, bits = (round_up(x, VECTOR_BYTES) for x in (tiles, 2 * tiles * words * g.marks_keys))
+    # A few query tiles would leave most cores idle, and all else waits for the scan.
+    parts = min(2 * g.target.cores // max(g.q_tiles, 1), _MOST_SCAN_PARTS) if g.scans_mask else 1
+    each = max(ceil_div(tiles, max(parts, 1)), 1)
     return {
-        "summary_bytes": VECTOR_BYTES + tile_map + bits,
+        "summary_bytes": _MOST_SCAN_PARTS * VECTOR_BYTES + tile_map + bits,
         "tile_map_bytes": tile_map,
-        "scan_width": words * min(max(tiles, 1), _SCAN_THREADS // words),
+        "scan_parts": max(ceil_div(tiles, each), 1),
+        "scan_tiles": each,
+        "scan_width": words * min(each, _SCAN_THREADS // words),
     }
 
 
@@ -114,10 +119,8 @@ def whole_scratch(p: AttentionProblem) -> dict[str, int]:
     return {"partials": rows * partial_record_bytes(p)}
 
 
-def planned_launches(
-    dialect: Dialect, g: Geometry, segments: int, partials: Launch | None = None
-) -> Steps:
-    """The plan, its segments and the combining step. A plugin may bring its own `partials`."""
+def planned_launches(dialect: Dialect, g: Geometry, segments: int) -> Steps:
+    """The plan, its segments and the combining step."""
     p, given = g.problem, g.problem.layouts.keys()
     plan = dialect.launch(
         f"{__package__}:attention_plan",
@@ -127,7 +130,7 @@ def planned_launches(
         threads=_PLAN_THREADS,
         shared_memory=8 * _PLAN_THREADS,
     )
-    partials = partials or dialect.launch(
+    partials = dialect.launch(
         f"{__package__}:attention_3d",
         tile_config(g),
         *attention_arguments(g, given | {"plan"}, "partials", segments),

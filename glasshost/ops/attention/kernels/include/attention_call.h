@@ -43,14 +43,15 @@ struct Query {
 // no change to its logits. In a `causal` one the mask does just what causality would.
 enum class Masking : Byte { hidden, partial, causal, clear };
 
-// What attention_scan.h finds in a mask for one query tile: its ranges, then its tile map, and then
-// a bit for each key, if a kernel wants those.
+// What attention_scan.h finds in a mask for one query tile: the ranges of each part of its keys,
+// then its tile map, and then a bit for each key, if a kernel wants those.
 struct MaskSummary {
   using Word = unsigned short;
   CONST int kKeysPerWord = 16;
 
   // The first and the end of a QueryTile's `seen`, and of its `common`.
   using Ranges = Pack<int, 4>;
+  CONST int kMostParts = 8, kRangesBytes = kMostParts * sizeof(Ranges);
 
   THREAD const AttentionParams& params;
   GLOBAL Byte* bytes;
@@ -60,11 +61,31 @@ struct MaskSummary {
                bytes(static_cast<GLOBAL Byte*>(const_cast<GLOBAL void*>(scratch)) +
                      index * given.summary_bytes) {}
 
-  FUNC GLOBAL int* ranges() const THREAD { return reinterpret_cast<GLOBAL int*>(bytes); }
+  FUNC GLOBAL int* ranges(int part) const THREAD {
+    return reinterpret_cast<GLOBAL int*>(bytes + part * sizeof(Ranges));
+  }
+
+  // Joins the parts' ranges. Where their common keys do not touch, the longest stretch is kept.
+  FUNC void narrow(THREAD QueryTile& q_tile) const THREAD {
+    constexpr int kBatch = 4;
+    Span seen{}, common{};
+    UNROLL_BY(1)
+    for (int first = 0; first < params.scan_parts; first += kBatch) {
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const Ranges own = load_pack<Ranges>(ranges(smaller(first + i, params.scan_parts - 1)));
+        if (seen.end == 0) seen.first = own.at[0];
+        seen.end = larger(seen.end, own.at[1]);
+        const Span next{own.at[2] == common.end ? common.first : own.at[2], own.at[3]};
+        if (next.end - next.first > common.end - common.first) common = next;
+      }
+    }
+    q_tile.seen = seen, q_tile.common = common;
+  }
 
   // In this and the next, only the entries that `seen` touches hold anything.
   FUNC GLOBAL Masking* tile_map() const THREAD {
-    return reinterpret_cast<GLOBAL Masking*>(bytes + kVectorBytes);
+    return reinterpret_cast<GLOBAL Masking*>(bytes + kRangesBytes);
   }
 
   // A word's bits for the keys in a range.
@@ -76,7 +97,7 @@ struct MaskSummary {
 
   // A bit for each key that some row sees.
   FUNC GLOBAL Word* seen_keys() const THREAD {
-    return reinterpret_cast<GLOBAL Word*>(bytes + kVectorBytes + params.tile_map_bytes);
+    return reinterpret_cast<GLOBAL Word*>(bytes + kRangesBytes + params.tile_map_bytes);
   }
 };
 
@@ -219,10 +240,9 @@ struct AttentionCall {
   FUNC QueryTile masked_q_tile(int index, Group request, bool reports) const THREAD {
     QueryTile it = q_tile(index, request, Config::BM, reports);
     if (Config::is_mask_scanned) {
-      const MaskSummary::Ranges ranges =
-          load_pack<MaskSummary::Ranges>(MaskSummary(params, arrays.summaries, index).ranges());
-      it.seen = {ranges.at[0], ranges.at[1]};
-      it.common = {ranges.at[2], ranges.at[3]};
+      // A kernel may have started while the scan still runs.
+      wait_for_previous_kernel();
+      MaskSummary(params, arrays.summaries, index).narrow(it);
     }
     return it;
   }

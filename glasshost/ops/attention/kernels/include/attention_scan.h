@@ -39,7 +39,7 @@ struct AttentionScan {
     }
   };
 
-  // The least range that has some keys, and their number.
+  // The least range that has some keys. `count` is its length only if it has no others.
   struct Extent {
     int first, end, count;
 
@@ -49,25 +49,39 @@ struct AttentionScan {
       return {smaller(first, other.first), larger(end, other.end), count + other.count};
     }
 
+    FUNC void store(SHARED int* to) const THREAD {
+      to[0] = first, to[kThreads] = end, to[2 * kThreads] = count;
+    }
+    static FUNC Extent load(SHARED const int* from) {
+      return {from[0], from[kThreads], from[2 * kThreads]};
+    }
+
+    // By a float's exponent, which every vendor spells alike.
+    static FUNC int highest_bit(unsigned bits) {
+      return int(bit_cast<unsigned>(float(bits)) >> 23) - 127;
+    }
+
     FUNC Extent with(int first_key, unsigned bits) const THREAD {
-      Extent all = *this;
-      if (bits == kAll) return all.with({first_key, first_key + kKeys, kKeys});
-      for (int key = first_key; bits; bits >>= 1, ++key) {
-        if (bits & 1) all = all.with({key, key + 1, 1});
-      }
-      return all;
+      if (bits == 0) return *this;
+      const unsigned lowest = bits & ~(bits - 1);
+      const int least = highest_bit(lowest), most = highest_bit(bits);
+      const bool has_gap = ((bits + lowest) & bits) != 0;
+      return with({first_key + least, first_key + most + 1, has_gap ? 1 : most + 1 - least});
     }
   };
 
-  // A block takes one query tile. Its threads lie in rows of `scan_width` along the keys, which is
-  // a whole number of KV tiles.
+  // A block takes one part of a query tile's keys. Its threads lie in rows of `scan_width` along
+  // the keys, which is a whole number of KV tiles.
   static FUNC void run(Worker worker, Arrays arrays, THREAD const Params& params) {
     let_next_kernel_start();
     const AttentionCall call{arrays, params};
-    const int index = int(worker.block);
+    const int index = unsigned(worker.block) / params.scan_parts;
+    const int part = int(worker.block) - index * params.scan_parts;
     const QueryTile q_tile =
         call.q_tile(index, call.request_of_tile(index, Config::BM), Config::BM, false);
-    const Span tiles = q_tile.tiles(Config::BN);
+    const Span all = q_tile.tiles(Config::BN);
+    const int first_tile = all.first + part * params.scan_tiles;
+    const Span tiles{first_tile, smaller(first_tile + params.scan_tiles, all.end)};
     const Span words{tiles.first * kWordsPerTile, tiles.end * kWordsPerTile};
     const MaskSummary summary(params, arrays.output, index);
     const int across = params.scan_width, down = worker.index / across;
@@ -79,12 +93,15 @@ struct AttentionScan {
       const int word = first + worker.index % across;
       const bool has_word = word < words.end && down < rows, leads = has_word && down == 0;
       Bits bits = has_word ? scan(call, q_tile, word * kKeys, down, rows) : Bits{};
-      bits.store(of_threads + worker.index);
-      barrier();
+      // In each round, the upper half of the rows that are left passes its bits to the lower.
+      for (int left = rows; left > 1; left = ceil_div(left, 2)) {
+        const int kept = ceil_div(left, 2);
+        if (kept <= down && down < left) bits.store(of_threads + worker.index);
+        barrier();
+        if (down + kept < left)
+          bits = bits.with(Bits::load(of_threads + worker.index + kept * across));
+      }
       if (leads) {
-        UNROLL_BY(4)
-        for (int other = 1; other < rows; ++other)
-          bits = bits.with(Bits::load(of_threads + worker.index + other * across));
         bits.store(of_threads + worker.index);
         if (Config::marks_keys) summary.seen_keys()[word] = bits.seen;
         seen = seen.with(word * kKeys, bits.seen);
@@ -98,12 +115,11 @@ struct AttentionScan {
       }
       barrier();
     }
-    seen = of_block(worker, seen, across);
-    clear = of_block(worker, clear, across);
+    add_up(worker, seen, clear, smaller(across, words.end - words.first));
     if (worker.index != 0) return;
     if (seen.count == 0) seen = {};
     if (clear.count != clear.end - clear.first) clear = {};
-    store_pack(summary.ranges(),
+    store_pack(summary.ranges(part),
                MaskSummary::Ranges{{seen.first, seen.end, clear.first, clear.end}});
   }
 
@@ -164,22 +180,21 @@ struct AttentionScan {
             (all.causal | ~MaskSummary::bits_of(q_tile.seen, key)) & kAll};
   }
 
-  // Thread 0 gets that of the first `count` threads. The others' must be empty.
-  static FUNC Extent of_block(Worker worker, Extent own, int count) {
+  // Thread 0 gets those of the first `count` threads together.
+  static FUNC void add_up(Worker worker, THREAD Extent& seen, THREAD Extent& clear, int count) {
     SHARED int* mine = worker.shared_at<int>(0) + worker.index;
-    for (int kept = kThreads / 2; kept > 0; kept /= 2) {
-      if (kept >= count) continue;
-      if (kept <= worker.index && worker.index < 2 * kept) {
-        mine[0] = own.first;
-        mine[kThreads] = own.end;
-        mine[2 * kThreads] = own.count;
+    for (int left = count; left > 1; left = ceil_div(left, 2)) {
+      const int kept = ceil_div(left, 2);
+      if (kept <= worker.index && worker.index < left) {
+        seen.store(mine);
+        clear.store(mine + 3 * kThreads);
       }
       barrier();
-      if (worker.index < kept)
-        own = own.with({mine[kept], mine[kThreads + kept], mine[2 * kThreads + kept]});
+      if (worker.index + kept < left) {
+        seen = seen.with(Extent::load(mine + kept));
+        clear = clear.with(Extent::load(mine + 3 * kThreads + kept));
+      }
     }
-    barrier();
-    return own;
   }
 };
 

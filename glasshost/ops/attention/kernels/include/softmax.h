@@ -108,8 +108,9 @@ struct OnlineSoftmax {
     narrow(logits, probs);
   }
 
-  // Turns a row's logits into P in place, and returns the factor that rescales its accumulators.
-  FUNC float exponentiate(THREAD Scores& logits, int i, bool sees) THREAD {
+  // Raises a row's maximum to cover its logits, and returns the factor that rescales its
+  // accumulators.
+  FUNC float raise_row_max(THREAD Scores& logits, int i, bool sees) THREAD {
     float new_max = math::max(row_max[i], sees ? kLowest : minus_infinity());
     UNROLL
     for (int j = 0; j < Scores::kColumns; ++j) new_max = math::max(new_max, logits.at(i, j));
@@ -121,9 +122,16 @@ struct OnlineSoftmax {
     const float rescale_by = SoftmaxFinalize<Config>::exp_diff(row_max[i], new_max);
     row_max[i] = new_max;
     row_sum[i] *= rescale_by;
+    return rescale_by;
+  }
+
+  // The same, and it turns the row's logits into P in place.
+  FUNC float exponentiate(THREAD Scores& logits, int i, bool sees) THREAD {
+    const float rescale_by = raise_row_max(logits, i, sees);
     UNROLL
     for (int j = 0; j < Scores::kColumns; ++j)
-      row_sum[i] += logits.at(i, j) = SoftmaxFinalize<Config>::exp_diff(logits.at(i, j), new_max);
+      row_sum[i] += logits.at(i, j) =
+          SoftmaxFinalize<Config>::exp_diff(logits.at(i, j), row_max[i]);
     UNROLL
     for (int j = 0; j < Scores::kColumns; ++j) logits.at(i, j) *= kLift;
     return rescale_by;

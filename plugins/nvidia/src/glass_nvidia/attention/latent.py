@@ -1,4 +1,4 @@
-"""`nvidia.attention_latent`: launches of wgmma_latent.h, between a plan and a combining step."""
+"""`nvidia.attention_latent`: launches of wgmma_latent.h and latent_merge.h."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,20 +10,25 @@ from glass_nvidia.hopper.tensor_maps import ELEMENT_BYTES
 from glasshost.kit.candidate import choose_tile, count_setting
 from glasshost.ops.attention.kernels.candidates import AttentionCandidate, Cohort
 from glasshost.ops.attention.kernels.launch import (
+    SCRATCH_RECORDS,
     Steps,
     attention_arguments,
-    planned_launches,
+    partial_record_bytes,
+    result_config,
     tile_config,
 )
 from glasshost.ops.attention.kernels.tiles import LATENT_SIZE, AttentionTile, Geometry
 from glasshost.ops.attention.problem import GPU_FEATURES
-from glasshost.plugin import AttentionProblem, Target
+from glasshost.plugin import AttentionProblem, Launch, Target
 
 _TILE = AttentionTile(64, 64, 16, column_warps=2, stages=2)
 # Smaller heads are padded to these.
 _WIDTH, _VALUE_WIDTH = 576, 512
 # Each thread of the first warpgroup passes on its part of P, and four statistics.
 _MESSAGE_BYTES = _TILE.rows * _TILE.keys * ELEMENT_BYTES + 16 * dialect.WARPGROUP_THREADS
+# As in latent_segments.h.
+_SPLIT_TILE_BYTES, _SPLITS_PER_BLOCK = 48, 2
+_MERGE_THREADS = 512
 
 
 class _Geometry(Geometry):
@@ -76,21 +81,59 @@ class LatentAttention(AttentionCandidate):
         return "segments", count_setting(settings, "segments") or g.segments
 
     def divided(self, g: Geometry, knob: str, count: int) -> Steps:
-        p = g.problem
-        launch = MAPPED.launch(
-            "wgmma_latent",
-            {
-                **tile_config(g),
-                **loader_config(p, g.tile),
-                "kSharedBytes": g.shared_memory,
-            },
-            *attention_arguments(g, {*p.layouts, "plan"}, "partials", count),
-            blocks=count * p.kv_heads,
-            threads=g.threads,
-            shared_memory=g.shared_memory,
-        )
-        partials = dialect.with_maps(launch, cache_maps(p, g.tile.keys))
-        return planned_launches(HOPPER, g, count, partials)
+        p, blocks = g.problem, count * g.problem.kv_heads
+        records = (count * g.tile.rows + p.tokens * p.group) * p.kv_heads
+        scratch = {
+            "plan": blocks * _SPLITS_PER_BLOCK * _SPLIT_TILE_BYTES,
+            "partials": records * partial_record_bytes(p),
+        }
+        return (_attend(g, count), _merge(g, count)), scratch
+
+
+def _attend(g: Geometry, segments: int) -> Launch:
+    p = g.problem
+    launch = MAPPED.launch(
+        "wgmma_latent",
+        {
+            **tile_config(g),
+            **result_config(g),
+            **loader_config(p, g.tile),
+            "kSharedBytes": g.shared_memory,
+        },
+        *attention_arguments(g, {*p.layouts, "plan", "partials"}, "out", segments),
+        blocks=segments * p.kv_heads,
+        threads=g.threads,
+        shared_memory=g.shared_memory,
+        outputs=tuple(p.outputs),
+    )
+    return dialect.with_maps(launch, cache_maps(p, g.tile.keys))
+
+
+def _merge(g: Geometry, segments: int) -> Launch:
+    p = g.problem
+    reads = p.layouts.keys() & {"sinks", "k_scale", "v_scale"} | {"plan", "partials"}
+    # Few requests have many parts each, which teams of lanes then share.
+    parts, rows = segments // max(p.requests, 1), p.tokens * p.group // max(p.requests, 1)
+    team, batch, quads = (4, 6, 1) if parts > min(rows, 32) else (1, 2 if rows > 32 else 3, 2)
+    launch = HOPPER.launch(
+        "latent_merge",
+        {
+            **SCRATCH_RECORDS,
+            **result_config(g),
+            "kValueSize": p.value_size,
+            "kSplitTileBytes": _SPLIT_TILE_BYTES,
+            "kResident": 2,
+            "kTeam": team,
+            "kBatch": batch,
+            "kQuads": quads,
+            "is_batch_invariant": False,
+        },
+        *attention_arguments(g, reads, "out", segments),
+        blocks=segments * p.kv_heads * _SPLITS_PER_BLOCK,
+        threads=_MERGE_THREADS,
+        outputs=tuple(p.outputs),
+    )
+    return replace(launch, starts_early=True)
 
 
 def _with_more_kv_heads(p: AttentionProblem) -> AttentionProblem:

@@ -1,9 +1,17 @@
 """`nvidia.attention_wgmma`: launches of wgmma_attention.h, and of the kernels before and after."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from glass_nvidia.attention.cache import cache_maps, is_gathered, loader_config, operands_refusal
+from glass_nvidia.attention.cache_copy import (
+    can_copy,
+    copy_config,
+    copy_launch,
+    copy_pays,
+    on_copy,
+    reading_copy,
+)
 from glass_nvidia.attention.wgmma_tiles import (
     LEAST_PART,
     WORK_TILE_BYTES,
@@ -12,12 +20,14 @@ from glass_nvidia.attention.wgmma_tiles import (
 )
 from glass_nvidia.hopper import dialect
 from glass_nvidia.hopper.dialect import HOPPER, MAPPED
+from glass_nvidia.hopper.tensor_maps import MappedLaunch
 from glasshost.kit.candidate import choose_tile
 from glasshost.kit.source import Config
 from glasshost.ops.attention.kernels.candidates import AttentionCandidate, Cohort
 from glasshost.ops.attention.kernels.launch import (
     LENGTHS,
     SCRATCH_RECORDS,
+    Steps,
     attention_arguments,
     result_config,
     scan_launch,
@@ -66,7 +76,12 @@ class WgmmaAttention(AttentionCandidate):
         super().__init__(HOPPER, lambda *_: "2d", "2d", algorithm="wgmma", cohort=_COHORT)
         self.needs = (dialect.UNITS, *self.needs)
         # Few cases of the suite have the many work tiles that these are chosen for.
-        self.variants = ("tile=192x128", "tile=192x80,schedule=queues", "tile=128x128")
+        self.variants = (
+            "tile=192x128",
+            "tile=192x80,schedule=queues",
+            "tile=128x128",
+            "cache=copied",
+        )
 
     def pays(self, problem: AttentionProblem, target: Target) -> bool:
         p = problem
@@ -88,37 +103,73 @@ class WgmmaAttention(AttentionCandidate):
     def recipe(
         self, problem: AttentionProblem, target: Target, settings: Mapping[str, str]
     ) -> Recipe:
-        p, g = problem, self.geometry(problem, target, settings.get("tile"))
+        p = problem
+        caches = ("in_place", "copied") if can_copy(p) else ("in_place",)
+        cache = _setting(settings, "cache", caches, caches[-1] if copy_pays(p) else "in_place")
+        g = self.geometry(on_copy(p) if cache == "copied" else p, target, settings.get("tile"))
         schedules = ("queues",) if is_gathered(p) else ("static", "queues")
-        if (schedule := settings.get("schedule", g.schedule)) not in schedules:
-            raise Declined(f"has no schedule {schedule} for it; it has {', '.join(schedules)}")
+        schedule = _setting(
+            settings, "schedule", schedules, "queues" if is_gathered(p) else g.schedule
+        )
         steps, scratch = scan_launch(self.dialect, g)
-        if schedule == "static":
+        if cache == "copied":
+            steps, scratch = _through_copy(g, self.geometry(p, target, None))
+        elif schedule == "static":
             steps += (_attend(g, schedule),)
         else:
-            steps += (_schedule(g), _attend(g, schedule), *([_merge(g)] if g.segments else []))
-            scratch |= {
-                "plan": WORK_TILE_BYTES * (1 + 2 * g.q_tiles + 2 * g.segments),
-                "partials": g.segments * p.kv_heads * g.record_bytes,
-            }
+            steps += (_schedule(g, g.segments), _attend(g, schedule), *_merge(g))
+            scratch |= _queue_scratch(g)
         knobs = {
             "tile": str(g.tile),
             "threads": g.threads,
             "stages": g.tile.stages,
             "schedule": schedule,
+            "cache": cache,
         }
-        others = {"tile": g.alternatives, "schedule": schedules}
+        others = {"tile": g.alternatives, "schedule": schedules, "cache": caches}
         return Recipe(self.name, p, steps, scratch, self.details(p), knobs, alternatives=others)
 
 
-def _schedule(g: WgmmaGeometry) -> Launch:
+def _setting(settings: Mapping[str, str], name: str, choices: Sequence[str], default: str) -> str:
+    if (chosen := settings.get(name, default)) not in choices:
+        raise Declined(f"has no {name} {chosen} for it; it has {', '.join(choices)}")
+    return chosen
+
+
+def _queue_scratch(g: WgmmaGeometry) -> dict[str, int]:
+    return {
+        "plan": WORK_TILE_BYTES * (1 + 2 * g.q_tiles + 2 * g.segments),
+        "partials": g.segments * g.problem.kv_heads * g.record_bytes,
+    }
+
+
+def _through_copy(copied: WgmmaGeometry, rest: WgmmaGeometry) -> Steps:
+    """The requests that are copied, and then all others. The two take turns with the scratch."""
+    copy, scratch = copy_launch(rest)
+    config: Config = {"has_copy": True, **copy_config()}
+    # The lengths are checked against the real block table.
+    lengths = replace(copied, problem=rest.problem)
+    steps = (
+        _schedule(lengths, copied.segments, {**config, "reads_copy": True}),
+        *copy,
+        reading_copy(_attend(copied, "queues")),
+        *_merge(copied),
+        _schedule(rest, rest.segments, {**config, "reads_copy": False}),
+        _attend(rest, "queues"),
+        *_merge(rest),
+    )
+    first, second = _queue_scratch(copied), _queue_scratch(rest)
+    return steps, scratch | {name: max(first[name], second[name]) for name in first}
+
+
+def _schedule(g: WgmmaGeometry, segments: int, copy: Config | None = None) -> Launch:
     reads = g.problem.layouts.keys() & {*LENGTHS, "k_scale", "v_scale"} | {"plan"}
     launch = HOPPER.launch(
         "attention_schedule",
         {**SCRATCH_RECORDS, "BM": g.tile.rows, "BN": g.tile.keys, "kLeastPart": LEAST_PART}
         | {"kWorkTileBytes": WORK_TILE_BYTES, "kSharedBytes": _TALLY_BYTES, "kResident": 1}
-        | {"is_mask_scanned": g.scans_mask},
-        *attention_arguments(g, reads, "plan", g.segments),
+        | {"is_mask_scanned": g.scans_mask, **(copy or {"has_copy": False})},
+        *attention_arguments(g, reads, "plan", segments),
         blocks=1,
         threads=_HELPER_THREADS,
         shared_memory=_TALLY_BYTES,
@@ -126,7 +177,7 @@ def _schedule(g: WgmmaGeometry) -> Launch:
     return replace(launch, starts_early=True)
 
 
-def _attend(g: WgmmaGeometry, schedule: str) -> Launch:
+def _attend(g: WgmmaGeometry, schedule: str) -> MappedLaunch:
     p, has_queues = g.problem, schedule == "queues"
     own: Config = {
         "kQueryStages": g.query_stages,
@@ -146,7 +197,9 @@ def _attend(g: WgmmaGeometry, schedule: str) -> Launch:
     return dialect.with_maps(launch, cache_maps(p, g.tile.keys), starts_early=True)
 
 
-def _merge(g: WgmmaGeometry) -> Launch:
+def _merge(g: WgmmaGeometry) -> tuple[Launch, ...]:
+    if not g.segments:
+        return ()
     p = g.problem
     reads = p.layouts.keys() & {"sinks", "k_scale", "v_scale"} | {"plan", "partials"}
     config: Config = {"BM": g.tile.rows, "kValueSize": p.value_size}
@@ -165,4 +218,4 @@ def _merge(g: WgmmaGeometry) -> Launch:
         blocks=2 * g.target.cores,
         threads=_HELPER_THREADS,
     )
-    return replace(launch, starts_early=True)
+    return (replace(launch, starts_early=True),)

@@ -59,6 +59,8 @@ def threads_for(rows: int) -> int:
     return WARPGROUP_THREADS * (1 + rows // WARPGROUP_ROWS)
 
 
-def with_maps(launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False) -> Launch:
+def with_maps(
+    launch: Launch, maps: Sequence[TensorMap], starts_early: bool = False
+) -> MappedLaunch:
     fields: dict[str, Any] = vars(launch) | {"starts_early": starts_early, "maps": tuple(maps)}
     return MappedLaunch(**fields)

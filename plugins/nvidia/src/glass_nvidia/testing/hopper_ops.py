@@ -73,7 +73,7 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
         unpaged(128, mask=gh.spec((4096, 4096), "bool")),
         packed(192, 128),
         paged_spec(3, 197, 197, heads=(12, 12), head_size=64),
-        paged_spec(4, 4096, 4096, page_size=1, cache_dtype="float8_e4m3fn"),
+        paged_spec(64, 200, 4096, page_size=1, cache_dtype="float8_e4m3fn"),
     ):
         yield op, "nvidia.attention_wgmma"
     yield latent(128), "nvidia.attention_latent"

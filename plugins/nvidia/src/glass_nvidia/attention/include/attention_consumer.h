@@ -1,7 +1,7 @@
 // A consumer warpgroup's part of an attention work tile: the mainloop and the store of 64 rows.
 #pragma once
 
-#include "attention_output.h"
+#include "attention_result.h"
 #include "wgmma_attention_mainloop.h"
 
 namespace glass {
@@ -43,36 +43,8 @@ struct AttentionConsumer {
       float* record = static_cast<float*>(const_cast<void*>(call.arrays.partials)) +
                       partial_offset<Config>(call.params, work_tile.record, work_tile.kv_head, row);
       if (row < work_tile.q_tile.rows) PartialRecord::store(record, softmax, i);
-    } else if constexpr (Config::kOutRun == kVectorElements) {
-      store_vectors(work_tile, softmax, i);
-    } else if (row < work_tile.q_tile.rows) {
-      store_output_row(call, work_tile.q_tile, work_tile.kv_head, softmax, i);
-    }
-  }
-
-  // Each lane holds pairs of columns. Four lanes transpose them, so that each stores 16 bytes.
-  FUNC void store_vectors(const AttentionWorkTile& work_tile, Softmax& softmax, int i) const {
-    using Out = typename Config::Out;
-    const int row = softmax.accum.row(i), own_column = lane() % 4 * kVectorElements;
-    const Query query = call.query(work_tile.q_tile, work_tile.kv_head, row);
-    const SoftmaxFinalize<Config> finalize =
-        finalize_row<Config>(call, work_tile.q_tile.request, query, softmax.row_max[i],
-                             softmax.row_sum[i], own_column == 0 && row < work_tile.q_tile.rows);
-    Out* out = static_cast<Out*>(call.arrays.output) +
-               output_offset(call, work_tile.q_tile.request, query);
-    UNROLL
-    for (int left = 0; left < Config::kValueSize; left += 4 * kVectorElements) {
-      Pack<unsigned, 4> pairs;
-      UNROLL
-      for (int e = 0; e < 4; ++e) {
-        const float* accum = &softmax.accum.at(i, left / 4 + 2 * e);
-        pairs.at[e] = ptx::pair_from_f32<kIsBfloat<Out>>(accum[0] * finalize.factor,
-                                                         accum[1] * finalize.factor);
-      }
-      transpose_in_quad(pairs.at);
-      if (row < work_tile.q_tile.rows && (left + 4 * kVectorElements <= Config::kValueSize ||
-                                          left + own_column < Config::kValueSize))
-        write_pack(out + left + own_column, finalize.fully_masked ? Pack<unsigned, 4>{} : pairs);
+    } else {
+      store_result_row(call, work_tile, softmax, i);
     }
   }
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_work.h"
+#include "cache_copy.h"
 
 namespace glass {
 
@@ -40,7 +41,7 @@ struct AttentionSchedule {
     int64 tall = 0, thin = 0;
     for (int i = worker.index; i < params.q_tiles; i += Config::kThreads) {
       const AttentionWorkTile work_tile = schedule.q_tiles()[i] =
-          whole_q_tile<Config>(call, params.q_tiles - 1 - i, true);
+          own_q_tile(call, params.q_tiles - 1 - i);
       (work_tile.is_thin() ? thin : tall) += work_tile.length();
     }
     add_as_warp(tallies.tall_tiles, tall);
@@ -76,6 +77,22 @@ struct AttentionSchedule {
       schedule.header->thin_share = float(tallies.thin_tiles) / float(tiles + 1);
       schedule.header->splits = tallies.splits;
     }
+  }
+
+  // Where some requests are copied, one launch queues those, and another the rest.
+  static FUNC AttentionWorkTile own_q_tile(const AttentionCall& call, int index) {
+    const AttentionWorkTile work_tile = whole_q_tile<Config>(call, index, true);
+    if constexpr (Config::has_copy) {
+      const Groups requests = call.requests();
+      const int request = work_tile.q_tile.request;
+      const bool is_copied =
+          !work_tile.is_end() && !work_tile.q_tile.is_bad &&
+          CacheCopy<Config>::has(call.params,
+                                 {requests.start(request), requests.start(request + 1)},
+                                 work_tile.counted.end);
+      if (is_copied != Config::reads_copy) return {};
+    }
+    return work_tile;
   }
 
   // A 64-bit atomic in shared memory is a compare-and-swap loop, which is slow under contention. So

@@ -90,8 +90,15 @@ struct TmaLoader {
     // A map cannot have a stride of 0, so a head that is broadcast is its only one.
     const int head = source.strides.head ? kv_head : 0;
     UNROLL
-    for (int left = 0; left < kWidth; left += kSwizzleWidth)
-      tile.load_box(lane() * kBox, left, source.map, barrier, left, box.token, head, page);
+    for (int left = 0; left < kWidth; left += kSwizzleWidth) {
+      // A latent cache is not read again later, and the partial results should stay in L2.
+      if constexpr (kHolds == kHoldsBoth) {
+        ptx::cp_async_bulk_tensor_evict_first(tile.vectors[left / kSwizzleWidth][lane() * kBox],
+                                              &source.map, barrier, left, box.token, head, page);
+      } else {
+        tile.load_box(lane() * kBox, left, source.map, barrier, left, box.token, head, page);
+      }
+    }
   }
 
   // A bit for each of this lane's kKeys keys, which is clear if its value must be zeroed. Without a

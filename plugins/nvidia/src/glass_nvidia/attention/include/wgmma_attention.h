@@ -67,13 +67,37 @@ struct WgmmaAttention {
           {warp, pipeline_consumer(shared.queries, shared.of_queries),
            pipeline_consumer(shared.keys, shared.of_keys),
            pipeline_consumer(shared.values, shared.of_values)}};
+      if constexpr (Config::has_mask && !Config::has_queues) prefetch_first(call);
       for_each_work_tile(shared.scheduler_pipeline,
                          [&](const AttentionWorkTile& work_tile) { consumer.run(work_tile); });
     });
   }
 
+  // While the mask is scanned, the consumers bring the first rows of their first work tile to L2.
+  // A masked call is unpaged, so that work tile is known without a search.
+  static FUNC void prefetch_first(const AttentionCall& call) {
+    using In = typename Config::In;
+    constexpr int kLine = 128 / sizeof(In);
+    const Params& params = call.params;
+    const int index = params.q_tiles - 1 - blockIdx.x / params.kv_heads;
+    const int kv_head = blockIdx.x % params.kv_heads, thread = threadIdx.x - kWarpgroupThreads;
+    const QueryTile q_tile =
+        call.q_tile(index, call.request_of_tile(index, Config::BM), Config::BM, false);
+    const auto fetch = [&](const void* array, int64 offset, int size) {
+      for (int column = thread % 2 * kLine; column < size; column += 2 * kLine)
+        prefetch(static_cast<const In*>(array) + offset + column);
+    };
+    const Query query = call.query(q_tile, kv_head, thread / 2);
+    fetch(call.arrays.q, call.offset(params.q, q_tile.request, query), Config::kHeadSize);
+    if (const int key = q_tile.seen.first + thread / 2; key < q_tile.seen.end) {
+      fetch(call.arrays.k, params.k.offset(q_tile.request, key, kv_head), Config::kHeadSize);
+      fetch(call.arrays.v, params.v.offset(q_tile.request, key, kv_head), Config::kValueSize);
+    }
+  }
+
   static FUNC void schedule(Shared& shared, const AttentionCall& call) {
-    wait_for_previous_kernel();
+    // After a scan, the wait comes only where its results are read.
+    if (Config::has_queues || !Config::has_mask) wait_for_previous_kernel();
     let_next_kernel_start();
     Config::has_queues ? schedule_from_queues(shared, call) : schedule_statically(shared, call);
   }

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "attention_work.h"
-#include "logits.h"
 #include "pipeline.h"
+#include "softmax_step.h"
 #include "swizzled_tile.h"
 
 namespace glass {
@@ -42,13 +42,7 @@ struct WgmmaAttentionMainloop {
   using Pipes = ConsumerPipelines<Config>;
   using In = typename Config::In;
   using Softmax = OnlineSoftmax<Config>;
-  CONST int BN = Config::BN, kRows = Softmax::kRows, kColumns = Softmax::Scores::kColumns;
-  // row_max need only be near the row's largest logit, since a P of up to 2^8 fits either 16-bit
-  // type. So after the first tile it is seldom updated, and the accumulators are seldom rescaled.
-  CONST float kToBase2 = kLog2E / Logits<Config>::kUnit, kHeadroom = 8 / kToBase2;
-  // row_max is a rounded logit, and the fast path subtracts it from unrounded ones. Above this
-  // magnitude the difference would show, so the slow path is taken.
-  CONST float kLargestRowMax = 1024;
+  CONST int BN = Config::BN;
 
   Pipes& pipes;
   Softmax& softmax;
@@ -56,9 +50,7 @@ struct WgmmaAttentionMainloop {
   const typename Pipes::QueryBuffer& queries = pipes.queries.take();
   typename Softmax::Scores scores = Softmax::new_scores(pipes.thread_id());
   typename Softmax::Probs probs;
-  // Whether the accumulators must be rescaled before the next P @ V, and by what.
-  bool needs_rescale;
-  float rescale_by[kRows];
+  typename SoftmaxStep<Config>::Rescaling rescaling;
 
   FUNC void run(int first, KvTiles<Config> tiles) {
     ptx::fence_proxy_async();
@@ -104,80 +96,14 @@ struct WgmmaAttentionMainloop {
     pipes.keys.release();
     if (is_last) pipes.queries.release();
 
-    // If the scores need only scaling, the scale is folded into the exponent's multiply-add.
-    const bool is_inside = logits.is_inside(tile * BN);
-    const bool are_raw = !Config::has_softcap && !Config::has_alibi && logits.scale > 0 &&
-                         (is_inside || !logits.needs_mask(tile * BN));
-    const float factor = are_raw ? logits.scale * logits.kUnit : 1;
-    bool sees[kRows] = {true, true};
-    if (!are_raw) {
-      logits.make(scores, tile * BN, sees);
-    } else if (!is_inside) {
-      UNROLL
-      for (int i = 0; i < kRows; ++i)
-        sees[i] = hide_outside(i, logits.visible_keys(scores.row(i), tile * BN), tile * BN);
-    }
-    needs_rescale = !kIsFirst && !__all_sync(kAllLanes, stays_near_row_max(factor));
-    if (kIsFirst || needs_rescale) {
-      update_row_max(factor, sees);
-    } else {
-      keep_row_max(factor);
-    }
+    SoftmaxStep<Config>{softmax, logits, scores}.template run<kIsFirst>(tile, rescaling);
     fence_operand(scores.mma.accum);
   }
 
-  // Hides the scores of a row's keys outside a range, and says whether this lane has any inside.
-  // With a bit for each, it takes one instruction for a score.
-  FUNC bool hide_outside(int i, Span keys, int first_key) {
-    // A lane has two neighbouring columns in every eight.
-    const auto bits_before = [&](int key) {
-      const int columns = larger(key - first_key - scores.column(0), 0);
-      return __funnelshift_lc(~0u, 0, columns / 8 * 2 + smaller(columns % 8, 2));
-    };
-    const unsigned bits = bits_before(smaller(keys.end, first_key + BN)) & ~bits_before(keys.first);
-    UNROLL
-    for (int j = 0; j < kColumns; ++j) {
-      if (!(bits >> j & 1)) scores.at(i, j) = minus_infinity();
-    }
-    return bits;
-  }
-
-  // Whether every logit is within kHeadroom of row_max. False for a row that has no row_max yet.
-  FUNC bool stays_near_row_max(float factor) {
-    bool stays = true;
-    UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float maxima[] = {scores.at(i, 0), scores.at(i, 1)};
-      UNROLL
-      for (int j = 2; j < kColumns; ++j) maxima[j % 2] = math::max(maxima[j % 2], scores.at(i, j));
-      stays &=
-          math::fma(math::max(maxima[0], maxima[1]), factor, -softmax.row_max[i]) <= kHeadroom &&
-          math::abs(softmax.row_max[i]) < kLargestRowMax;
-    }
-    return stays;
-  }
-
-  FUNC void keep_row_max(float factor) {
-    UNROLL
-    for (int e = 0; e < kRows * kColumns; ++e) {
-      const int i = e % kRows;
-      float& x = scores.at(i, e / kRows);
-      softmax.row_sum[i] += x =
-          math::exp2(math::fma(x, factor * kToBase2, -softmax.row_max[i] * kToBase2));
-    }
-  }
-
-  FUNC void update_row_max(float factor, const bool (&sees)[kRows]) {
-    UNROLL
-    for (int e = 0; e < kRows * kColumns; ++e) scores.mma.accum[e] *= factor;
-    UNROLL
-    for (int i = 0; i < kRows; ++i) rescale_by[i] = softmax.exponentiate(scores, i, sees[i]);
-  }
-
   FUNC void start_pv() {
-    if (needs_rescale) {
+    if (rescaling.is_needed) {
       UNROLL
-      for (int i = 0; i < kRows; ++i) softmax.rescale(i, rescale_by[i]);
+      for (int i = 0; i < Softmax::kRows; ++i) softmax.rescale(i, rescaling.by[i]);
     }
     const typename Pipes::ValueBuffer& values = pipes.values.take();
     UNROLL

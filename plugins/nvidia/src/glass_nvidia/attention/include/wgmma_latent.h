@@ -1,4 +1,4 @@
-// Latent attention with wgmma. A block computes one segment of the plan in attention_segments.h.
+// Latent attention with wgmma. A block computes one segment (see latent_segments.h).
 //
 // The accumulators of 64 rows would fill a warpgroup's registers twice over, so two warpgroups each
 // take half of the columns. The first also computes the scores and the softmax, and passes P on.
@@ -6,8 +6,9 @@
 #pragma once
 
 #include "attention_loaders.h"
-#include "attention_segments.h"
-#include "logits.h"
+#include "attention_result.h"
+#include "latent_segments.h"
+#include "softmax_step.h"
 #include "warp_specialization.h"
 
 namespace glass {
@@ -24,6 +25,7 @@ struct WgmmaLatent {
   using Loader = CacheLoader<Config, Config::kHeadSize, Config::kWidth, kHoldsBoth>;
   using ValueLoader = CacheLoader<Config, Config::kValueSize, Config::kWidth, kHoldsValues>;
   using Tile = typename Loader::Tile;
+  using Segment = LatentSegment<BlockConfig>;
   using Softmax = OnlineSoftmax<Config>;
   CONST int BN = Config::BN, kColumns = Config::kValueWidth / 2, kSteps = Softmax::kSteps;
   enum Producer { kScheduler, kQueries, kCache };
@@ -41,6 +43,7 @@ struct WgmmaLatent {
     SwizzledTile<Config::BM, Config::kWidth> queries[1];
     Tile cache[Config::kStages];
     Message messages[kWarpgroupWarps][1];
+    Segment segment;
     SchedulerPipeline<AttentionWorkTile, 2> scheduler_pipeline;
     PipelineBarriers<1> of_queries, of_messages[kWarpgroupWarps];
     PipelineBarriers<Config::kStages> of_cache;
@@ -50,7 +53,9 @@ struct WgmmaLatent {
   static FUNC void run(Shared& shared, const ptx::TensorMap& k, const ptx::TensorMap& v,
                        const Arrays& arrays, const Params& params) {
     const AttentionCall call{arrays, params};
-    const auto set_up = [&] {
+    let_next_kernel_start();
+    // The last warp is the least likely to have query tiles to add up.
+    if (threadIdx.x == BlockConfig::kThreads - 1) {
       if constexpr (!Config::is_gathered) ptx::prefetch_tensormap(&k);
       shared.scheduler_pipeline.initialise(Warps::kConsumerWarps + 1 + Config::kLoaderWarps);
       shared.of_queries.initialise(kWarpgroupWarps, kWarp);
@@ -58,32 +63,31 @@ struct WgmmaLatent {
       for (auto& barriers : shared.of_messages) barriers.initialise(kWarp, kWarp);
       ptx::mbarrier_init(&shared.keys_landed, 1);
       ptx::mbarrier_init(&shared.values_landed, 1);
-    };
+      ptx::fence_proxy_async();
+    }
+    __syncwarp();
+    const auto costs = shared.segment.find(call);
     const auto produce = [&](int warp) {
-      if (warp == kScheduler) schedule(shared, call);
-      if (warp == kQueries) produce_queries<Config>(shared, call);
+      if (warp == kScheduler) schedule(shared, call, costs);
+      if (warp == kQueries) produce_queries<Config, true>(shared, call);
       if (const int part = warp - kCache; 0 <= part && part < Config::kLoaderWarps) {
         produce_cache(shared, {call, {k, arrays.k, params.k, part}, &shared.keys_landed},
                       {call, {v, arrays.v, params.v, part}, &shared.values_landed});
       }
     };
-    Warps::run(set_up, produce, [&](int warp) {
+    const auto nothing_to_set_up = [] {};
+    Warps::run(nothing_to_set_up, produce, [&](int warp) {
       if (warp < kWarpgroupWarps) return consume<true>(shared, call, warp);
       consume<false>(shared, call, warp - kWarpgroupWarps);
     });
   }
 
-  static FUNC void schedule(Shared& shared, const AttentionCall& call) {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    const int segment = blockIdx.x / call.params.kv_heads;
-    const int kv_head = blockIdx.x % call.params.kv_heads;
+  static FUNC void schedule(Shared& shared, const AttentionCall& call,
+                            typename Segment::Costs costs) {
     unsigned iteration = 0;
-    for (SegmentWalk walk(call, segment); walk.has_next();) {
-      const auto [q_tile, tiles] = walk.next(BN);
-      const AttentionWorkTile work_tile{q_tile, tiles, q_tile.seen, 0, segment, kv_head};
-      shared.scheduler_pipeline.post(iteration++, [&] { return work_tile; });
-    }
+    shared.segment.walk(call, costs, [&](const AttentionWorkTile& work_tile, int holder) {
+      shared.scheduler_pipeline.post(iteration++, [&] { return work_tile; }, holder);
+    });
     shared.scheduler_pipeline.post(iteration, [] { return AttentionWorkTile{}; });
   }
 
@@ -120,33 +124,27 @@ struct WgmmaLatent {
       }
       UNROLL_BY(1)
       for (int tile = tiles.first; tile < tiles.end; ++tile) {
-        typename Softmax::Probs probs;
-        const float old_max[] = {softmax.row_max[0], softmax.row_max[1]};
         cache.take();
+        auto scores = Softmax::new_scores(thread_id);
         if constexpr (kIsFirst) {
-          auto scores = Softmax::new_scores(thread_id);
           multiply(scores.mma.accum, queries.latest(), cache.latest());
           if (tile == tiles.end - 1) queries.release();
-          bool sees[Softmax::kRows];
-          logits.make(scores, tile * BN, sees);
-          for (int i = 0; i < Softmax::kRows; ++i) softmax.exponentiate(scores, i, sees[i]);
-          softmax.narrow(scores, probs);
-          write(outbox.acquire(), softmax, probs);
-          ptx::mbarrier_arrive(outbox.full());
         }
         if (!call.values_are_in_keys<Config>()) {
           cache.release();
           cache.take();
         }
-        if constexpr (!kIsFirst) {
-          read(inbox.take(), softmax, probs);
-          ptx::mbarrier_arrive(inbox.barriers.empty);
+        if constexpr (kIsFirst) {
+          add_first({softmax, logits, scores}, tile, outbox, cache.latest());
+        } else {
+          add_second(softmax, inbox, cache.latest());
         }
-        rescale(softmax, old_max);
-        add(softmax, probs, cache.latest(), kIsFirst ? 0 : kColumns);
+        wgmma_commit();
+        wgmma_wait<0>();
+        fence_operand(softmax.accum.mma.accum);
         cache.release();
       }
-      store(call, work_tile, softmax);
+      store(call, work_tile, softmax, kIsFirst ? 0 : kColumns);
     });
   }
 
@@ -165,61 +163,83 @@ struct WgmmaLatent {
     fence_operand(scores);
   }
 
-  static FUNC void write(Message& message, const Softmax& softmax,
-                         const typename Softmax::Probs& probs) {
+  // The tensor cores multiply each 16 keys' P by V while the next are exponentiated.
+  template <typename Outbox>
+  static FUNC void add_first(SoftmaxStep<Config> step, int tile, Outbox& outbox,
+                             const Tile& values) {
+    constexpr int kEach = Softmax::Scores::kColumns / kSteps;
+    Softmax& softmax = step.softmax;
+    const auto exponent = step.prepare(tile);
+    Message& message = outbox.acquire();
+    typename Softmax::Probs probs;
     UNROLL
-    for (int step = 0; step < kSteps; ++step)
-      message.probs[step][lane()] = bit_cast<uint4>(probs.at[step][0]);
-    message.statistics[lane()] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0],
-                                  softmax.row_sum[1]};
+    for (int k = 0; k < kSteps; ++k) {
+      step.exponentiate(exponent, {k * kEach, (k + 1) * kEach});
+      auto& own = probs.at[k][0] =
+          Config::ScoreAtom::to_a(&step.scores.at(0, 0), k * kWgmmaK, lane());
+      message.probs[k][lane()] = bit_cast<uint4>(own);
+      if (k == kSteps - 1) {
+        message.statistics[lane()] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0],
+                                      softmax.row_sum[1]};
+        ptx::mbarrier_arrive(outbox.full());
+      }
+      fence_operand(own.quarters);
+      wgmma_fence(softmax.accum.mma.accum);
+      Wgmma<typename Config::In, kColumns>::run(softmax.accum.mma.accum, own.quarters,
+                                                values.across(0, k * kWgmmaK));
+      fence_operand(step.scores.mma.accum);
+    }
   }
 
-  static FUNC void read(const Message& message, Softmax& softmax, typename Softmax::Probs& probs) {
+  template <typename Inbox>
+  static FUNC void add_second(Softmax& softmax, Inbox& inbox, const Tile& values) {
+    const Message& message = inbox.take();
+    typename Softmax::Probs probs;
     UNROLL
-    for (int step = 0; step < kSteps; ++step)
-      probs.at[step][0] = bit_cast<typename Softmax::Atom::A>(message.probs[step][lane()]);
+    for (int k = 0; k < kSteps; ++k)
+      probs.at[k][0] = bit_cast<typename Softmax::Atom::A>(message.probs[k][lane()]);
     const float4 statistics = message.statistics[lane()];
+    ptx::mbarrier_arrive(inbox.barriers.empty);
+    // After the first tile, a row's maximum seldom changes.
+    if (!__all_sync(kAllLanes,
+                    softmax.row_max[0] == statistics.x && softmax.row_max[1] == statistics.y)) {
+      softmax.rescale(0, SoftmaxFinalize<Config>::exp_diff(softmax.row_max[0], statistics.x));
+      softmax.rescale(1, SoftmaxFinalize<Config>::exp_diff(softmax.row_max[1], statistics.y));
+    }
     softmax.row_max[0] = statistics.x, softmax.row_max[1] = statistics.y;
     softmax.row_sum[0] = statistics.z, softmax.row_sum[1] = statistics.w;
-  }
-
-  // After the first few tiles, a row's maximum seldom changes.
-  static FUNC void rescale(Softmax& softmax, const float (&old_max)[Softmax::kRows]) {
-    if (__all_sync(kAllLanes, old_max[0] == softmax.row_max[0] && old_max[1] == softmax.row_max[1]))
-      return;
     UNROLL
-    for (int i = 0; i < Softmax::kRows; ++i)
-      softmax.rescale(i, SoftmaxFinalize<Config>::exp_diff(old_max[i], softmax.row_max[i]));
-  }
-
-  static FUNC void add(Softmax& softmax, typename Softmax::Probs& probs, const Tile& values,
-                       int column) {
-    UNROLL
-    for (int step = 0; step < kSteps; ++step) fence_operand(probs.at[step][0].quarters);
+    for (int k = 0; k < kSteps; ++k) fence_operand(probs.at[k][0].quarters);
     wgmma_fence(softmax.accum.mma.accum);
     UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      Wgmma<typename Config::In, kColumns>::run(softmax.accum.mma.accum, probs.at[step][0].quarters,
-                                                values.across(column, step * kWgmmaK));
+    for (int k = 0; k < kSteps; ++k) {
+      Wgmma<typename Config::In, kColumns>::run(softmax.accum.mma.accum, probs.at[k][0].quarters,
+                                                values.across(kColumns, k * kWgmmaK));
     }
-    wgmma_commit();
-    wgmma_wait<0>();
-    fence_operand(softmax.accum.mma.accum);
+  }
+
+  static FUNC void store(const AttentionCall& call, const AttentionWorkTile& work_tile,
+                         Softmax& softmax, int first_column) {
+    if (work_tile.q_tile.is_bad) softmax.set_to_nan();
+    softmax.finish();
+    if (uniform(softmax.accum.mma.first_row >= work_tile.q_tile.rows)) return;
+    if (uniform(work_tile.parts) > 1) return store_part(call, work_tile, softmax);
+    UNROLL
+    for (int i = 0; i < Softmax::kRows; ++i)
+      store_result_row(call, work_tile, softmax, i, first_column);
   }
 
   // As PartialRecord::store, but neighbouring lanes trade pairs, so that each stores 16 bytes. With
   // records this large, the number of requests to L2 sets the time.
-  static FUNC void store(const AttentionCall& call, const AttentionWorkTile& work_tile,
-                         Softmax& softmax) {
-    softmax.finish();
-    if (uniform(softmax.accum.mma.first_row >= work_tile.q_tile.rows)) return;
+  static FUNC void store_part(const AttentionCall& call, const AttentionWorkTile& work_tile,
+                              Softmax& softmax) {
     const bool is_odd = lane() % 2;
     UNROLL
     for (int i = 0; i < Softmax::kRows; ++i) {
       const int row = softmax.accum.row(i);
       const bool exists = row < work_tile.q_tile.rows;
       float* record =
-          static_cast<float*>(call.arrays.output) +
+          static_cast<float*>(const_cast<void*>(call.arrays.partials)) +
           PartialRecord::offset(call.params, work_tile.record,
                                 call.first_row(work_tile.q_tile) + row, work_tile.kv_head);
       if (exists) PartialRecord::store_header(record, softmax, i);

@@ -81,6 +81,22 @@ FUNC void cp_async_bulk_tensor(void* to, const TensorMap* map, uint64* barrier, 
       : "memory");
 }
 
+// The same, for data that L2 should give up before any other.
+FUNC void cp_async_bulk_tensor_evict_first(void* to, const TensorMap* map, uint64* barrier, int x,
+                                           int y, int z, int w) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2], policy; }" ::"r"(shared_address(to)),
+      "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Drops an aligned line of 128 bytes from L2 without writing it back. It then holds anything.
+FUNC void discard_l2(uint64 address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 FUNC void st_release_gpu(uint64* to, uint64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
