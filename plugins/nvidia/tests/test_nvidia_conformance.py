@@ -37,7 +37,8 @@ def test_every_variant_on_a_sample():
 def test_a_sample_on_other_architectures(arch, first):
     doubles = [x for x in CASES if "64x64x64 batch 3 float64" in x.name]
     with quick_mock(arch) as device:
-        assert_sample_conforms(device, sample(72, first) + doubles, IDLE, variants=False)
+        idle = [*IDLE, "nvidia.cublaslt_fp8"]  # It is for sm_90 alone.
+        assert_sample_conforms(device, sample(72, first) + doubles, idle, variants=False)
 
 
 @settings(max_examples=15)

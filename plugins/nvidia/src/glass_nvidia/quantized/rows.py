@@ -43,5 +43,5 @@ def permuted(first: Prepared, bits: int, box_rows: int) -> tuple[Prepared, Tenso
     return first._replace(
         steps=(*first.steps, replace(step, starts_early=True)),
         scratch={**first.scratch, name: size},
-        copies=(*first.copies, f"{a.name}: permuted along k into {size} bytes of scratch"),
+        copies=(*first.copies, f"{a.name}: permuted along k into scratch"),
     ), TensorMap(name, VECTOR_BYTES, axes, box_rows)
