@@ -25,4 +25,4 @@ def padding_time(p: GemmProblem) -> float:
 
 def beats_streaming(p: GemmProblem, time: float) -> bool:
     """Whether calls that take so long, after the launch for the scales, beat `nvidia.mx_stream`."""
-    return _LAUNCH + time < 8 + 2.4e-9 * p.m * p.n * p.k
+    return _LAUNCH + time < 6 + 2.4e-9 * p.m * p.n * p.k
