@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from glasshost.ops.gemm.activation import Clamp
     from glasshost.ops.gemm.op import Gemm, Gemv
     from glasshost.ops.linalg.op import Cholesky, Eigh, Inv, Qr, Slogdet, Solve, Svd
+    from glasshost.ops.moe.activation import ClampedSwiglu
+    from glasshost.ops.moe.op import MoE
     from glasshost.ops.quantize.checkpoints import from_awq, from_compressed_tensors, from_gptq
     from glasshost.ops.quantize.op import Dequantize, Quantize
     from glasshost.ops.sparse.op import GatherGemm, GroupedGemm, MaskedGemm, SegmentedGemm
@@ -36,6 +38,7 @@ __all__ = [
     "Attention",
     "Cholesky",
     "Clamp",
+    "ClampedSwiglu",
     "Dequantize",
     "Device",
     "DeviceArray",
@@ -50,6 +53,7 @@ __all__ = [
     "Inv",
     "MaskedGemm",
     "MergeAttention",
+    "MoE",
     "OpError",
     "PagedAttention",
     "Qr",
@@ -87,13 +91,15 @@ if not TYPE_CHECKING:
         from glasshost.ops.fuse.function import fuse
         from glasshost.ops.fuse.take import Take
         from glasshost.ops.gemm.activation import Clamp
+        from glasshost.ops.moe.activation import ClampedSwiglu
         from glasshost.ops.quantize import checkpoints
 
         namespace = globals()
         namespace.update({x: getattr(checkpoints, x) for x in __all__ if x.startswith("from_")})
         namespace.update({x: getattr(dispatch, x) for x in __all__ if x in dispatch.__all__})
         namespace.update({x.op.__name__: x.op for x in DEFINITIONS if x.op.__name__ in __all__})
-        namespace.update(Clamp=Clamp, Device=Device, Take=Take, fuse=fuse, tune=tuning.tune)
+        namespace.update(Clamp=Clamp, ClampedSwiglu=ClampedSwiglu)
+        namespace.update(Device=Device, Take=Take, fuse=fuse, tune=tuning.tune)
         # While a module has this function, Python looks all its attributes up the slow way.
         namespace.pop("__getattr__", None)
         return namespace[name]

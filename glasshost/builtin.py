@@ -6,11 +6,11 @@ from glasshost.core.definition import Lazy
 from glasshost.core.plugin import Plugin
 from glasshost.cpu import plugin_with
 from glasshost.dispatch.plugins import Registry, SelfTests
-from glasshost.ops import attention, fuse, gemm, linalg, quantize, sparse
+from glasshost.ops import attention, fuse, gemm, linalg, moe, quantize, sparse
 from glasshost.ops.gemm.cpu_torch import Torch
 from glasshost.ops.linalg.vectorised.candidate import Llvm
 
-_FAMILIES = gemm, sparse, attention, quantize, linalg, fuse
+_FAMILIES = gemm, sparse, attention, quantize, linalg, fuse, moe
 DEFINITIONS = [replace(x, is_traceable=True) for family in _FAMILIES for x in family.DEFINITIONS]
 
 

@@ -169,7 +169,7 @@ def test_the_expert_layer_example():
     text = subprocess.check_output(
         [sys.executable, ROOT / "docs/examples/expert_layer.py", *arguments], text=True
     )
-    assert "down_proj runs on cpu.numpy" in text
+    assert "the layer runs on cpu.numpy" in text
 
 
 def test_the_shared_prefix_example():

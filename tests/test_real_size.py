@@ -10,6 +10,7 @@ from hypothesis import given, settings
 import glasshost as gh
 from glasshost.dispatch import find_device, registry
 from glasshost.dispatch.operands import Operands
+from glasshost.dispatch.preparing import dispatcher
 from glasshost.ops.linalg.formulas import FORMULAS
 from glasshost.plugin import Plugin, Runner
 from glasshost.testing.helpers import paged_spec
@@ -73,6 +74,10 @@ OPS = {
     "grouped": gh.GroupedGemm(half(300, 64), half(5, 64, 90), index(6), bias=half(5, 90)),
     "grouped of MX": gh.GroupedGemm(half(300, 64), mx(5, k=64, n=90, format="e5m2"), index(6)),
     "segmented": gh.SegmentedGemm(half(80, 900), half(900, 70), index(4, 2)),
+    "moe": gh.MoE(half(90, 64), half(5, 64, 64), half(5, 32, 64), index(90, 2), half(90, 2)),
+    "moe of MX": gh.MoE(
+        half(9, 64), mx(5, k=64, n=64), mx(5, k=32, n=64), index(9, 2), gh.spec((9, 2))
+    ),
     "quantize": gh.Quantize(half(3, 256, 70), "e2m1", axis=1),
     "dequantize": mx(2, k=4096, n=70),
     "attention": unpaged(causal=True, **EVERYTHING),
@@ -118,7 +123,8 @@ def fault(op, spoil=None):
     recipe = registry().candidates["cpu.numpy"].recipe(operands.problem, CPU.target, {})
     if spoil:
         recipe = replace(recipe, steps=(*recipe.steps, Spoiling(spoil)))
-    return real_size_fault(op.replacing(operands.layouts), recipe, Runner(recipe, CPU, 0), CPU)
+    runner = Runner(recipe, CPU, 0, dispatcher(recipe, CPU, 0))
+    return real_size_fault(op.replacing(operands.layouts), recipe, runner, CPU)
 
 
 def test_every_op_can_be_sampled():

@@ -52,6 +52,10 @@ def examples():
     yield ght.grouped_gemm, given, gh.GroupedGemm(half, weights, offsets)
     given = {"a": a[0], "b": b, "segments": indices([0, 9], [9, 64])}
     yield ght.segmented_gemm, given, gh.SegmentedGemm(**given)
+    routing = {"ids": indices([3, 0], [-1, 2]), "weights": normal(2, 2)}
+    given = {"x": half[:2], "w_in": codes, "w_out": experts.bfloat16(), **routing, "gate": None}
+    layer = gh.MoE(**given | {"w_in": weights})
+    yield ght.moe, given | {"w_in_scales": scales, "w_in_format": "e2m1"}, layer
     q, k = normal(2, 3, 4, 8).transpose(1, 2), normal(2, 2, 6, 8)
     given = {"q": q, "k": k, "v": -k, "layout": "bhld", "causal": True, "sinks": normal(4)}
     yield ght.attention, given, gh.Attention(**given)

@@ -232,6 +232,8 @@ def _every_op():
     yield build["gather"](2, 40, 64, batch=9, a_count=3, format_b="e4m3", dtype="bfloat16")
     yield build["grouped"](20, 40, 64, bias=True)
     yield build["segmented"](8, 8, 64)
+    yield build["moe"](5, 16, 8).replacing({"activation": gh.ClampedSwiglu(3)})
+    yield build["moe"](5, 32, 32, gate="none", activation=None, format_b="uint4:block=16x1,zeros=3")
     yield build["quantize"](64, 4, down=True)
     yield build["dequantize"](4, 64)
     yield build["attention"](3, 40, batch=2, heads=2, alibi=True, cache_dtype="float8_e4m3fn")

@@ -1,13 +1,12 @@
 """A mixture-of-experts layer whose weights are in gpt-oss's checkpoint layout, on any device.
 
 The MXFP4 bytes go to the device as they are stored, and are never expanded in its memory. The
-weights here are random; a checkpoint's tensors of the same names can take their place. Routing
-and the gate are a few lines of NumPy, so that no array library is needed for the GPU.
+weights here are random; a checkpoint's tensors of the same names can take their place. The
+router is a few lines of NumPy, so that no array library is needed for the GPU.
 """
 
 import argparse
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -17,8 +16,6 @@ from numpy.typing import NDArray
 import glasshost as gh
 
 Values = NDArray[Any]
-# Given a projection's name, rows that are sorted by expert, and each expert's offset among them.
-Project = Callable[[str, Values, Values], Values]
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], "float32")
@@ -39,53 +36,53 @@ def random_checkpoint(experts: int, width: int) -> dict[str, Values]:
     return tensors
 
 
-def layer(x: Values, router: Values, project: Project) -> Values:
+def route(x: Values, router: Values) -> tuple[Values, Values]:
+    """Each token's best experts, and the softmax of their logits."""
     logits = x.astype("float32") @ router.T
-    chosen = np.argsort(-logits, axis=1)[:, :ACTIVE_EXPERTS]
-    shares = np.exp(np.take_along_axis(logits, chosen, 1) - logits.max(axis=1, keepdims=True))
-    shares /= shares.sum(axis=1, keepdims=True)
-    order = np.argsort(chosen.ravel(), kind="stable")
-    offsets = np.searchsorted(chosen.ravel()[order], np.arange(len(router) + 1))
-
-    both = project("gate_up_proj", x[order // ACTIVE_EXPERTS], offsets)
-    gate, linear = np.minimum(both[:, ::2], LIMIT), both[:, 1::2].clip(-LIMIT, LIMIT)
-    hidden = gate / (1 + np.exp(-ALPHA * gate)) * (linear + 1)
-    rows = project("down_proj", hidden.astype(x.dtype), offsets)[np.argsort(order)]
-    return np.asarray((rows.reshape(*shares.shape, -1) * shares[..., None]).sum(axis=1))
+    ids = np.argsort(-logits, axis=1)[:, :ACTIVE_EXPERTS]
+    shares = np.exp(np.take_along_axis(logits, ids, 1) - logits.max(axis=1, keepdims=True))
+    return ids, (shares / shares.sum(axis=1, keepdims=True)).astype("float32")
 
 
-def with_glasshost(checkpoint: dict[str, Values], device: str) -> Project:
+def with_glasshost(checkpoint: dict[str, Values], x: Values, device: str) -> Values:
     def load(name: str) -> tuple[gh.Dequantize, gh.DeviceArray]:
         blocks, scales, bias = (checkpoint[f"{name}_{x}"] for x in ("blocks", "scales", "bias"))
         elements = gh.to_device(blocks.reshape(*blocks.shape[:2], -1), device)
         weights = gh.Dequantize(elements.mT, gh.to_device(scales, device).mT, "e2m1")
         return weights, gh.to_device(bias, device)
 
-    loaded = {name: load(name) for name in PROJECTIONS}
+    (w_in, bias_in), (w_out, bias_out) = map(load, PROJECTIONS)
+    op = gh.MoE(
+        x,
+        w_in,
+        w_out,
+        *route(x, checkpoint["router"]),
+        activation=gh.ClampedSwiglu(LIMIT, ALPHA),
+        gate="interleaved",
+        bias_in=bias_in,
+        bias_out=bias_out,
+    )
+    print(f"the layer runs on {gh.explain(op, device=device).candidate}")
+    return np.asarray(gh.run(op, device=device), "float32")
 
-    def project(name: str, x: Values, offsets: Values) -> Values:
-        weights, bias = loaded[name]
-        op = gh.GroupedGemm(x, weights, offsets, bias=bias, out_dtype="float32")
-        print(f"{name} runs on {gh.explain(op, device=device).candidate}")
-        return np.asarray(gh.run(op, device=device))
 
-    return project
-
-
-def with_numpy(checkpoint: dict[str, Values]) -> Project:
-    def expert(name: str, index: int, x: Values) -> Values:
+def with_numpy(checkpoint: dict[str, Values], x: Values) -> Values:
+    def project(name: str, expert: int, rows: Values) -> Values:
         blocks, scales, bias = (
-            checkpoint[f"{name}_{part}"][index] for part in ("blocks", "scales", "bias")
+            checkpoint[f"{name}_{part}"][expert] for part in ("blocks", "scales", "bias")
         )
         values = FP4[np.stack([blocks & 15, blocks >> 4], axis=-1)].reshape(*scales.shape, 32)
         weights = np.ldexp(values, scales[..., None].astype("int32") - 127).reshape(len(bias), -1)
-        return np.asarray(x.astype("float32") @ weights.T + bias.astype("float32"))
+        return np.asarray(rows.astype("float32") @ weights.T + bias.astype("float32"))
 
-    def project(name: str, x: Values, offsets: Values) -> Values:
-        groups = np.split(x, offsets[1:-1])
-        return np.concatenate([expert(name, index, rows) for index, rows in enumerate(groups)])
-
-    return project
+    (ids, shares), result = route(x, checkpoint["router"]), np.zeros(x.shape, "float32")
+    for expert in np.unique(ids):
+        tokens, choices = np.nonzero(ids == expert)
+        both = project("gate_up_proj", expert, x[tokens])
+        gate, linear = np.minimum(both[:, ::2], LIMIT), both[:, 1::2].clip(-LIMIT, LIMIT)
+        hidden = gate / (1 + np.exp(-ALPHA * gate)) * (linear + 1)
+        result[tokens] += shares[tokens, choices, None] * project("down_proj", expert, hidden)
+    return result
 
 
 def main() -> None:
@@ -98,8 +95,8 @@ def main() -> None:
 
     checkpoint = random_checkpoint(arguments.experts, arguments.width)
     x = random.standard_normal((arguments.tokens, arguments.width)).astype(ml_dtypes.bfloat16)
-    result = layer(x, checkpoint["router"], with_glasshost(checkpoint, arguments.device))
-    expected = layer(x, checkpoint["router"], with_numpy(checkpoint))
+    result = with_glasshost(checkpoint, x, arguments.device)
+    expected = with_numpy(checkpoint, x)
     error = abs(result - expected).max() / abs(expected).max()
     print(f"largest difference from NumPy, relative to the largest value: {error:.1e}")
     if not error < TOLERANCE:

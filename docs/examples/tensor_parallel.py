@@ -1,5 +1,6 @@
-"""A feed-forward layer, split over processes. Run it with `torchrun --nproc-per-node 2`.
+"""A feed-forward layer and an expert layer, each split over processes.
 
+Run it with `torchrun --nproc-per-node 2`.
 glasshost computes on one device. Moving results between devices is torch.distributed's job.
 """
 
@@ -13,6 +14,7 @@ from torch import distributed
 import glasshost as gh
 
 TOKENS, WIDTH, HIDDEN = 24, 96, 384
+EXPERTS, TOP_K, EXPERT_HIDDEN = 8, 2, 32
 
 
 def layer(x: Any, up: Any, down: Any, device: str | None) -> Any:
@@ -21,6 +23,32 @@ def layer(x: Any, up: Any, down: Any, device: str | None) -> Any:
     result = gh.run(gh.Gemm(hidden, down.T), device=device)
     distributed.all_reduce(result)
     return result
+
+
+def expert_layer(x: Any, w_in: Any, w_out: Any, ids: Any, weights: Any, device: str | None) -> Any:
+    """Each rank has an equal share of the experts. The others get the id -1, and add nothing."""
+    own = ids - distributed.get_rank() * len(w_in)
+    own = own.where((own >= 0) & (own < len(w_in)), -1)
+    result = gh.run(gh.MoE(x, w_in.mT, w_out.mT, own, weights), device=device)
+    distributed.all_reduce(result)
+    return result
+
+
+def check_experts(x: Any, home: str, device: str | None) -> None:
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    assert EXPERTS % ranks == 0, "the ranks must divide the experts"
+    w_in = torch.randn(EXPERTS, 2 * EXPERT_HIDDEN, WIDTH) / WIDTH**0.5
+    w_out = torch.randn(EXPERTS, WIDTH, EXPERT_HIDDEN)
+    weights, ids = torch.randn(TOKENS, EXPERTS).softmax(-1).topk(TOP_K)
+    own = x, w_in.chunk(ranks)[rank], w_out.chunk(ranks)[rank], ids, weights
+    x_here, in_here, out_here, ids_here, weights_here = (each.to(home) for each in own)
+    result = expert_layer(x_here, in_here, out_here, ids_here, weights_here, device).cpu()
+
+    gate, up = torch.einsum("th,tjih->tji", x, w_in[ids]).chunk(2, -1)
+    hidden = torch.nn.functional.silu(gate) * up
+    expected = torch.einsum("tj,tji,tjhi->th", weights, hidden, w_out[ids])
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+    print(f"rank {rank} of {ranks} agrees with all the experts\n", end="")
 
 
 def main() -> None:
@@ -43,6 +71,7 @@ def main() -> None:
     expected = torch.nn.functional.gelu(x.double() @ up.double().T) @ down.double().T
     torch.testing.assert_close(result.double(), expected, rtol=1e-4, atol=1e-2)
     print(f"rank {rank} of {ranks} agrees with the whole layer\n", end="")
+    check_experts(x, home, device)
     distributed.destroy_process_group()
 
 

@@ -72,7 +72,7 @@ def test_a_kernel_that_the_compiler_rejects_is_passed_over(untried):
 def test_a_rejected_kernel_does_not_take_its_kin_with_it(vendor, untried):
     device, only_gelu = untried(), 'static_assert(kActivation != Activation::gelu, "");  switch (k'
     device.card.compiles_one_in = 1
-    with planted_fault("epilogue.h", "switch (k", only_gelu):
+    with planted_fault("activation.h", "switch (k", only_gelu):
         with pytest.warns(RuntimeWarning, match="passed over"), pytest.raises(gh.UnsupportedError):
             gh.run(gh.Gemm(A, A, activation="gelu"), device=device, candidate=f"{vendor}.simt")
         assert gh.explain(OP, device=device).candidate == f"{vendor}.simt"
@@ -81,7 +81,7 @@ def test_a_rejected_kernel_does_not_take_its_kin_with_it(vendor, untried):
 # A fault; what it leaves sound, and so passes first; and what it breaks.
 NARROW_FAULTS = {
     "an activation": (
-        ("epilogue.h", "return larger(x, Real(0));", "return x;"),
+        ("activation.h", "return larger(x, Real(0));", "return x;"),
         {},
         {"activation": "relu", "alpha": 2},
     ),

@@ -46,6 +46,11 @@ def attention(queries, keys):
     return gh.Attention(halves((2, 8, queries, 64)), cache, cache, layout="bhld", causal=True)
 
 
+def expert_layer(n):
+    w_in, w_out = halves((8, 256, 512)).mT, halves((8, 512, 128)).mT
+    return gh.MoE(halves((n, 512)), w_in, w_out, indices((n, 2)), spec((n, 2)))
+
+
 def write_cache(n):
     new, cache = halves((n, 8, 128)), halves((64, 16, 8, 128))
     return gh.WriteCache(new, new, cache, cache, indices((n,)))
@@ -69,6 +74,7 @@ OPS = {
     "quantize": lambda n, _: gh.Quantize(halves((n, 256)), format="e4m3"),
     "grouped": lambda n, _: gh.GroupedGemm(halves((n, 512)), halves((8, 512, 512)), indices((9,))),
     "gather": lambda n, _: gh.GatherGemm(spec((n, 4, 4)), spec((9, 4, 4)), b_index=indices((n,))),
+    "moe": lambda n, _: expert_layer(n),
     "decode": lambda n, few: paged_spec(n, 1, 512 * few),
     "prefill": lambda n, few: paged_spec(few, n, 8192),
     "attention": lambda n, _: attention(n, n),
@@ -118,14 +124,15 @@ def test_on_a_gpu(name, device, rng, replays, monkeypatch):
     monkeypatch.setattr(device, "lacks", lambda library: None)
     assert_replays_are_fresh_dispatches(OPS[name], device, rng, replays, monkeypatch)
     # A table looks its rows up by the sizes that it takes for fixed, which these two vary.
-    assert replays or name in ("deep", "gemv")
+    # Only Hopper's expert layer has no subproblem.
+    assert replays or name in ("deep", "gemv") or (name == "moe" and device.arch != "sm_90")
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_on_the_cpu(name, rng, replays, monkeypatch):
     assert_replays_are_fresh_dispatches(OPS[name], find_device("cpu"), rng, replays, monkeypatch)
-    # The recipes of these two may hold a closure.
-    assert replays or name in ("grouped", "gather")
+    # The recipes of these may hold a closure or a subproblem.
+    assert replays or name in ("grouped", "gather", "moe")
 
 
 def test_fp8_on_both_sides(device, rng, replays, monkeypatch):

@@ -25,4 +25,5 @@ def test_two_ranks_share_one_cold_compile_cache(tmp_path):
     environment = {**os.environ, "GLASSHOST_CACHE": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([*torchrun, script], env=environment, text=True, timeout=300)
     assert output.count("of 2 agrees with the whole layer") == 2
+    assert output.count("of 2 agrees with all the experts") == 2
     assert {len(entry.name) for entry in (tmp_path / "kernels").iterdir()} == {64}

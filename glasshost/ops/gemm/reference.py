@@ -54,11 +54,18 @@ def reference(
         if len(terms) > 1 or op.alpha != 1:
             # Rounding a scalar, multiplying, and two additions.
             tolerance = tolerance + 4 * roundoff * sum(map(abs, terms))
-        if op.activation is not None:
-            # A few roundings, and a library function that is good to a few more.
-            tolerance = _STEEPEST * tolerance + 8 * roundoff * abs(x)
-            x = _activate(x, op.activation)
+        x, tolerance = activated(x, tolerance, op.activation, roundoff)
     return Reference(x, np.broadcast_to(tolerance, x.shape))
+
+
+def activated(
+    x: Values, tolerance: Values, activation: str | Clamp | None, roundoff: float
+) -> tuple[Values, Values]:
+    """The values and their tolerance, after the activation."""
+    if activation is None:
+        return x, tolerance
+    # A few roundings, and a library function that is good to a few more.
+    return _activate(x, activation), _STEEPEST * tolerance + 8 * roundoff * abs(x)
 
 
 def _activate(x: Values, activation: str | Clamp) -> Values:

@@ -12,6 +12,7 @@ from glass_nvidia.hopper import encoding
 from glass_nvidia.hopper.encoding import EncodedMaps
 from glass_nvidia.hopper.tensor_maps import Axis, MappedLaunch, TensorMap
 from glass_nvidia.testing.hopper_ops import (
+    expert_layer,
     halves,
     latent,
     masked,
@@ -61,6 +62,8 @@ def under_a_name(cases):
         ),
         "experts": (gh.GroupedGemm(A, halves(8, 4096, 4096).mT, OFFSETS), "grouped_wgmma"),
         "tiny experts": (gh.GroupedGemm(halves(9, 64), halves(8, 64, 64), OFFSETS), "grouped"),
+        "an expert layer": (expert_layer(32), "moe_wgmma"),
+        "an expert layer with odd rows": (expert_layer(32, 2044), "moe"),
         "blocks": (gh.MaskedGemm(A, A, block_size=128, mask_out=MASK), "masked_wgmma"),
         "pruned weights": (masked(128, "mask_b"), "block_sparse"),
         "small blocks of weights": (masked(32, "mask_b"), "block_sparse"),
@@ -156,6 +159,7 @@ def test_lengths_and_tokens_compile_nothing_new():
         "short decodes": (paged_spec(7, 1, 700), ["attention_cluster"]),
         "one long decode": (paged_spec(1, 1, 32768), ["attention_split", "attention_combine"]),
         "latent decodes": (latent(128), ["wgmma_latent", "latent_merge"]),
+        "a few tokens' experts": (expert_layer(4), [*["wgmma_experts"] * 2, "accumulator_sum"]),
     }
 )
 def test_work_that_needs_no_balancing_has_no_launch_for_it(op, expected):
@@ -219,7 +223,7 @@ def test_they_use_the_units_without_spills_or_stalls(inspect, part):
 
 
 def mapped_launch(op, candidate):
-    (launch,) = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
+    *_, launch = (x for x in launches_for(op, "sm_90", candidate) if isinstance(x, MappedLaunch))
     frame = Frame(Operands(op, allow_specs=True).problem, capturing=False)
     for scratch in {x.operand for x in launch.maps} - set(frame.names):
         frame.reserve(scratch, 0)

@@ -29,7 +29,7 @@ class Hopper(Cuda):
     @cached_property
     def sources(self) -> tuple[str, ...]:
         families = "glasshost.ops.{}.kernels", "glass_nvidia.{}"
-        own = (x.format(name) for x in families for name in ("attention", "sparse"))
+        own = (x.format(name) for x in families for name in ("attention", "sparse", "moe"))
         return *super().sources, *own, "glass_nvidia.quantized", "glass_nvidia.hopper"
 
     def kernel(self, name: str, config: Config) -> Kernel:

@@ -40,6 +40,12 @@ def weights(checkpoint: str, n: int, k: int, *batch: int) -> gh.Dequantize:
     return mx_weights(n, k, {"MXFP4": "e2m1", "MXFP8": "e4m3"}[checkpoint], *batch)
 
 
+def expert_layer(tokens: int, hidden: int = 2048, width: int = 768) -> gh.MoE:
+    w_in, w_out = halves(128, 2 * width, hidden).mT, halves(128, hidden, width).mT
+    ids, weights = gh.spec((tokens, 8), "int32"), gh.spec((tokens, 8))
+    return gh.MoE(halves(tokens, hidden), w_in, w_out, ids, weights)
+
+
 def masked(block_size: int, *names: str) -> gh.MaskedGemm:
     masks: dict[str, Any] = dict.fromkeys(names, gh.spec((4096 // block_size,) * 2, "bool"))
     return gh.MaskedGemm(halves(4096, 4096), halves(4096, 4096).mT, block_size=block_size, **masks)
@@ -86,6 +92,7 @@ def typical_hopper() -> Iterator[tuple[Op, str]]:
     for names in ("mask_out", "mask_a"), ("mask_b",):
         yield masked(128, *names), "nvidia.masked_wgmma"
     yield gh.SegmentedGemm(a, a, gh.spec((8, 2), "int32")), "nvidia.segmented_wgmma"
+    yield expert_layer(4096), "nvidia.moe_wgmma"
     for layer in (
         gh.Gemm(halves(16, 4096), mx_weights(14336, 4096)),
         gh.Gemm(halves(256, 4096), weights("block FP8", 14336, 4096), activation="gelu"),

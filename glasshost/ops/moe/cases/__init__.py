@@ -1,0 +1,1 @@
+"""Conformance cases, self-tests, synthetic inputs and samples."""

@@ -1,0 +1,1 @@
+"""The portable kernels round the two grouped products."""
