@@ -83,9 +83,9 @@ def _activate(x: Values, activation: str | Clamp) -> Values:
 
 
 # FP8 units may cut each of 128 products to 13 bits of their sum before float32 takes over.
-_MX_FP8_ROUNDOFF = 2.0**-6
-# Other FP8 products under "fast" move their sums to float32 at every block.
-_BLOCK_FP8_ROUNDOFF = 2.0**-11
+_FP8_ROUNDOFF = 2.0**-6
+# Where the terms have random signs, those cuts mostly cancel.
+_RANDOM_FP8_ROUNDOFF = 2.0**-11
 # A weight's one rounding to 16 bits may follow steps that cost a twentieth as much.
 _WEIGHT_ROUNDINGS = 1.05
 # The four steps of a weight's formula in float32, and the reference's own cast.
@@ -160,8 +160,11 @@ def _fp8_roundoff(factors: Mapping[str, Decoded]) -> float:
     if len(factors) < 2 or current_numerics().precision != "fast":
         return 0
     if all(x.is_mx for x in factors.values()):
-        return _MX_FP8_ROUNDOFF
-    return _BLOCK_FP8_ROUNDOFF if all(x.is_fp8 for x in factors.values()) else 0
+        return _FP8_ROUNDOFF
+    if not all(x.is_fp8 for x in factors.values()):
+        return 0
+    has_both_signs = any((x.values < 0).any() and (x.values > 0).any() for x in factors.values())
+    return _RANDOM_FP8_ROUNDOFF if has_both_signs else _FP8_ROUNDOFF
 
 
 def _effect(

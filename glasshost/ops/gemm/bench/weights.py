@@ -46,6 +46,7 @@ def _layer(bench: BenchContext, form: str, sides: tuple[int, int, int]) -> tuple
         return plain.replacing({"b": quantized(bench, form, plain.b)}), plain
     codes, scales = run(Quantize(plain.a, "e4m3", block=(1, 128)))
     a = Dequantize(codes, scales, "e4m3", block=(1, 128))
+    run(a.replacing({"out": plain.a}))
     return Gemm(a, quantized(bench, "block FP8", plain.b), out=plain.out), plain
 
 

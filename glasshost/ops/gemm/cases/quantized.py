@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from glasshost.dispatch import options
+from glasshost.dispatch import options, run
 from glasshost.ops.gemm.cases.mx import FP4, Build, dense_build
 from glasshost.ops.gemm.op import Gemm, Gemv
 from glasshost.ops.quantize.cases.operands import Storage, random_mx
@@ -25,7 +25,7 @@ from glasshost.ops.quantize.cases.schemes import (
     Scheme,
     random_quantized,
 )
-from glasshost.ops.quantize.op import Dequantize
+from glasshost.ops.quantize.op import Dequantize, Quantize
 from glasshost.verify.layouts import every_other, misaligned, reversed_axes, transposed
 from glasshost.verify.oracle import Mismatch, Values
 from glasshost.verify.trial import Case, Trial, guarded
@@ -200,6 +200,17 @@ def _nans_on_both_sides(trial: Trial) -> None:
         trial.check(Gemm(a, b))
 
 
+def _same_signs(trial: Trial) -> None:
+    """FP8 units cut the terms beside an outlier, and nothing cancels that."""
+    x, w = (trial.positive((rows, 1024), "float32") for rows in (132, 256))
+    x[:, ::128] *= 200
+    w[:, ::128] *= 20
+    a, b = (run(Quantize(y, "e4m3", block=(rows, 128))) for y, rows in ((x, 1), (w, 128)))
+    weights = Dequantize(b[0].T, b[1].T, "e4m3", block=(128, 128))
+    with options(precision="fast"):
+        trial.check(Gemm(Dequantize(*a, "e4m3", block=(1, 128)), weights))
+
+
 def _new_numbers(trial: Trial) -> None:
     """Each call's own `zeros` and `factor` count, though it finds the kernel of the last."""
     a = trial.integers((5, 288), "bfloat16")
@@ -232,5 +243,6 @@ def quantized_product_cases() -> Iterator[Case]:
     for m in (4, 140):
         yield Case(f"quantized NaN codes and scales, {m} rows", partial(_nans, m=m), huge=True)
     yield Case("quantized NaN codes and scales on both sides, fast", _nans_on_both_sides, huge=True)
+    yield Case("quantized terms of one sign on both sides, fast", _same_signs, huge=True)
     yield from (x.case() for x in _small_sweeps())
     yield from (x._replace(huge=True).case() for x in _huge_sweeps())
