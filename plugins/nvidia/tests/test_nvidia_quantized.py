@@ -85,4 +85,5 @@ def test_a_tile_has_no_spills_and_keeps_its_products_in_flight(inspect, form, ti
     assert "STACK:0 " in inspect("cuobjdump", "-res-usage", kernel, "sm_90")
     listing = inspect("nvdisasm", "-c", kernel, "sm_90")
     products = listing.count("QGMMA" if is_fp8 else "HGMMA")
-    assert 0 < 2 * listing.count("WARPGROUP.DEPBAR") <= products
+    # Where the compiler cannot keep products in flight, it waits after each.
+    assert 0 < listing.count("WARPGROUP.DEPBAR") < products

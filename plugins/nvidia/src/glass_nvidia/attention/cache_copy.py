@@ -20,10 +20,12 @@ _COPIES = {name: f"{name}_copy" for name in ("k", "v", "block_table")}
 _LEAST_ROWS = 1024
 # In multiplies of the scores. With less, the added launches cost more than the copy saves.
 _LEAST_WORK = 3 * 10**9
+# A larger copy could take the memory that an engine has set aside for other things.
+_MOST_BYTES = 1 << 30
 
 
 def _keys_per_token(p: AttentionProblem) -> int:
-    """As in cache_copy.h. The copy takes twice the result's bytes; for a group of 1, four times."""
+    """As in cache_copy.h."""
     return max(p.group, 2)
 
 
@@ -38,6 +40,8 @@ def copy_pays(p: AttentionProblem) -> bool:
     work = max(queries, p.tokens - p.requests) * keys * p.heads * p.head_size
     # The hint is rounded up. In a batch, the longest keys may well be another request's.
     may_fit = p.requests > 1 or min(p.max_kv_len // 2, most_keys(p)) < room
+    if room * p.kv_heads * (p.head_size + p.value_size) * 2 > _MOST_BYTES:
+        return False
     return may_fit and min(queries, keys) * p.group >= _LEAST_ROWS and work >= _LEAST_WORK
 
 

@@ -31,6 +31,8 @@ _TILE = 64
 # Float32 weights with sides from the first were measured. With as many elements as the second, we
 # lead from two rows on.
 _LAYER_SIDE, _LARGE_WEIGHTS = 384, 1 << 24
+# A larger result fills the device without a split, which would only take scratch.
+_MOST_SPLIT_SUMS = 1 << 22
 # Scratch below this never counts against the library.
 AMPLE_SCRATCH = 1 << 30
 # Here the library has matrix instructions that `nvidia.tiled` does not use.
@@ -112,7 +114,7 @@ def _outgrows_gemv(p: GemmProblem) -> bool:
 
 
 def splitk_beats_cublaslt(p: GemmProblem, target: Target) -> bool | None:
-    if not _is_float32_layer(p, target):
+    if not _is_float32_layer(p, target) or p.m * p.n > _MOST_SPLIT_SUMS:
         return None
     return p.k > SPLITS_K_PAST and _outgrows_gemv(p)
 

@@ -58,7 +58,8 @@ SHORT, TALL = ExpertsTile(32, 1, 10), ExpertsTile(160, 2, 4)
 class WgmmaMoe(HopperCandidate[MoeProblem]):
     short_name = "moe_wgmma"
     ops = frozenset({"moe"})
-    features = PLAIN_MOE_FEATURES - {"float32", "float64"}
+    # Whether it takes `x` can depend on how many tokens there are, and so would their bits.
+    features = PLAIN_MOE_FEATURES - {"float32", "float64", "batch_invariant"}
     variants = (f"tile={SHORT},routing=sorted", f"tile={TALL}")
 
     def priority(self, problem: MoeProblem, target: Target) -> int | str:

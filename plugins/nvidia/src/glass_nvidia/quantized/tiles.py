@@ -49,8 +49,10 @@ class Tile(NamedTuple):
     def producer_registers(self, operands: Operands) -> int:
         """All that the consumers can spare, since more loads of scales are then in flight."""
         each = _REGISTERS // self.threads // 8 * 8
-        beside_sums = 88 if self.rows == 256 else 72
-        needed = self.rows + 32 if operands.has_fp8_rows else self.rows // 2 + beside_sums
+        if operands.has_fp8_rows:
+            needed = self.rows + 32
+        else:
+            needed = max(self.rows, 64) // 2 + 72 if self.rows > 16 else 96
         spare = (self.warpgroups + 1) * each - self.warpgroups * needed
         return min(spare, _MOST_PRODUCER_REGISTERS) // 8 * 8
 

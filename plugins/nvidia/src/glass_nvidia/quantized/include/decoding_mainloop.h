@@ -17,8 +17,9 @@ struct DecodingMainloop {
   using Order = KOrder<Format::kBits>;
   using Accum = float[Config::BM / 2];
   CONST int kWordCodes = 32 / Format::kBits, kWordSlices = kWordCodes / 4;
-  // So many wgmmas run while the weights of the next are decoded.
-  CONST int kBatch = 4;
+  // So many wgmmas run while the weights of the next are decoded. Four warpgroups have few
+  // registers each.
+  CONST int kBatch = Config::kSlicesK * Config::BN == 256 && Config::BM > 32 ? 2 : 4;
 
   // A lane's accumulators hold this column of the tile, and the next. Neighbouring quads are four
   // columns apart, which puts their codes in different banks.

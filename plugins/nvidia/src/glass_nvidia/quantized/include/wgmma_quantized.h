@@ -178,7 +178,7 @@ struct WgmmaQuantized {
     for_each_work_tile(shared.scheduler_pipeline, [&](const QuantizedWorkTile& work_tile) {
       const Span all{uniform(work_tile.steps.first), uniform(work_tile.steps.end)};
       const int skipped = (slice - steps_before) % kSlicesK;
-      stages.weights.taken = steps_before + skipped - (kSlicesK - 1);
+      if (kSlicesK > 1) stages.weights.taken = steps_before + skipped - (kSlicesK - 1);
       steps_before += all.end - all.first;
       float accum[BM / 2] = {};
       const float factor = WeightScales<Config>(arrays, params, work_tile.expert).scaling.factor();
