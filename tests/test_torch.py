@@ -36,10 +36,12 @@ def examples():
         {"a": half, "b": codes, "b_scales": scales, "b_format": "e2m1"},
         gh.Gemm(half, weights),
     )
-    words, steps = (normal(4, 64, 1) * 1e9).int(), normal(4, 2, 2, dtype=torch.float16)
+    # With powers of two the weights are exact in bfloat16, to which a GPU may round them.
+    words, steps = (normal(4, 64, 1) * 1e9).int(), normal(4, 2, 2).round().exp2().half()
+    factors = torch.tensor([0.5, -1.0, 2.0, 4.0])
     given = {"a": half, "b": words, "b_scales": steps, "b_format": "uint4", "b_block": (40, 4)}
-    given |= {"b_axis": -1, "b_zeros_value": 8.0, "b_factor": normal(4)}
-    packed = gh.Dequantize(words, steps, "uint4", block=(40, 4), zeros=8, factor=normal(4))
+    given |= {"b_axis": -1, "b_zeros_value": 8.0, "b_factor": factors}
+    packed = gh.Dequantize(words, steps, "uint4", block=(40, 4), zeros=8, factor=factors)
     yield ght.gemm, given, gh.Gemm(half, packed)
     given = {"a": a, "x": normal(2, 1, 64), "activation": "relu", "out_dtype": torch.float16}
     yield ght.gemv, given, gh.Gemv(**given)
