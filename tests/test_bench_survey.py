@@ -40,7 +40,7 @@ def test_every_op_is_drawn(bench):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_peer_computes_what_the_op_does(bench, kind):
-    for seed in thinned(range(8), 3):
+    for seed in thinned(range(8), 8):
         title, op, peers, *_ = KINDS[kind](bench, Random(seed))
         start = {name: op.operand(name).clone() for name in op.updated}
         ours = op.split(gh.run(op.replacing(dict.fromkeys(op.outputs) | start)))

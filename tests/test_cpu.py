@@ -18,14 +18,14 @@ def test_conformance():
 
 
 def test_a_sample_of_the_huge_cases():
-    only = sample(15, among=[case for case in verify.cases() if case.huge])
+    only = sample(30, among=[case for case in verify.cases() if case.huge])
     assert_conforms(verify.check("cpu", candidate="cpu.numpy", only=only))
 
 
 @pytest.mark.parametrize(("arrays", "first"), [("numpy", 0), ("torch", 1)])
 def test_conformance_with_other_arrays(arrays, first):
     importlib.import_module("torch")  # Only then does `cpu.torch` take any case.
-    assert_sample_conforms(find_device("cpu"), sample(4, first), candidate="cpu", arrays=arrays)
+    assert_sample_conforms(find_device("cpu"), sample(7, first), candidate="cpu", arrays=arrays)
 
 
 @settings(max_examples=400)

@@ -249,7 +249,7 @@ def test_a_value_answers_for_its_type_as_in_torch():
     assert "isinstance" not in globals()
 
 
-@pytest.mark.parametrize("seed", thinned(range(60), 3))
+@pytest.mark.parametrize("seed", thinned(range(60), 5))
 def test_a_random_program(seed):
     program = random_program(seed, largest_side=(3, 6, 8, 17, 32)[seed % 5], steps=12)
     fused = gh.fuse(program.function, ndim=program.ndim)

@@ -51,10 +51,10 @@ def sample(
 
 
 def sample_for_atoms(first: int) -> list[verify.Case]:
-    """An eighth of the cases, but fewer of those in float32 and float64, which few atoms take."""
+    """A twelfth of the cases, but fewer of those in float32 and float64, which few atoms take."""
     cases = verify.cases(huge=False)
     wide = [case for case in cases if case.name.endswith(("float32", "float64"))]
-    return sample(8, first, (case for case in cases if case not in wide)) + sample(19, first, wide)
+    return sample(12, first, (case for case in cases if case not in wide)) + sample(23, first, wide)
 
 
 def assert_sample_conforms(

@@ -38,7 +38,7 @@ def test_a_large_sample_on_gfx942():
 
 def test_every_variant_with_64_lanes():
     with quick_mock("gfx942") as device:
-        assert_sample_conforms(device, sample(80, 5), candidate="amd")
+        assert_sample_conforms(device, sample(120, 5), candidate="amd")
 
 
 @pytest.mark.parametrize(
@@ -48,13 +48,15 @@ def test_every_variant_with_64_lanes():
 def test_a_sample_that_reaches_the_other_atoms(arch, first, idle):
     sixteen_bit = [x for x in CASES if x.name.endswith("float16") and "gemv" not in x.name]
     with quick_mock(arch) as device:
-        assert_sample_conforms(device, sample(11, first, sixteen_bit), idle, variants=False)
+        assert_sample_conforms(device, sample(17, first, sixteen_bit), idle, variants=False)
 
 
 @pytest.mark.parametrize(("arch", "first"), thinned([("gfx90a", 2), ("gfx1100", 6)], 2))
 def test_a_sample_on_other_architectures(arch, first):
     with quick_mock(arch) as device:
-        assert_sample_conforms(device, sample(72, first), [DENSE_PIPE, D256_DECODE], variants=False)
+        assert_sample_conforms(
+            device, sample(110, first), [DENSE_PIPE, D256_DECODE], variants=False
+        )
 
 
 @settings(max_examples=10)

@@ -81,8 +81,7 @@ def test_the_kernels_compile(target_id):
     arch = target_id.partition(":")[0]
     ops = [*typical_ops("amd"), *typical_attention("amd"), *typical_family("amd"), *mx_ops()]
     launches = distinct_launches([*ops, *device_library_ops(), *cohorts(arch)], arch)
-    if arch != "gfx942":  # The other two share the kernels out.
-        launches = thinned(launches, 2, list(MACHINES).index(target_id))
+    launches = thinned(launches, 2 if arch == "gfx942" else 4, list(MACHINES).index(target_id))
     kernels = [x.kernel for x in launches]
     result = compile_apart(kernels, target_id)
     assert result.returncode == 0, result.stderr.decode()

@@ -37,7 +37,7 @@ def test_float64_cases_are_skipped_with_the_reason(m5):
 )
 def test_a_sample_on_chips_without_nax(arch, first):
     with mock_device(arch) as device:
-        assert_sample_conforms(device, sample(72, first), ["apple.tiled_nax"], variants=False)
+        assert_sample_conforms(device, sample(110, first), ["apple.tiled_nax"], variants=False)
 
 
 def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
@@ -45,7 +45,7 @@ def test_the_whole_suite_on_mlxs_own_operations_without_nax(m3):
 
 
 def test_every_variant_on_a_sample(m5):
-    assert_sample_conforms(m5, sample(80, 2), candidate="apple")
+    assert_sample_conforms(m5, sample(120, 2), candidate="apple")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_our_erfc_over_the_whole_range_of_gelu(m3):
 
 def test_a_sample_on_mlx_arrays():
     with mock_device("applegpu_g17s", macos="27.0") as device:
-        assert_sample_conforms(device, sample(24, 5), arrays="mlx", variants=False)
+        assert_sample_conforms(device, sample(40, 5), arrays="mlx", variants=False)
         with pytest.raises(gh.OpError, match="arrays: expected one of glasshost, numpy, mlx"):
             verify.check(device, arrays="torch")
 

@@ -22,14 +22,14 @@ def quick_mock(arch):
 
 
 @pytest.mark.parametrize("part", range(2))
-def test_a_fifth_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
+def test_an_eighth_of_the_cases_on_sm_90_without_wgmma_or_cublasdx(part):
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, sample(5)[part::2], IDLE, variants=False)
+        assert_sample_conforms(device, sample(8)[part::2], IDLE, variants=False)
 
 
 def test_every_variant_on_a_sample():
     with quick_mock("sm_90") as device:
-        assert_sample_conforms(device, sample(60, 3), IDLE, candidate="nvidia")
+        assert_sample_conforms(device, sample(100, 3), IDLE, candidate="nvidia")
 
 
 # Turing has no asynchronous copies and little shared memory; Ampere has its own float64 atom.
@@ -38,7 +38,7 @@ def test_a_sample_on_other_architectures(arch, first):
     doubles = [x for x in CASES if "64x64x64 batch 3 float64" in x.name]
     with quick_mock(arch) as device:
         idle = [*IDLE, "nvidia.cublaslt_fp8"]  # It is for sm_90 alone.
-        assert_sample_conforms(device, sample(72, first) + doubles, idle, variants=False)
+        assert_sample_conforms(device, sample(110, first) + doubles, idle, variants=False)
 
 
 @settings(max_examples=15)

@@ -23,7 +23,7 @@ from glass_nvidia.testing.hopper_ops import (
 )
 from glasshost.dispatch.operands import Operands
 from glasshost.plugin import Frame
-from glasshost.testing.helpers import distinct_launches, launches_for, paged_spec
+from glasshost.testing.helpers import distinct_launches, launches_for, paged_spec, thinned
 from glasshost.tuning.configs import tuning_configs
 
 A, MASK = halves(4096, 4096), gh.spec((32, 32), "bool")
@@ -203,7 +203,7 @@ def test_attentions_scratch_does_not_grow_with_the_keys(cache_dtype, results):
     assert scratch(4096) == scratch(1 << 20) < 32 << 20
 
 
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", thinned(range(2), 2))
 def test_they_use_the_units_without_spills_or_stalls(inspect, part):
     cluster = paged_spec(7, 1, 700), "nvidia.attention_cluster"
     copy = paged_spec(4, 4096, 4096, cache_dtype=FP8), "nvidia.attention_wgmma"

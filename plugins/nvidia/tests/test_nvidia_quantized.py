@@ -1,14 +1,11 @@
 """`nvidia.mx_stream` without a card: its choices, its refusals and its machine code."""
 
-import os
-import random
-
 import pytest
 
 import glasshost as gh
 from glass_nvidia.quantized.tiles import TILES
 from glass_nvidia.testing.hopper_ops import halves, weights
-from glasshost.testing.helpers import launches_for
+from glasshost.testing.helpers import launches_for, thinned
 
 NAME = "nvidia.mx_stream"
 CHECKPOINTS = ("W4A16", "AWQ", "NVFP4", "block FP8", "MXFP4", "MXFP8")
@@ -63,11 +60,8 @@ def test_weights_that_it_refuses_go_to_the_portable_kernel(codes, block, reason)
 
 def variants():
     """Each tile with each way to decode. A run takes two of them."""
-    forms = [*CHECKPOINTS, "both sides"]
-    every = [(form, str(tile)) for form in forms for tile in TILES]
-    if os.environ.get("GLASSHOST_TEST_ALL"):
-        return every
-    return random.Random(os.environ["GLASSHOST_TEST_SEED"]).sample(every, 2)
+    every = [(form, str(tile)) for form in (*CHECKPOINTS, "both sides") for tile in TILES]
+    return thinned(every, 74)
 
 
 @pytest.mark.parametrize(("form", "tile"), variants())

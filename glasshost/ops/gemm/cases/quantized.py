@@ -208,7 +208,7 @@ def _same_signs(trial: Trial) -> None:
     a, b = (run(Quantize(y, "e4m3", block=(rows, 128))) for y, rows in ((x, 1), (w, 128)))
     weights = Dequantize(b[0].T, b[1].T, "e4m3", block=(128, 128))
     with options(precision="fast"):
-        trial.check(Gemm(Dequantize(*a, "e4m3", block=(1, 128)), weights))
+        trial.check(Gemm(Dequantize(a[0], a[1], "e4m3", block=(1, 128)), weights))
 
 
 def _new_numbers(trial: Trial) -> None:
