@@ -12,6 +12,7 @@ from glass_nvidia.quantized.tiles import STEP_BYTES
 from glasshost.kit.sizes import ceil_div
 from glasshost.ops.gemm.kernels.library_mx import Prepared, expanded
 from glasshost.ops.gemm.kernels.tiled import FEW_ROWS
+from glasshost.ops.quantize.kernels.codes import is_packed_along_k
 from glasshost.plugin import (
     GEMM_FEATURES,
     GENERIC,
@@ -110,7 +111,7 @@ def _trails_library(problem: GemmProblem, p: GemmProblem, target: Target) -> boo
 
 def _is_along_k(b: Encoded) -> bool:
     """Of an operand whose rows are k."""
-    return (b.packed_axis == 0 or b.codes_per_item == 1) and b.codes.row_stride == 1
+    return is_packed_along_k(b.T) and b.codes.row_stride == 1
 
 
 def _with_usable_rows(p: GemmProblem, target: Target) -> Prepared:

@@ -59,7 +59,9 @@ def recipe(
         rows = codes_map(p.a_encoded.T, p.k, Axis(1, 0), tile.rows)
     else:
         first, rows = permuted(first, operands.bits, tile.rows)
-    config = _config(p, experts, tile, operands, target)
+    fitted = rings(tile, operands, target.shared_memory)
+    assert fitted
+    config = _config(p, experts, tile, operands, fitted)
     launch = product_launch(
         MAPPED,
         "wgmma_quantized",
@@ -67,7 +69,7 @@ def recipe(
         config,
         blocks=target.cores,
         threads=tile.threads,
-        shared_memory=_rings(tile, operands, target).shared_memory,
+        shared_memory=fitted.shared_memory,
         arrays={**experts.arrays, "partial": pack.writes(_PARTIAL if may_split else None)},
         params={
             **experts.params,
@@ -90,17 +92,10 @@ def recipe(
     )
 
 
-def _rings(tile: Tile, operands: Operands, target: Target) -> Rings:
-    fitted = rings(tile, operands, target.shared_memory)
-    assert fitted
-    return fitted
-
-
 def _config(
-    p: GemmProblem, experts: Experts, tile: Tile, operands: Operands, target: Target
+    p: GemmProblem, experts: Experts, tile: Tile, operands: Operands, fitted: Rings
 ) -> Config:
     assert p.b_encoded
-    fitted = _rings(tile, operands, target)
     return {
         **({"A": scaling_spec(p.a_encoded)} if p.a_encoded else {}),
         "BM": tile.rows,
